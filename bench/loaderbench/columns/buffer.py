@@ -1,0 +1,54 @@
+"""A growable flat array that workers share under every start method."""
+
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import numpy as np
+
+from loaderbench.payload import Array
+
+_WORTH_SHARING = 2**20  # sharing costs a descriptor in each process, so smaller buffers are copied
+
+
+class Buffer:
+    def __init__(self, array: Array) -> None:
+        self._room = array
+        self._shared: Any = None
+        self.array = array  # the part of the room that is in use
+
+    def extend(self, values: Any) -> None:
+        used = len(self.array)
+        end = used + len(values)
+        if end > len(self._room):
+            room = np.empty(max(end, used + used // 2, 16), self.array.dtype)
+            room[:used] = self.array
+            self._room, self._shared = room, None
+        if end > used:
+            self._room[used:end] = values
+            self.array = self._room[:end]
+
+    def truncate(self, length: int) -> None:
+        self.array = self.array[:length]
+
+    def trim(self) -> None:
+        """Give back the room kept for appending."""
+        if len(self._room) > len(self.array):
+            self._room = self.array = self.array.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle by value, except for a spawned worker, which maps the parent's memory."""
+        if get_spawning_popen() is None or self.array.nbytes < _WORTH_SHARING:
+            return Buffer, (self.array,)
+        if self._shared is None:
+            import torch.multiprocessing
+
+            try:
+                self._shared = torch.from_numpy(self.array.view(np.uint8)).share_memory_()
+            except RuntimeError:  # /dev/shm is too small; a copy works as well
+                return Buffer, (self.array,)
+            self._room = self.array = self._shared.numpy().view(self.array.dtype)
+        return _attach, (self._shared, self.array.dtype)
+
+
+def _attach(shared: Any, dtype: np.dtype[Any]) -> Buffer:
+    return Buffer(shared.numpy().view(dtype))

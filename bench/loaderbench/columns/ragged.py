@@ -1,0 +1,109 @@
+"""Columns whose items differ in length: one buffer of values, and one of offsets."""
+
+import copy
+import operator
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from loaderbench.columns.base import Column
+from loaderbench.columns.buffer import Buffer
+from loaderbench.payload import Array
+
+T = TypeVar("T")
+
+_ROWS_AT_ONCE = 4096  # bounds the index arrays that take() builds
+
+
+def offsets_of(lengths: Array) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+class Ragged(Column[T]):
+    def __init__(self, dtype: Any) -> None:
+        self._values = Buffer(np.empty(0, dtype))
+        self._offsets = Buffer(np.zeros(1, np.int64))
+
+    def __len__(self) -> int:
+        return len(self._offsets.array) - 1
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        pairs = zip(self._buffers(), other._buffers(), strict=True)
+        return all(np.array_equal(ours.array, theirs.array) for ours, theirs in pairs)
+
+    def _push(self, values: Array) -> None:
+        self._values.extend(values)
+        self._offsets.extend((len(self._values.array),))
+
+    def _span(self, row: int) -> Array:
+        offsets = self._offsets.array
+        return self._values.array[offsets.item(row) : offsets.item(row + 1)]
+
+    def take(self, rows: Array) -> Self:
+        starts = self._offsets.array[rows]
+        lengths = self._offsets.array[rows + 1] - starts
+        offsets = offsets_of(lengths)
+        values = np.empty(offsets[-1], self._values.array.dtype)
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            last = min(first + _ROWS_AT_ONCE, len(rows))
+            shifts = np.repeat(starts[first:last] - offsets[first:last], lengths[first:last])
+            targets = np.arange(offsets[first], offsets[last])
+            values[offsets[first] : offsets[last]] = self._values.array[targets + shifts]
+        taken = copy.copy(self)
+        taken._values, taken._offsets = Buffer(values), Buffer(offsets)
+        return taken
+
+    def _truncate(self, length: int) -> None:
+        self._offsets.truncate(length + 1)
+        self._values.truncate(self._offsets.array[-1])
+
+    def _buffers(self) -> list[Buffer]:
+        return [self._values, self._offsets]
+
+
+class StringArray(Ragged[str]):
+    """Strings as one UTF-8 buffer plus offsets. Any ``str`` fits, lone surrogates and NULs too."""
+
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        super().__init__(np.uint8)
+        self._fill(strings)
+
+    @classmethod
+    def from_buffers(cls, values: Array, offsets: Array) -> Self:
+        """Wrap UTF-8 bytes and ``len + 1`` int64 offsets without copying them."""
+        strings = cls()
+        strings._values, strings._offsets = Buffer(values), Buffer(offsets)
+        return strings
+
+    def append(self, value: str) -> None:
+        if not isinstance(value, str):
+            raise TypeError(f"expected a str, not {type(value).__name__}")
+        self._push(np.frombuffer(value.encode("utf-8", "surrogatepass"), np.uint8))
+
+    def _item(self, row: int) -> str:
+        return self._span(row).tobytes().decode("utf-8", "surrogatepass")
+
+
+class IntsArray(Ragged[list[int]]):
+    """Lists of integers, each of its own length. ``dtype`` is a NumPy or torch integer type."""
+
+    def __init__(self, rows: Iterable[Iterable[int]] = (), dtype: Any = np.int64) -> None:
+        dtype = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
+        if dtype.kind not in "iu":
+            raise TypeError(f"IntsArray needs an integer dtype, not {dtype}")
+        super().__init__(dtype)
+        self._fill(rows)
+
+    def append(self, value: Iterable[int]) -> None:
+        numbers = value.tolist() if hasattr(value, "tolist") else value
+        # From Python integers NumPy refuses what does not fit; from an array it would wrap around.
+        self._push(np.array([operator.index(number) for number in numbers], self._values.array.dtype))
+
+    def _item(self, row: int) -> list[int]:
+        numbers: list[int] = self._span(row).tolist()
+        return numbers

@@ -1,0 +1,63 @@
+"""The errors that a user can fix, and helpers for wording them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class DataError(ValueError):
+    """A dataset, file or saved result cannot be used. The message names the cause and the way out."""
+
+
+class UsageError(ValueError):
+    """An option or a workload file is wrong."""
+
+
+class WorkerError(RuntimeError):
+    """Loading failed in a worker. The message is complete."""
+
+
+class Refused(Exception):
+    """A file does not decode. The message gives the cause; ``unreadable`` adds the file's name."""
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refused(
+            f"it takes at least {size:,} bytes, over the limit of {limit:,} for a sample "
+            "(--max-sample-bytes, or max_sample_bytes= in Python)"
+        )
+
+
+def unreadable(name: str, cause: object) -> DataError:
+    return DataError(
+        printable(f"Cannot load {name}: {cause}. ")
+        + 'Replace the file, or leave it out with --on-error skip (on_error="skip" in Python).'
+    )
+
+
+def printable(text: object) -> str:
+    """Escape what a terminal would act on or could not encode: control characters and undecodable bytes."""
+    return "".join(c if c.isprintable() else _escape(c) for c in str(text))
+
+
+def _escape(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # how Python holds a byte that is not UTF-8
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{close[0]}'?" if close else ""
+
+
+def some(names: Sequence[str], most: int = 3, total: int | None = None) -> str:
+    """List the first few of ``names`` and say how many more there are."""
+    more = (len(names) if total is None else total) - len(names[:most])
+    return ", ".join(map(printable, names[:most])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error. Ours explain themselves; others need their type."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, DataError | UsageError | WorkerError) else f"{type(error).__name__}: {text}"

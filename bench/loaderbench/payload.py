@@ -1,0 +1,91 @@
+"""What passes between backends, decoders and the timing loop."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Kind = Literal["audio", "array", "text"]
+
+DEFAULT_SAMPLE_LIMIT = 4 * 2**30
+
+# In order of preference: an annotation holds the first kind that its folders have.
+SUFFIXES: dict[Kind, tuple[str, ...]] = {
+    "audio": (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph"),
+    "array": (".npy", ".npz", ".pt", ".pth"),
+    "text": (".txt", ".lab", ".json"),
+}
+KINDS: dict[str, Kind] = {suffix: kind for kind, suffixes in SUFFIXES.items() for suffix in suffixes}
+
+
+def last_suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
+
+
+@dataclass(frozen=True)
+class Found:
+    """What indexing found for one annotation. Names are escaped for printing."""
+
+    kind: Kind
+    folders: list[str]
+    files: int
+    skipped: dict[str, int] = field(default_factory=dict)  # other files, by suffix
+    broken_links: int = 0
+    broken_link_examples: list[str] = field(default_factory=list)
+    lacking: int = 0  # samples that other annotations have and this one has not
+    lacking_examples: list[str] = field(default_factory=list)
+
+
+class Encoded(NamedTuple):
+    """A file's bytes, and the name to blame if they do not decode."""
+
+    content: bytes
+    name: str
+
+
+class Sound(NamedTuple):
+    """Decoded audio, ``[T]`` or ``[C, T]``: float32, or int16 that is still to be scaled by 1/32768."""
+
+    samples: Array
+    rate: int
+
+
+def to_float(samples: Array) -> Array:
+    if samples.dtype == np.int16:
+        samples = samples.astype(np.float32)
+        samples *= np.float32(1 / 32768)
+    return samples
+
+
+@dataclass
+class Tally:
+    """What it took to load some samples. It holds numbers and names, never tensors."""
+
+    samples: int = 0
+    bytes_read: int = 0
+    audio_seconds: float = 0.0
+    payload_bytes: int = 0  # of the arrays in a batch, before padding
+    padded_bytes: int = 0
+    # Files by the way they took ("fast", "library"), by repair ("repaired") and by rate ("16000 Hz").
+    files: Counter[str] = field(default_factory=Counter)
+    unreadable: list[str] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.samples += other.samples
+        self.bytes_read += other.bytes_read
+        self.audio_seconds += other.audio_seconds
+        self.payload_bytes += other.payload_bytes
+        self.padded_bytes += other.padded_bytes
+        for name, count in other.files.items():
+            self.files[name] += count
+        self.unreadable += other.unreadable
+
+
+class Delivery(NamedTuple):
+    """A batch with its tally, as our engines hand it to the timing loop."""
+
+    batch: Any
+    tally: Tally
