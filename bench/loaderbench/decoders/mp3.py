@@ -1,0 +1,94 @@
+"""Find the frames of an MP3, which libsndfile needs help with.
+
+From memory it does not recognise a file that starts with padding. It also stops at the length that it
+expects: the one in the Xing header or, without one, a guess from the first frame's bit rate, which can
+be a small part of a variable-rate file.
+"""
+
+import io
+import os
+from typing import Any
+
+_KBITS = {
+    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),  # MPEG-1
+    False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+}
+_RATES = {3: (44100, 48000, 32000, 0), 2: (22050, 24000, 16000, 0), 0: (11025, 12000, 8000, 0)}
+_ID3V1_SIZE = 128
+_MOST_JUNK = 65536  # as far as mpg123 looks for a frame
+
+
+def _frame_size(content: bytes, at: int) -> int:
+    """The size of the layer III frame that starts at ``at``, or 0."""
+    head = content[at : at + 4]
+    if len(head) < 4 or head[0] != 0xFF or head[1] & 0xE6 != 0xE2 or head[1] & 0x18 == 0x08:
+        return 0
+    version = head[1] >> 3 & 3
+    kbits, rate = _KBITS[version == 3][head[2] >> 4], _RATES[version][head[2] >> 2 & 3]
+    if not kbits or not rate:
+        return 0
+    return (144000 if version == 3 else 72000) * kbits // rate + (head[2] >> 1 & 1)
+
+
+def after_tags(content: bytes, at: int = 0) -> int:
+    """The position after any ID3v2 tags at ``at``."""
+    while content[at : at + 3] == b"ID3" and at + 10 <= len(content):
+        size = sum((byte & 0x7F) << 7 * (3 - i) for i, byte in enumerate(content[at + 6 : at + 10]))
+        at += 10 + size + (10 if content[at + 5] & 0x10 else 0)
+    return at
+
+
+def _next_run(content: bytes, at: int) -> int | None:
+    """The next position where three frames follow each other, or fewer end the file."""
+    at = after_tags(content, at)
+    end = at + _MOST_JUNK
+    while (at := content.find(b"\xff", at, end)) >= 0:
+        following = at
+        for _ in range(3):
+            if not (size := _frame_size(content, following)):
+                break
+            following += size
+            if following == len(content):
+                return at
+        else:
+            return at
+        at += 1
+    return None
+
+
+class _Longer(io.BytesIO):
+    """Overstates its length, so that the decoder's guess is never short of the truth."""
+
+    def __init__(self, content: bytes, length: int) -> None:
+        super().__init__(content)
+        self._length = length
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return super().seek(self._length + offset) if whence == os.SEEK_END else super().seek(offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        if self.tell() == self._length - _ID3V1_SIZE:  # the decoder looks for a closing tag
+            buffer[:] = bytes(len(buffer))
+            return len(buffer)
+        return super().readinto(buffer)
+
+
+def stream(content: bytes) -> io.BytesIO | None:
+    """The frames alone, as a file that libsndfile decodes to its end; None if this is no MP3."""
+    at = _next_run(content, 0)
+    if at is None:
+        return None
+    first_size = _frame_size(content, at)
+    xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
+    counted = xing >= 0 and xing + 16 <= at + first_size and content[xing + 7] & 1
+    frames, count, count_offset = bytearray(), 0, xing + 8 - at
+    while at is not None:
+        start = at
+        while (size := _frame_size(content, at)) and at + size <= len(content):
+            at, count = at + size, count + 1
+        frames += content[start:at]
+        at = _next_run(content, at + (at == start))
+    if not counted:
+        return _Longer(bytes(frames), max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE)
+    frames[count_offset : count_offset + 4] = (count - 1).to_bytes(4)  # the Xing frame holds no sound
+    return io.BytesIO(frames)

@@ -1,0 +1,160 @@
+import io
+import struct
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import assert_equal, audio, decoded, noise, outcome, riff_chunk
+from loaderbench import DataError, load_tensor
+
+DECODERS = pytest.mark.parametrize("decoder", ["stock", "fast"])
+SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
+wav_styles = st.sampled_from([{"format": "WAV"}, {"format": "WAVEX"}, {"format": "RF64"}, {"endian": "BIG"}])
+
+
+def reference(content):
+    samples, _ = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
+    return torch.from_numpy(samples.T.copy())
+
+
+def kept(content, decoder, **options):
+    return decoded(content, "a.wav", decoder=decoder, channels="keep", **options)[0]
+
+
+@given(
+    st.builds(noise, st.integers(0, 300), st.integers(1, 9)),
+    st.sampled_from(SUBTYPES),
+    wav_styles,
+    st.sampled_from(["mono", "keep"]),
+    st.sampled_from([None, 8000, 16000, 22050]),
+)
+@settings(max_examples=200)
+def test_fast_equals_stock_and_soundfile(samples, subtype, style, channels, rate):
+    content = audio(samples, subtype=subtype, **style)
+    fast, stock = (
+        decoded(content, "a.wav", decoder=name, channels=channels, sample_rate=rate)[0] for name in ("fast", "stock")
+    )
+    assert_equal(fast, stock)
+    assert fast.shape[:-1] == ((samples.shape[1],) if channels == "keep" else ())
+    assert_equal(kept(content, "fast"), reference(content))
+
+
+@given(st.lists(st.binary(max_size=9), max_size=3), st.lists(st.binary(max_size=9), max_size=3))
+def test_chunks_around_the_data_stay_on_the_fast_path(before, after):
+    plain = audio(noise(50))
+    extra = [b"".join(riff_chunk(b"JUNK", body) for body in bodies) for bodies in (before, after)]
+    content = riff_chunk(b"RIFF", plain[8:36] + extra[0] + plain[36:] + extra[1])
+    value, tally = decoded(content, "a.wav", channels="keep")
+    assert_equal(value, reference(plain))
+    assert (tally.files["fast"], tally.files["library"]) == (1, 0)
+
+
+@DECODERS
+@pytest.mark.parametrize("style", [{}, {"endian": "BIG"}, {"format": "RF64"}, {"subtype": "PCM_24"}])
+@pytest.mark.parametrize("size", [b"\0" * 4, b"\xff" * 4, b"\x7f\x7f\x7f\x7f"])
+def test_a_wrong_data_size_loads_the_frames_present(decoder, style, size):
+    whole = audio(noise(50), **style)
+    at = 28 if "format" in style else whole.index(b"data") + 4
+    value, tally = decoded(whole[:at] + size + whole[at + 4 :], "a.wav", decoder=decoder, channels="keep")
+    assert_equal(value, reference(whole))
+    assert tally.files["repaired"] == 1
+
+
+@DECODERS
+def test_tags_after_an_empty_recording_are_not_sound(decoder):
+    content = riff_chunk(b"RIFF", audio(noise(0))[8:] + riff_chunk(b"LIST", b"INFO"))
+    assert kept(content, decoder).shape == (1, 0)
+
+
+@given(
+    st.sampled_from([("WAV", "PCM_16"), ("WAV", "FLOAT"), ("WAVEX", "PCM_32"), ("FLAC", "PCM_16"), ("RF64", "PCM_16")]),
+    st.lists(st.tuples(st.integers(0, 90), st.sampled_from([0, 1, 2, 3, 16, 32, 127, 128, 255])), max_size=3),
+    st.none() | st.integers(0, 200),
+)
+@settings(max_examples=600)
+def test_mutated_headers_give_an_error_or_the_librarys_values(style, edits, length):
+    content = bytearray(audio(noise(40, 2), style[0], subtype=style[1]))
+    for at, byte in edits:
+        content[at] = byte
+    assert_equal(*(outcome(bytes(content[:length]), "a.wav", decoder=name) for name in ("fast", "stock")))
+
+
+@DECODERS
+@pytest.mark.parametrize(("format", "subtype"), [("OGG", "VORBIS"), ("OGG", "OPUS"), ("NIST", "PCM_16"), ("MP3", None)])
+def test_the_content_decides_the_format(decoder, format, subtype):
+    content = audio(noise(4000, 2), format, subtype=subtype)
+    torch.testing.assert_close(kept(content, decoder), reference(content), rtol=0, atol=1e-6)
+
+
+@DECODERS
+@pytest.mark.parametrize("stated", [0, 100, 50_000, 2**36 - 1])
+def test_flac_has_its_decoded_length(decoder, stated):
+    whole = audio(noise(9000), "FLAC")
+    field = int.from_bytes(whole[21:26]) - 9000 + stated
+    assert_equal(kept(whole[:21] + field.to_bytes(5) + whole[26:], decoder), reference(whole))
+
+
+ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+
+
+@DECODERS
+def test_flac_between_tags_loads_and_one_cut_short_does_not(decoder):
+    whole = audio(noise(9000), "FLAC")
+    assert_equal(kept(ID3 + whole + b"TAG" + bytes(125), decoder), reference(whole))
+    assert outcome(whole[:-3000], "a.flac", decoder=decoder) is DataError
+
+
+@DECODERS
+@pytest.mark.parametrize("lead", [bytes(100), ID3, ID3 + bytes(77), ID3 * 2, b"\xff\xfbjunk"])
+def test_mp3_with_padding_or_tags(decoder, lead):
+    whole = audio(noise(9000), "MP3")
+    torch.testing.assert_close(kept(lead + whole + bytes(3000), decoder), reference(whole), rtol=0, atol=1e-6)
+
+
+@DECODERS
+def test_mp3_has_its_decoded_length(decoder):
+    loud_then_silent = np.concatenate([noise(8000), np.zeros((72000, 1), "i2")])
+    whole = audio(loud_then_silent, "MP3", bitrate_mode="VARIABLE", compression_level=0.2)
+    headless = whole[whole.index(whole[:2], whole.index(b"LAME") + 36) :]
+    assert reference(headless).shape[1] < 40000  # the library alone guesses from the first frame
+    assert 80000 <= kept(headless, decoder).shape[1] < 82000
+    assert 160000 <= kept(whole + ID3 + whole, decoder).shape[1] < 164000
+
+
+@DECODERS
+@pytest.mark.parametrize("format", ["WAV", "FLAC"])
+def test_the_size_limit(decoder, format):
+    content = audio(noise(1000), format)
+    assert kept(content, decoder, max_sample_bytes=4000).shape == (1, 1000)
+    with pytest.raises(DataError, match="--max-sample-bytes"):
+        kept(content, decoder, max_sample_bytes=3000)
+
+
+@DECODERS
+def test_a_wild_rate_is_not_resampled_and_nan_is_refused(decoder):
+    plain = audio(noise(1000))
+    assert (
+        outcome(plain[:24] + struct.pack("II", 1, 2) + plain[32:], "a.wav", decoder=decoder, sample_rate=48000)
+        is DataError
+    )
+    assert outcome(audio(np.array([np.nan]), subtype="FLOAT"), "a.wav", decoder=decoder) is DataError
+
+
+@DECODERS
+@pytest.mark.filterwarnings("ignore:.*wrong data size")
+def test_public_format_files(public_data, decoder):
+    refused = ("36bit", "45bit", "53bit", "5S-64bit", "no-data", "incomplete", "12 bit")
+    paths = [*public_data.glob("formats/wav/*.wav"), *public_data.glob("formats/flac/*.flac")]
+    assert len(paths) > 25
+    for path in paths:
+        if any(word in path.name for word in refused):
+            with pytest.raises(DataError, match=path.name):
+                load_tensor(path, decoder=decoder)
+        elif path.name.startswith("45"):
+            assert load_tensor(path, decoder=decoder).shape == (336410,)
+        else:
+            assert_equal(load_tensor(path, decoder=decoder, channels="keep"), reference(path.read_bytes()))
