@@ -1,0 +1,74 @@
+"""The annotation folders as they are: one file for each field of each sample."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaderbench.columns import StringArray
+from loaderbench.columns.buffer import Buffer
+from loaderbench.files import read_whole
+from loaderbench.payload import Array, Encoded, Kind, Tally
+
+
+@dataclass(frozen=True)
+class Locations:
+    """Where one annotation's files are. A path is folder + key + suffix, so a byte or two a sample do."""
+
+    kind: Kind
+    places: list[tuple[str, str]]  # the (folder, suffix) pairs that occur
+    codes: Buffer  # for each sample: 1 + its position in places, or 0 if it lacks this annotation
+    respelled_rows: Buffer  # the sorted rows whose name on disk differs from their NFC key
+    respelled_names: StringArray
+
+    def path(self, row: int, key: str) -> str | None:
+        code: int = self.codes.array.item(row)
+        if not code:
+            return None
+        if len(rows := self.respelled_rows.array):
+            at = int(np.searchsorted(rows, row))
+            if at < len(rows) and rows[at] == row:
+                key = self.respelled_names[at]
+        folder, suffix = self.places[code - 1]
+        return folder + key + suffix
+
+
+@dataclass(frozen=True)
+class FileSource:
+    root: str  # absolute, so that it survives a change of directory
+    keys: StringArray
+    fields: dict[str, Locations]
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {name: locations.kind for name, locations in self.fields.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + sum(
+            field.codes.array.nbytes + field.respelled_rows.array.nbytes + field.respelled_names.nbytes
+            for field in self.fields.values()
+        )
+
+    def paths(self, row: int, key: str) -> dict[str, str]:
+        """The file of each annotation that the sample has."""
+        return {
+            name: f"{self.root}/{path if path.isascii() else _native(path)}"
+            for name, locations in self.fields.items()
+            if (path := locations.path(row, key)) is not None
+        }
+
+    def files(self, rows: Array) -> list[str]:
+        return [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
+
+    def read(self, row: int, key: str, limit: int, tally: Tally) -> dict[str, Encoded]:
+        fields = {}
+        for name, path in self.paths(row, key).items():
+            fields[name] = Encoded(read_whole(path, limit), path)
+            tally.bytes_read += len(fields[name].content)
+        return fields
+
+
+def _native(path: str) -> str:
+    """The index reads names as UTF-8 on every machine; the system calls use the machine's locale."""
+    return os.fsdecode(path.encode("utf-8", "surrogateescape"))

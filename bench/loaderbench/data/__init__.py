@@ -1,0 +1,1 @@
+"""From annotation folders to batches: the index, the dataset and collation."""

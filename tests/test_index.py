@@ -1,0 +1,121 @@
+import os
+import pickle
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import audio, noise, npy, write
+from loaderbench import DataError, GenericDataset
+from loaderbench.data.index import build_index
+from loaderbench.data.sharing import check_views, view_of
+
+
+def texts(root, *names):
+    return write(root, dict.fromkeys(names, b"text"))
+
+
+def keys(root, *annotations, **options):
+    return build_index(root, annotations, **options).source.keys.tolist()
+
+
+def nfc(name):
+    return unicodedata.normalize("NFC", name)
+
+
+names = st.one_of(st.text("ab.-_ é\u0301\n한😀", min_size=1, max_size=12), st.sampled_from(["caf\udce9", "x" * 200]))
+
+
+@given(st.lists(names.filter(lambda name: name[0] != "."), min_size=1, max_size=12, unique_by=nfc))
+def test_any_names_join_sort_and_load(tmp_path_factory, stems):
+    root = tmp_path_factory.mktemp("names")
+    write(root, {f"a/{stem}.txt": b"%d" % i for i, stem in enumerate(stems)})
+    write(root, {f"b/{nfc(stem)}.NPY": npy(i) for i, stem in enumerate(stems)})
+    samples = list(pickle.loads(pickle.dumps(GenericDataset(root, ["a", "b"]))))
+    assert [sample["key"] for sample in samples] == sorted(map(nfc, stems))
+    assert all(nfc(stems[int(s["a"])]) == s["key"] == nfc(stems[s["b"]]) for s in samples)
+
+
+def test_folders_by_prefix_glob_and_suffix(tmp_path):
+    texts(tmp_path, "t-1/a.norm.txt", "t-1/a.raw.txt", "t-2/s/b.NORM.txt", "t_extra/a.txt", "x[1]/c.txt", "d.txt")
+    assert keys(tmp_path, "text=t-*:.norm.txt") == ["a", "s/b"]
+    assert keys(tmp_path, "text=x[1]") == keys(tmp_path, "x[1]/:txt") == ["c"]
+    assert keys(tmp_path, "text=t-2/s") == ["b.NORM"]
+    assert "d" in keys(tmp_path, "text=.")
+    assert build_index(tmp_path, ["t:.norm.txt", "t_extra"]).found["t"].folders == ["t-1", "t-2"]
+
+
+def test_other_files_are_skipped_and_counted(tmp_path):
+    texts(tmp_path, "x/a.wav", "x/a.npy", "x/a.txt", "x/wav", "x/v1.0/README", "x/.git/b.wav", "x/__MACOSX/a.wav")
+    os.mkfifo(tmp_path / "x/pipe.wav")
+    found = build_index(tmp_path, ["x"]).found["x"]
+    assert (found.kind, found.files) == ("audio", 1)
+    assert found.skipped == {".npy": 1, ".txt": 1, "no suffix": 2, "hidden": 2, "not a regular file": 1}
+
+
+def test_links_are_followed_and_broken_ones_reported(tmp_path):
+    texts(tmp_path, "x/a.txt", "elsewhere/b.txt")
+    for name, target in {"s": "../elsewhere", "c.txt": "a.txt", "up": ".", "gone.txt": "no", "self": "self"}.items():
+        (tmp_path / "x" / name).symlink_to(target)
+    with pytest.warns(UserWarning, match=r"x/gone.txt \(dangling\), x/self \(dangling\), x/up \(loop\)"):
+        assert GenericDataset(tmp_path, ["x"]).keys.tolist() == ["a", "c", "s/b"]
+
+
+@pytest.mark.parametrize(
+    ("files", "annotations", "message"),
+    [
+        (["x/a.wav", "x/a.flac"], ["x"], "x/a.flac and x/a.wav.*-a x:.flac"),
+        (["x/a.txt", "x_old/a.txt"], ["x"], "x/a.txt and x_old/a.txt.*-a x=x"),
+        (["x/é.txt", "x/e\u0301.txt"], ["x"], "Unicode form"),
+        (["wavs/a.wav"], ["wav_s"], "folders there: wavs. Did you mean 'wavs'"),
+        (["x/a.txt", "y/b.txt"], ["x", "y"], "'a' in x, 'b' in y"),
+        (["x/a.m4a"], ["x"], "1 .m4a"),
+        (["x/a.txt"], ["x", "x"], "Two annotations"),
+        (["x/a.txt"], ["x="], r"NAME\[=GLOB\]"),
+        (["x/a.txt"], ["x:.bin"], "No decoder"),
+        (["key/a.txt"], ["key"], "Rename"),
+        (["x/a.txt"], [], "folders there: x"),
+        ([], ["x"], "Cannot list the dataset root"),
+        (["\x1b[2J/a.txt"], ["x"], r"\\x1b\[2J"),
+    ],
+)
+def test_errors_name_the_cause_and_the_way_out(tmp_path, files, annotations, message):
+    with pytest.raises(DataError, match=message):
+        GenericDataset(texts(tmp_path / "root", *files), annotations)
+
+
+def test_missing_annotations(tmp_path):
+    write(tmp_path, {"x/a.npy": npy([1]), "x/b.npy": npy([2]), "y/b.txt": b"b", "y/c.txt": b"c"})
+    with pytest.warns(UserWarning, match=r"dropped: 1 without [xy] \([ac]\)"):
+        assert GenericDataset(tmp_path, ["x", "y"]).keys.tolist() == ["b"]
+    with pytest.raises(DataError, match="--missing drop"):
+        GenericDataset(tmp_path, ["x", "y"], missing="fail")
+    with pytest.warns(UserWarning, match="kept"):
+        kept = GenericDataset(tmp_path, ["x", "y"], missing="keep")
+    assert [(s["key"], s["x"].tolist(), s["y"]) for s in kept] == [("a", [1], ""), ("b", [2], "b"), ("c", [], "c")]
+
+
+def test_unreadable_files_fail_or_are_skipped(tmp_path):
+    write(tmp_path, {"x/a.npy": npy([1]), "x/b.npy": npy([2])})
+    strict, lenient = (GenericDataset(tmp_path, ["x"], on_error=policy) for policy in ("fail", "skip"))
+    (tmp_path / "x/b.npy").unlink()
+    with pytest.raises(DataError, match=r"b\.npy: No such file.*--on-error skip"):
+        strict[-1]
+    with pytest.warns(UserWarning, match=r"b\.npy"):
+        assert lenient[1] is None
+
+
+def test_mixed_rates_get_a_warning(tmp_path):
+    write(tmp_path, {"x/a.wav": audio(noise(9), rate=8000), "x/b.wav": audio(noise(9))})
+    with pytest.warns(UserWarning, match="16000 Hz, 8000 Hz"):
+        list(GenericDataset(tmp_path, ["x"]))
+
+
+def test_a_machine_that_cannot_see_the_files_says_so(data):
+    index = build_index(data, ["wavs"])
+    here = view_of(index)
+    check_views([here, view_of(index)])
+    data.rename(data.with_name("unmounted"))
+    with pytest.raises(DataError, match=r"Rank 1 on .* cannot see .*0000000\.wav"):
+        check_views([here, view_of(index)])
