@@ -1,0 +1,94 @@
+"""The command line: one file a command, each of which parses, calls and prints."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib import import_module
+from types import FrameType
+
+import loaderbench
+from loaderbench.errors import DataError, UsageError, printable, suggestion
+
+COMMANDS = {
+    "run": "benchmark a dataset (the default command)",
+    "demo": "make a synthetic corpus and benchmark it",
+    "synth": "make a seeded, speech-like corpus",
+}
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, or a signal that means the same."""
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, lambda *_: None)  # a launcher repeats the signal, which must not break the clean-up
+    raise Interrupted("the launcher or terminal is gone" if number == signal.SIGHUP else signal.Signals(number).name)
+
+
+def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
+    named = bool(arguments) and arguments[0] in COMMANDS
+    command = arguments[0] if named else "run"
+    if (
+        arguments
+        and not named
+        and not os.path.exists(arguments[0])
+        and (hint := suggestion(arguments[0], COMMANDS))
+        and arguments[0].isalpha()
+    ):
+        raise UsageError(f"'{arguments[0]}' is neither a command nor a folder.{hint}")
+    module = import_module(f"loaderbench.cli.{command}")
+    listing = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog=f"loaderbench {command}" if named else "loaderbench",
+        usage=f"%(prog)s {module.USAGE}",
+        description=module.__doc__
+        if named
+        else f"{module.__doc__}\n\ncommands (loaderbench COMMAND --help):\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # an abbreviation would stop working when an option is added
+    )
+    parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
+    module.declare(parser)
+    parsed, unknown = parser.parse_known_args(arguments[named:])
+    if unknown:
+        flags = [flag for action in parser._actions for flag in action.option_strings]
+        raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or ' See --help.'}")
+    parsed.command, parsed.arguments = command, arguments
+    return command, parsed
+
+
+def complain(message: object) -> None:
+    print(f"loaderbench: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Exit status: 0 done, 1 a case or check failed, 2 bad usage or data that cannot be indexed, 130 interrupted."""
+    signals = [
+        each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+    ]
+    previous = {each: signal.signal(each, _interrupt) for each in signals}
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    try:
+        command, parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+        status: int = import_module(f"loaderbench.cli.{command}").execute(parsed)
+    except (UsageError, DataError) as error:
+        status = 2
+        if speaks:
+            complain(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    except OSError as error:
+        status = 1
+        complain(f"{error.filename}: {error.strerror}." if error.filename else error)
+    except KeyboardInterrupt as interrupt:
+        if speaks:
+            complain(f"Interrupted ({interrupt}).")
+        return 130
+    for each, handler in previous.items():
+        signal.signal(each, handler)
+    return status

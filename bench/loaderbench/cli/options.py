@@ -1,0 +1,96 @@
+"""Flags and workload keys, both read off the declaration of Case."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import inspect
+
+from loaderbench.case import Case
+from loaderbench.errors import UsageError, suggestion
+
+
+class Option(NamedTuple):
+    name: str
+    annotation: Any
+    kind: inspect.Type
+    default: Any
+    text: str
+    group: str
+    metavar: str | None
+    sweep: bool
+
+    @property
+    def flag(self) -> str:
+        return "DATA" if self.name == "data" else "--" + self.name.replace("_", "-")
+
+    def check(self, value: Any, where: str) -> Any:
+        """``value``, perhaps still text, as the option's type; a list of those for an option that sweeps."""
+        if self.sweep or isinstance(self.kind, inspect.VarTupleType):
+            values = value if isinstance(value, list) else [value]
+            if not values:
+                raise UsageError(f"{where} is an empty list. Give a value or leave it out.")
+            if self.sweep:
+                return [self._one(item, where) for item in values]
+            value = values
+        return self._one(value, where)
+
+    def _one(self, value: Any, where: str) -> Any:
+        try:
+            return msgspec.convert(value, self.annotation, strict=False)
+        except msgspec.ValidationError as error:
+            if isinstance(self.kind, inspect.LiteralType):
+                choices = list(map(str, self.kind.values))
+                cause = f"Choose from {', '.join(choices)}.{suggestion(str(value), choices)}"
+            else:
+                cause = str(error).replace("`", "").replace(" | null", "").partition(", got")[0] + "."
+            raise UsageError(f"{where} cannot be {value!r}. {cause}") from None
+
+
+def _option(field: msgspec.structs.FieldInfo) -> Option:
+    kind: Any = inspect.type_info(field.type)
+    kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
+    return Option(field.name, field.type, kind.type, field.default, kind.extra_json_schema["description"], **kind.extra)
+
+
+OPTIONS = {field.name: _option(field) for field in msgspec.structs.fields(Case)}
+
+
+def declare(parser: argparse.ArgumentParser, without: Collection[str] = (), sweeps: bool = True) -> None:
+    groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
+    for option in OPTIONS.values():
+        if option.name in without:
+            continue
+        several = (option.sweep and sweeps) or isinstance(option.kind, inspect.VarTupleType)
+        shown = "" if option.default in (None, "", ()) or option.name == "decoder" else f" (default: {option.default})"
+        details: dict[str, Any] = {
+            "help": (option.text + shown).replace("%", "%%"),
+            "default": argparse.SUPPRESS,
+        }
+        if isinstance(option.kind, inspect.BoolType):
+            details["action"] = argparse.BooleanOptionalAction
+        else:
+            choices = getattr(option.kind, "values", ())
+            details["metavar"] = option.metavar or "{" + ",".join(choices) + "}"
+            if several:
+                details |= {"nargs": "+", "action": "extend"}
+        if option.name == "data":
+            details.update(nargs="*" if sweeps else "?", action="store")
+            groups[option.group].add_argument("data", **details)
+        else:
+            groups[option.group].add_argument(*["-a"] * (option.name == "annotations"), option.flag, **details)
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML workload; flags override it")
+
+
+def settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    """What the workload file and the flags ask for."""
+    from loaderbench.cli.workload import read_workload
+
+    flags = {
+        name: OPTIONS[name].check(value, OPTIONS[name].flag)
+        for name, value in vars(parsed).items()
+        if name in OPTIONS and value != []
+    }
+    return (read_workload(parsed.config) if parsed.config else {}) | flags

@@ -1,0 +1,38 @@
+"""Measure how fast a dataset of annotation folders can feed your GPUs.
+
+  accelerate launch bench/run.py /data -a wavs speech_tokens
+
+Several roots, or several values of an option, make a sweep."""
+
+import argparse
+from typing import Any
+
+from loaderbench.cli import options, study
+from loaderbench.errors import UsageError
+from loaderbench.studies.sweep import expand
+
+USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare(parser)
+    study.declare(parser)
+
+
+def execute(parsed: argparse.Namespace) -> int:
+    return sweep(parsed, options.settings(parsed))
+
+
+def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
+    if "data" not in settings:
+        raise UsageError(
+            "Give the dataset first, as in: loaderbench /data -a wavs speech_tokens. Or try: loaderbench demo"
+        )
+    cases = expand(settings)
+
+    def measure(session: Any) -> None:
+        from loaderbench.studies import runner
+
+        runner.measure(session, cases)
+
+    return study.conduct(parsed, cases, measure)

@@ -1,0 +1,99 @@
+"""What every measuring command does around its study: start the ranks, run it, print and save."""
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loaderbench.case import Case
+from loaderbench.cli import complain
+from loaderbench.errors import DataError, UsageError
+from loaderbench.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
+
+if TYPE_CHECKING:
+    from loaderbench.studies.session import Session
+
+_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/run-TIME.json)"
+    )
+    parser.add_argument("--wide", action="store_true", help="also show each rank, CPU use and memory")
+
+
+def _output(given: Path | None, cases: list[Case]) -> Path:
+    """The result's path, once it is known that it can be written."""
+    path = given
+    if path is None:
+        in_dataset = any(Path.cwd().is_relative_to(os.path.realpath(case.data)) for case in cases if case.data)
+        folder = Path(tempfile.mkdtemp(prefix="loaderbench-")) if in_dataset else Path("results")
+        path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}.json"
+        if path.exists():
+            path = path.with_stem(f"{path.stem}-{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. Give -o a file name.")
+        if path.is_file() or not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another file with -o.") from None
+    return path
+
+
+def _show(session: "Session", wide: bool) -> None:
+    from loaderbench.results.report import document
+    from loaderbench.results.terminal import render
+
+    if session.ranks.rank == 0 and (session.result.complete or any(case.summary for case in session.result.cases)):
+        print("\n" + render(document(session.result, wide)), end="", flush=True)
+        session.console.remark(f"Saved {session.output}")
+
+
+def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Session"], object]) -> int:
+    """Run ``study`` on every rank, and return the exit status."""
+    wanted = cases[0].ranks or 1
+    if wanted > 1 and launched_ranks() == 1 and RENDEZVOUS not in os.environ:
+        return run_ranks(wanted, parsed.arguments)
+    for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
+        os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
+
+    from loaderbench.measure.ranks import Failure, RankLost, Ranks
+    from loaderbench.measure.watchdog import Stalled, abandon
+    from loaderbench.studies.session import CannotSave, Session
+
+    session = None
+    try:
+        ranks = Ranks(cases[0].device, cases[0].timeout)
+        try:
+            output = ranks.first("checking the output file", lambda: _output(parsed.output, cases))
+            session = Session(ranks, output, parsed.command)
+            study(session)
+            session.result.complete = True
+            session.save()
+            statuses = {case.status for case in session.result.cases}
+            status = int("failed" in statuses or statuses == {"skipped"})
+            _show(session, parsed.wide)
+        except (Failure, CannotSave, DataError, UsageError) as error:
+            status = 1 if isinstance(error, CannotSave) or not getattr(error, "bad_input", True) else 2
+            if session:
+                _show(session, parsed.wide)
+            if ranks.leads_host:
+                complain(error)
+        ranks.close()
+        return status
+    except (RankLost, Stalled, KeyboardInterrupt) as error:
+        if session:
+            _show(session, parsed.wide)
+        if isinstance(error, KeyboardInterrupt) and launched_ranks() == 1:
+            raise
+        # An orderly exit would wait for a collective that can never finish.
+        sys.stdout.flush()
+        interrupted = isinstance(error, KeyboardInterrupt)
+        abandon(f"Interrupted ({error})." if interrupted else str(error), 130 if interrupted else 1)

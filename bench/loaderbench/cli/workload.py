@@ -1,0 +1,60 @@
+"""Workload files: a run's options as YAML."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loaderbench.cli.options import OPTIONS
+from loaderbench.errors import Refused, UsageError, suggestion
+from loaderbench.unicode import decode_text
+
+WORKLOAD_VERSION = 1
+
+
+class _Loader(yaml.BaseLoader):
+    """Leaves every value as text for its option to read, so that a folder "2024" or "no" stays a name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).replace("-", "_")) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(decode_text(path.read_bytes()), _Loader)
+    except OSError as error:
+        raise UsageError(f"Cannot read the workload {path}: {error.strerror}.") from None
+    except Refused as error:
+        raise UsageError(f"Cannot read the workload {path}: {error}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise UsageError(f"{path}{where}: {getattr(error, 'problem', error)}. Fix the YAML.") from None
+    if not isinstance(content, dict | None):
+        raise UsageError(f"{path} must hold 'option: value' lines, such as 'batch_size: 8'.")
+    return content or {}
+
+
+def read_workload(path: Path) -> dict[str, Any]:
+    content = _load(path)
+    version = content.pop("version", "1")
+    if version not in map(str, range(1, WORKLOAD_VERSION + 1)):
+        raise UsageError(
+            f"{path} has version {version}, and this release reads up to {WORKLOAD_VERSION}. Upgrade loaderbench."
+        )
+    settings = {}
+    for key, value in content.items():
+        if (option := OPTIONS.get(key.replace("-", "_"))) is None:
+            hint = suggestion(key.lower(), OPTIONS) or f" The keys are {', '.join(OPTIONS)}."
+            raise UsageError(f"{path} has an unknown key '{key}'.{hint}")
+        if value in ("", "~", "null"):
+            continue
+        if isinstance(option.default, bool) and isinstance(value, str):
+            value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+        settings[option.name] = option.check(value, f"{key} in {path}")
+    return settings

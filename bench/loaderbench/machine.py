@@ -1,0 +1,79 @@
+"""What this process may really use, inside a container or not."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class Memory(NamedTuple):
+    total: int
+    available: int  # the page cache counts as available
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _groups(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """The folders, in cgroup v1 and v2, of this process's group and those above it: each may set a limit."""
+    for line in _words(membership):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            parts = Path(group).parts[1:]
+            for depth in range(len(parts) + 1):
+                yield root.joinpath(controller if controllers else "", *parts[:depth])
+
+
+def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+    quotas = [float("inf")]
+    for group in _groups("cpu", root, membership):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas)
+
+
+def cpu_set() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def cpu_share(own: frozenset[int], all_on_host: list[frozenset[int]], quota: float) -> float:
+    """One rank's CPUs: each is split among the ranks that may run on it, and so is a container's quota."""
+    shared = sum(1 / sum(cpu in other for other in all_on_host) for cpu in own)
+    return min(shared, quota / len(all_on_host))
+
+
+def memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> Memory:
+    host = psutil.virtual_memory()
+    total, available = host.total, host.available
+    for group in _groups("memory", root, membership):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            cache = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
+            total = min(total, int(limit[0]))
+            available = min(available, int(limit[0]) - max(0, int(used[0] if used else 0) - cache))
+    return Memory(total, max(available, 0))
+
+
+def shm_free() -> int | None:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+
+
+def file_system(path: str) -> str:
+    """The type of the file system that holds ``path``."""
+    path = os.path.realpath(path) + "/"
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.startswith(m.mountpoint.rstrip("/") + "/")]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"

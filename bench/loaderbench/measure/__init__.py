@@ -1,0 +1,1 @@
+"""The timing loop and what surrounds it: ranks, the page cache and the machine's resources."""

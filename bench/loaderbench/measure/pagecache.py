@@ -1,0 +1,155 @@
+"""Making files warm or cold, and checking that it worked."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import queue
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Tick = Callable[[], object]
+
+_THREADS = 16  # hides the latency of a network file system
+_FILES_CHECKED = 1000
+_PAGES_PROBED = 8
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+
+
+def _each(work: Callable[[int, Tick], T], paths: Sequence[str], tick: Tick) -> list[T]:
+    """Apply ``work`` to each file's descriptor. A file that cannot be read is left for the loader to report."""
+    outcomes: list[T] = []
+    remaining = iter(paths)
+    done: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def serve() -> None:
+        try:
+            for path in remaining:
+                with contextlib.suppress(OSError), _opened(path) as descriptor:
+                    outcomes.append(work(descriptor, tick))
+                tick()
+        finally:
+            done.put(None)
+
+    count = min(_THREADS, len(paths))
+    for _ in range(count):  # daemons, unlike an executor's threads, let the process exit over a stuck read
+        threading.Thread(target=serve, daemon=True).start()
+    for _ in range(count):
+        done.get()
+    return outcomes
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _read(descriptor: int, tick: Tick) -> int:
+    total = 0
+    while count := len(os.read(descriptor, 2**20)):
+        total += count
+        tick()
+    return total
+
+
+def _drop(descriptor: int, tick: Tick) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _flush_and_drop(descriptor: int, tick: Tick) -> None:
+    os.fsync(descriptor)  # dirty pages cannot be dropped
+    _drop(descriptor, tick)
+
+
+def _by_mincore(descriptor: int, size: int) -> float:
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    try:
+        pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
+        if _libc.mincore(address, size, pages.ctypes.data):
+            raise OSError(ctypes.get_errno(), "mincore failed")
+        return int(np.count_nonzero(pages & 1)) / len(pages)
+    finally:
+        _libc.munmap(address, size)
+
+
+def _by_probing(descriptor: int, size: int) -> float:
+    """Ask for a few pages without waiting for the disk, and drop those that the asking brought in."""
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    pages = range(0, size, mmap.PAGESIZE)
+    offsets = random.Random(size).sample(pages, min(len(pages), _PAGES_PROBED))
+    missed = 0
+    for offset in offsets:
+        try:
+            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except BlockingIOError:
+            missed += 1
+            os.pread(descriptor, 1, offset)
+            os.posix_fadvise(descriptor, offset, mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
+    return 1 - missed / len(offsets)
+
+
+def _resident(descriptor: int, tick: Tick) -> tuple[float, int]:
+    status = os.fstat(descriptor)
+    if not status.st_size:
+        return 0, 0
+    # Linux's mincore calls every page resident in a file that the caller neither owns nor may write.
+    honest = os.geteuid() in (0, status.st_uid) or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
+    method = _by_mincore if honest or not hasattr(os, "RWF_NOWAIT") else _by_probing
+    return method(descriptor, status.st_size) * status.st_size, status.st_size
+
+
+def resident_share(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
+    """The share of the files' bytes in the page cache, from a random thousand; None if it cannot be told."""
+    found = _each(_resident, random.sample(paths, min(len(paths), _FILES_CHECKED)), tick)
+    total = sum(size for _, size in found)
+    return sum(resident for resident, _ in found) / total if total else None
+
+
+def load(paths: Sequence[str], tick: Tick = lambda: None) -> int:
+    """Read the files, and return their bytes."""
+    return sum(_each(_read, paths, tick))
+
+
+def drop(paths: Sequence[str], tick: Tick = lambda: None) -> None:
+    """Drop the files' clean pages."""
+    _each(_drop, paths, tick)
+
+
+def make_warm(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
+    if (share := resident_share(paths, tick)) == 1:
+        return share
+    load(paths, tick)
+    return resident_share(paths, tick)
+
+
+def make_cold(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
+    """The kernel reports success even where it drops nothing, so the share that is left is returned."""
+    drop(paths, tick)
+    if not (share := resident_share(paths, tick)):
+        return share
+    _each(_flush_and_drop, paths, tick)
+    return resident_share(paths, tick)

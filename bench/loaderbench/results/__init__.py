@@ -1,0 +1,1 @@
+"""The saved schema, and reports as pure functions of it. Nothing here imports torch."""

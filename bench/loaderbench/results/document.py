@@ -1,0 +1,31 @@
+"""A report before it has a format: tables and sentences of plain text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from loaderbench.results.units import NONE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]  # a line break marks where a narrow view may wrap
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Notes:
+    lines: list[str]
+
+
+Block = Table | Notes | str
+
+
+def tabulate(title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]]) -> Table:
+    """A row for each item. A column with nothing in it is left out."""
+    cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
+    cells = {header: column for header, column in cells.items() if any(cell != NONE for cell in column)}
+    return Table(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)])

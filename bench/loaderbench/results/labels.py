@@ -1,0 +1,30 @@
+"""Short names for the rows of a table: the options in which they differ."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from loaderbench.case import Case
+
+_BARE = ("data", "backend", "engine", "decoder", "cache")  # their values speak for themselves
+_SHORT = {"num_workers": "workers", "batch_size": "batch", "prefetch_factor": "prefetch"}
+
+
+def _short_roots(roots: set[str]) -> dict[str, str]:
+    """Leave out the folders that all roots start with."""
+    parts = {root: root.rstrip("/").split("/") for root in roots}
+    folders = zip(*(each[:-1] for each in parts.values()), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    short = {root: "/".join(each[shared:]) if shared > 1 else root for root, each in parts.items()}
+    return short if len(set(short.values())) == len(roots) else {root: root for root in roots}
+
+
+def labels(cases: Sequence[Case]) -> list[str]:
+    names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in _BARE)]
+    differing = [name for name in names if len({getattr(case, name) for case in cases}) > 1] or ["decoder"]
+    roots = _short_roots({case.data for case in cases})
+
+    def word(case: Case, name: str) -> str:
+        value = roots[case.data] if name == "data" else getattr(case, name)
+        return value if name in _BARE else f"{_SHORT.get(name, name)}={value}"
+
+    return [" ".join(word(case, name) for name in differing) for case in cases]

@@ -1,0 +1,102 @@
+"""What a reader must know about a table, and what it comes down to."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from loaderbench.errors import some
+from loaderbench.results import units
+from loaderbench.results.schema import CaseResult, Result, Summary
+from loaderbench.results.tables import Row, ratio
+
+UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
+
+
+def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
+    if summary.projected:
+        subset = case.measured_samples != case.dataset_samples
+        drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
+        yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
+    if not summary.steady:
+        yield "Too few batches to leave start-up out, so it is in the figure. Use more samples or fewer workers."
+    if len(case.timed) < case.config.epochs:
+        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed."
+    elif summary.samples_per_s_ci95 is None:
+        yield "One epoch gives no interval; use --epochs 3 or more."
+    if case.unreadable:
+        yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}: {some(case.unreadable, 1)}"
+    if repaired := summary.files.get("repaired"):
+        yield f"{units.counted(repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
+    found = sorted((name for name in summary.files if name.endswith(" Hz")), key=lambda name: int(name[:-3]))
+    if len(found) > 1 and not case.config.sample_rate:
+        yield f"Mixed sample rates ({some(found, 6)}); --sample-rate makes them one."
+    if case.config.decoder == "fast" and summary.files.get("library"):
+        share = summary.files["library"] / (summary.files["library"] + summary.files.get("fast", 0))
+        yield f"{share:.0%} of the files have no fast path and went to the library."
+
+
+def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
+    if summary.cache_state == "not cold":
+        in_memory = case.file_system in ("tmpfs", "ramfs")
+        why = (
+            f"{case.file_system} lives in memory; put the data on a disk"
+            if in_memory
+            else "another process may have them mapped"
+        )
+        yield f"Not cold: the files could not be dropped from the page cache ({why})."
+    elif summary.cache_state == "not warm":
+        yield "Not warm: the files did not stay in the page cache. Lower --max-samples or use --cache cold."
+    elif summary.cache_state == "cold":
+        yield "Cold is this machine's page cache; metadata, disk and server caches are out of reach."
+    for rank in summary.ranks:
+        if rank.lagging:
+            host = result.environment.ranks[rank.rank].host
+            best = max(other.samples_per_s or 0 for other in summary.ranks)
+            yield (
+                f"Rank {rank.rank} on {host} lags: {units.number(rank.samples_per_s)} samples/s against "
+                f"{units.number(best)} on the fastest rank. The slowest rank sets the time."
+            )
+    if empty := [str(rank.rank) for rank in summary.ranks if not rank.samples]:
+        yield f"No samples for rank {some(empty)}: there are more ranks than samples."
+    if summary.utilization is not None and summary.utilization < UTILIZATION_MARK:
+        yield f"Utilization is under {UTILIZATION_MARK:.0%}: the device would wait for data."
+
+
+def notes(rows: list[Row], result: Result) -> list[str]:
+    """Each remark once, with the rows that it is about."""
+    about = defaultdict(list)
+    measured = [row for row in rows if row.case.summary]
+    for row in rows:
+        if summary := row.case.summary:
+            for note in (*_about_the_work(row.case, summary), *_about_the_machine(row.case, summary, result)):
+                about[note].append(row.label)
+        else:
+            about[f"{row.case.status.capitalize()}: {row.case.error}"].append(row.label)
+    lines = [note if len(names) == len(rows) else f"{some(names, 4)}: {note}" for note, names in about.items()]
+    if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
+        lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
+    return lines
+
+
+def verdict(rows: list[Row]) -> str | None:
+    """Which row wins, by how much, or that the leaders cannot be told apart."""
+    ranked = sorted((row for row in rows if row.case.summary), key=_speed, reverse=True)
+    if len(ranked) < 2:
+        return None
+    best, second = ranked[:2]
+    lead = ratio(best, second)
+    if lead.interval is None:
+        return f"{best.label} ran at {units.times(lead)} {second.label}, but one epoch cannot tell them apart."
+    first = next(row for row in rows if row.case.summary)
+    gain = ratio(best, first)
+    versus = f"{units.times(gain)} as fast as {first.label}"
+    if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
+        sentence = (
+            f"The leaders cannot be told apart: no detectable difference between {best.label} and {some(tied, 4)}"
+        )
+        return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
+    also = "" if first in (best, second) else f", and {versus}"
+    return f"{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."
+
+
+def _speed(row: Row) -> float:
+    return row.case.summary.samples_per_s if row.case.summary else 0

@@ -1,0 +1,141 @@
+"""What a saved result holds. Times are in seconds and sizes in bytes.
+
+A later release must open every file that this one writes: give new fields a default, and when a field's
+meaning changes, raise SCHEMA_VERSION and migrate in ``storage.py``.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from loaderbench.case import Case
+from loaderbench.payload import Found
+
+SCHEMA_VERSION = 1
+
+Interval = tuple[float, float]
+
+
+class Machine(Struct, kw_only=True):
+    """What one rank runs on."""
+
+    rank: int
+    host: str
+    device: str
+    cpus: float  # this rank's share
+    memory_bytes: int
+    open_files_soft: int
+    open_files_hard: int
+    shm_bytes: int | None
+
+
+class Environment(Struct, kw_only=True):
+    world_size: int
+    versions: dict[str, str]
+    platform: str
+    cpu_model: str
+    ranks: list[Machine]
+
+
+class DatasetInfo(Struct, kw_only=True):
+    data: str
+    samples: int
+    annotations: dict[str, Found]
+    estimated_bytes: int
+    file_system: str
+    index_seconds: float
+    index_bytes: int
+
+
+class RankEpoch(Struct, kw_only=True):
+    rank: int = 0
+    samples: int = 0
+    seconds: float = 0.0  # for those samples at the steady rate; see docs/method.md
+    wall_seconds: float = 0.0  # from asking for the first batch to the end of the last
+    first_batch_seconds: float = 0.0
+    steady: bool = True  # False where the epoch was too short to leave start-up out
+    cut: bool = False  # stopped by --max-seconds
+    assigned: int | None = None  # the samples it would have delivered uncut, where that is known
+    batches: int = 0
+    utilization: float | None = None
+    sync_seconds: float = 0.0  # the part of `seconds` spent waiting for other ranks
+    bytes_read: int = 0
+    audio_seconds: float = 0.0
+    payload_bytes: int = 0
+    padded_bytes: int = 0
+    files: dict[str, int] = {}  # by way of decoding, by repair and by sample rate
+    unreadable: int = 0
+    wait_histogram: dict[int, int] = {}  # n -> batches that were awaited for about 1.02**n microseconds
+    wait_timeline: list[tuple[float, float]] = []  # (time, the longest wait in that stretch)
+    cpu_cores: float = 0.0  # busy on average, workers included
+    pss_bytes: int | None = None  # the most seen, workers included
+    resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
+
+
+class Epoch(Struct, kw_only=True):
+    warmup: bool
+    seconds: float
+    samples: int
+    ranks: list[RankEpoch]
+
+
+class RankSummary(Struct, kw_only=True):
+    rank: int
+    samples: int
+    samples_per_s: float | None  # leaving out waits for other ranks
+    wait_p50: float | None
+    wait_p99: float | None
+    utilization: float | None
+    cpu_cores: float
+    peak_pss_bytes: int | None
+    lagging: bool = False
+
+
+class Summary(Struct, kw_only=True):
+    samples_per_s: float
+    samples_per_s_ci95: Interval | None  # None from a single epoch
+    utilization: float | None
+    bytes_per_s: float
+    audio_seconds_per_s: float
+    epoch_seconds: float
+    projected: bool  # epoch_seconds is scaled up from a capped epoch
+    steady: bool
+    first_batch_seconds: float
+    wait_p50: float | None
+    wait_p99: float | None
+    padding_share: float | None
+    cache_state: str
+    resident_share: float | None
+    files: dict[str, int]  # in the last epoch
+    cpu_cores: float
+    peak_pss_bytes: int | None
+    ranks: list[RankSummary]
+
+
+class CaseResult(Struct, kw_only=True):
+    config: Case
+    status: Literal["ok", "failed", "skipped"] = "skipped"
+    error: str | None = "The run ended before this case was measured."
+    dataset_samples: int | None = None
+    measured_samples: int | None = None  # the subset that epochs draw from
+    cache: Literal["warm", "cold"] | None = None  # what was aimed at
+    file_system: str = ""
+    unreadable: list[str] = []
+    epochs: list[Epoch] = []
+    summary: Summary | None = None
+
+    @property
+    def timed(self) -> list[Epoch]:
+        return [epoch for epoch in self.epochs if not epoch.warmup]
+
+
+class Result(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    command: str = "run"
+    created: str = ""
+    complete: bool = False
+    startup_seconds: float = 0.0  # imports and joining the ranks
+    environment: Environment
+    datasets: list[DatasetInfo] = []
+    cases: list[CaseResult] = []
+    warnings: list[str] = []

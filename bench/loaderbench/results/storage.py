@@ -1,0 +1,38 @@
+"""Results on disk."""
+
+import json
+import os
+from pathlib import Path
+
+import msgspec
+
+from loaderbench.errors import DataError, printable
+from loaderbench.files import write_atomically
+from loaderbench.results.schema import SCHEMA_VERSION, Result
+
+
+def save_result(result: Result, path: Path) -> None:
+    # The standard library writes the JSON because it can escape a path that is not UTF-8.
+    write_atomically(path, json.dumps(msgspec.to_builtins(result), allow_nan=False).encode() + b"\n")
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Open a saved result. Its attributes are the JSON's fields: ``result.cases[0].summary.samples_per_s``."""
+    name = printable(os.fspath(path))
+    try:
+        raw = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise DataError(f"Cannot read {name}: {error.strerror}. Give the JSON file that a run saved.") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is damaged or is not JSON ({error}). Run the benchmark again.") from None
+    version = raw.get("schema_version") if isinstance(raw, dict) else None
+    if not isinstance(version, int):
+        raise DataError(f"{name} has no schema_version. Give the JSON file that a run saved.")
+    if version > SCHEMA_VERSION:
+        raise DataError(
+            f"{name} has schema version {version}, and this release reads up to {SCHEMA_VERSION}. Upgrade loaderbench."
+        )
+    try:
+        return msgspec.convert(raw, Result, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{name} is damaged ({printable(error)}). Run the benchmark again.") from None

@@ -1,0 +1,116 @@
+"""A case's figures, from its epochs."""
+
+from collections import Counter
+from collections.abc import Iterable
+from statistics import fmean, median
+
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, Epoch, RankEpoch, RankSummary, Summary
+
+COLD_BELOW, WARM_ABOVE = 0.05, 0.95
+_LAGGING_BELOW = 0.85  # of the other ranks' median rate
+
+
+def epoch_rate(epoch: Epoch) -> float:
+    """All samples over the slowest rank's time.
+
+    A rank that was cut short counts as if it had finished its share at the same pace. Otherwise the fast
+    ranks would make up for a slow one, which they cannot do in training.
+    """
+    samples, seconds = 0.0, 0.0
+    for rank in epoch.ranks:
+        whole = rank.assigned or max(other.samples + other.unreadable for other in epoch.ranks)
+        scale = whole / (rank.samples + rank.unreadable) if rank.cut and rank.samples else 1
+        samples += rank.samples * scale
+        seconds = max(seconds, rank.seconds * scale)
+    return samples / seconds
+
+
+def rates(case: CaseResult) -> list[float]:
+    return [epoch_rate(epoch) for epoch in case.timed]
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _own_rate(rank: RankEpoch) -> float | None:
+    busy = rank.seconds - rank.sync_seconds
+    return rank.samples / busy if rank.samples and busy > 0 else None
+
+
+def _lags(rank: int, epochs: list[Epoch]) -> bool:
+    shares = []
+    for epoch in epochs:
+        others = [rate for r in epoch.ranks if r.rank != rank and r.steady and (rate := _own_rate(r))]
+        if others and epoch.ranks[rank].steady and (own := _own_rate(epoch.ranks[rank])):
+            shares.append(own / median(others))
+    if not shares:
+        return False
+    share = stats.mean(shares)
+    return max(shares) < 0.6 or (share.value < _LAGGING_BELOW and share.excludes(1))
+
+
+def _rank_summary(rank: int, case: CaseResult) -> RankSummary:
+    runs = [epoch.ranks[rank] for epoch in case.timed]
+    own = [rate for run in runs if (rate := _own_rate(run))]
+    waits = [run.wait_histogram for run in runs]
+    return RankSummary(
+        rank=rank,
+        samples=round(fmean(run.samples for run in runs)),
+        samples_per_s=stats.mean(own).value if own else None,
+        wait_p50=stats.percentile(waits, 0.5),
+        wait_p99=stats.percentile(waits, 0.99),
+        utilization=_mean(run.utilization for run in runs),
+        cpu_cores=fmean(run.cpu_cores for run in runs),
+        peak_pss_bytes=max(epoch.ranks[rank].pss_bytes or 0 for epoch in case.epochs) or None,
+        lagging=_lags(rank, case.timed),
+    )
+
+
+def _cache(case: CaseResult) -> tuple[str, float | None]:
+    """The state that was reached, and the resident share of the epoch and rank furthest from the aim."""
+    shares = [r.resident_share for epoch in case.timed for r in epoch.ranks if r.resident_share is not None]
+    if not shares:
+        return "unknown", None
+    if case.cache == "cold":
+        return "cold" if max(shares) < COLD_BELOW else "not cold", max(shares)
+    return "warm" if min(shares) > WARM_ABOVE else "not warm", min(shares)
+
+
+def summarize(case: CaseResult) -> Summary:
+    epochs = case.timed
+    runs = [run for epoch in epochs for run in epoch.ranks]
+    rate = stats.mean(rates(case))
+    samples = sum(run.samples for run in runs)
+    padded = sum(run.padded_bytes for run in runs)
+    first_batch = median(max(run.first_batch_seconds for run in epoch.ranks) for epoch in epochs)
+    projected = any(run.cut for run in runs) or case.measured_samples != case.dataset_samples
+    if not projected:
+        epoch_seconds = stats.mean([max(run.wall_seconds for run in epoch.ranks) for epoch in epochs]).value
+    else:
+        epoch_seconds = first_batch + (case.dataset_samples or samples / len(epochs)) / rate.value
+    ranks = [_rank_summary(rank, case) for rank in range(len(epochs[0].ranks))]
+    waits = [run.wait_histogram for run in runs]
+    cache_state, resident_share = _cache(case)
+    return Summary(
+        samples_per_s=rate.value,
+        samples_per_s_ci95=rate.interval,
+        utilization=min((rank.utilization for rank in ranks if rank.utilization is not None), default=None),
+        bytes_per_s=rate.value * sum(run.bytes_read for run in runs) / samples,
+        audio_seconds_per_s=rate.value * sum(run.audio_seconds for run in runs) / samples,
+        epoch_seconds=epoch_seconds,
+        projected=projected,
+        steady=all(run.steady for run in runs),
+        first_batch_seconds=first_batch,
+        wait_p50=stats.percentile(waits, 0.5),
+        wait_p99=stats.percentile(waits, 0.99),
+        padding_share=1 - sum(run.payload_bytes for run in runs) / padded if padded else None,
+        cache_state=cache_state,
+        resident_share=resident_share,
+        files=dict(sum((Counter(run.files) for run in epochs[-1].ranks), Counter[str]())),
+        cpu_cores=sum(rank.cpu_cores for rank in ranks),
+        peak_pss_bytes=sum(rank.peak_pss_bytes or 0 for rank in ranks) or None,
+        ranks=ranks,
+    )

@@ -1,0 +1,98 @@
+"""The tables of a result's cases."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from loaderbench.results import stats, units
+from loaderbench.results.document import Table, tabulate
+from loaderbench.results.labels import labels
+from loaderbench.results.schema import CaseResult, Result, Summary
+from loaderbench.results.summary import rates
+from loaderbench.results.units import NONE
+
+
+class Row(NamedTuple):
+    label: str
+    case: CaseResult
+
+
+def rows_of(result: Result) -> list[Row]:
+    return list(map(Row, labels([case.config for case in result.cases]), result.cases))
+
+
+def ratio(row: Row, baseline: Row) -> stats.Estimate:
+    return stats.ratio(rates(row.case), rates(baseline.case), paired=True)
+
+
+def figure(cell: Callable[[Summary], str]) -> Callable[[Row], str]:
+    return lambda row: cell(row.case.summary) if row.case.summary else NONE
+
+
+def _cache(summary: Summary) -> str:
+    share = summary.resident_share
+    return summary.cache_state + ("" if share is None else f" {share:.0%}")
+
+
+def throughput(rows: list[Row]) -> Table:
+    first = next((row for row in rows if row.case.summary), None)
+
+    def versus_first(row: Row) -> str:
+        if not row.case.summary or not first:
+            return NONE
+        found = ratio(row, first)
+        return f"{found.value:.2f}x" + "?" * (row is not first and not found.excludes(1))
+
+    return tabulate(
+        "Throughput",
+        rows,
+        {
+            "case": lambda row: row.label,
+            "samples/s": lambda row: units.number(s.samples_per_s) if (s := row.case.summary) else row.case.status,
+            "95%\ninterval": figure(lambda s: units.span(s.samples_per_s_ci95)),
+            "vs\nfirst": versus_first,
+            "util.": figure(lambda s: units.percent(s.utilization)),
+            "MB/s\nread": figure(lambda s: units.number(s.bytes_per_s / 1e6 or None)),
+            "audio\ns/s": figure(lambda s: units.number(s.audio_seconds_per_s or None)),
+            "epoch": figure(lambda s: "~" * s.projected + units.duration(s.epoch_seconds)),
+            "first\nbatch": figure(lambda s: units.duration(s.first_batch_seconds)),
+            "wait, ms\np50/p99": figure(
+                lambda s: f"{units.milliseconds(s.wait_p50)}/{units.milliseconds(s.wait_p99)}" if s.wait_p50 else NONE
+            ),
+            "pad": figure(lambda s: units.percent(s.padding_share)),
+            "cache": figure(_cache),
+        },
+    )
+
+
+def ranks(rows: list[Row], result: Result) -> Table:
+    machines = result.environment.ranks
+    items = [(row.label, rank) for row in rows if row.case.summary for rank in row.case.summary.ranks]
+    return tabulate(
+        "Ranks",
+        items,
+        {
+            "case": lambda item: item[0],
+            "host": lambda item: machines[item[1].rank].host,
+            "rank": lambda item: str(item[1].rank),
+            "samples": lambda item: f"{item[1].samples:,}",
+            "own\nsamples/s": lambda item: units.number(item[1].samples_per_s),
+            "util.": lambda item: units.percent(item[1].utilization),
+            "wait\np50": lambda item: units.duration(item[1].wait_p50),
+            "wait\np99": lambda item: units.duration(item[1].wait_p99),
+            "CPU\ncores": lambda item: f"{item[1].cpu_cores:.1f}",
+            "peak\nPSS": lambda item: units.size(item[1].peak_pss_bytes),
+            "state": lambda item: "lagging" if item[1].lagging else NONE,
+        },
+    )
+
+
+def decoding(rows: list[Row]) -> Table:
+    return tabulate(
+        "Files decoded in an epoch",
+        rows,
+        {
+            "case": lambda row: row.label,
+            "by the fast path": figure(lambda s: f"{s.files.get('fast', 0):,}"),
+            "by a library": figure(lambda s: f"{s.files.get('library', 0):,}"),
+        },
+    )

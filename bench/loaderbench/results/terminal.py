@@ -1,0 +1,63 @@
+"""A document as text for a terminal."""
+
+import shutil
+import textwrap
+
+from rich.cells import cell_len
+
+from loaderbench.errors import printable
+from loaderbench.results.document import Block, Notes, Table
+
+
+def _grid(columns: list[list[str]], header_lines: int) -> str:
+    widths = [max(map(cell_len, column)) for column in columns]
+    lines = []
+    for cells in zip(*columns, strict=True):
+        padding = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
+        aligned = [
+            cells[0] + padding[0],
+            *(pad + cell for pad, cell in zip(padding[1:], cells[1:], strict=True)),
+        ]
+        lines.append("  ".join(aligned).rstrip())
+    lines.insert(header_lines, "  ".join("-" * width for width in widths))
+    return "\n".join(line for line in lines if line)
+
+
+def _table(table: Table, width: int) -> str:
+    """A table too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
+    height = max(header.count("\n") for header in table.headers) + 1
+    columns = [
+        [*[""] * (height - 1 - header.count("\n")), *header.split("\n"), *map(printable, cells)]
+        for header, *cells in zip(table.headers, *table.rows, strict=True)
+    ]
+    parts = [[columns[0]]]
+    for column in columns[1:]:
+        if len(parts[-1]) > 1 and sum(max(map(cell_len, c)) + 2 for c in [*parts[-1], column]) - 2 > width:
+            parts.append([columns[0]])
+        parts[-1].append(column)
+    return table.title + "\n" + "\n\n".join(_grid(part, height) for part in parts)
+
+
+def render(blocks: list[Block], width: int | None = None) -> str:
+    """Where there is no terminal, lines are left whole for whatever reads them."""
+    width = width or shutil.get_terminal_size((10_000, 0)).columns
+
+    def wrapped(text: str, lead: str = "") -> str:
+        return textwrap.fill(
+            printable(text),
+            width,
+            initial_indent=lead,
+            subsequent_indent=" " * len(lead),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            parts.append(_table(block, width))
+        elif isinstance(block, Notes):
+            parts.append("\n".join(wrapped(line, "- ") for line in block.lines))
+        else:
+            parts.append(wrapped(block))
+    return "\n\n".join(filter(None, parts)) + "\n"

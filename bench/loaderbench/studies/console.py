@@ -1,0 +1,41 @@
+"""What a run says while it works. Only rank 0 speaks."""
+
+import sys
+import threading
+from typing import Any
+
+from tqdm import tqdm
+
+from loaderbench.errors import printable
+
+# A monitor thread and a multiprocessing lock are both hazards beside forked workers.
+tqdm.monitor_interval = 0
+tqdm.set_lock(threading.RLock())
+
+
+class Console:
+    def __init__(self, speaks: bool = True) -> None:
+        self.speaks = speaks
+
+    def say(self, line: str) -> None:
+        if self.speaks:
+            tqdm.write(printable(line), sys.stdout)
+            sys.stdout.flush()
+
+    def remark(self, line: str) -> None:
+        if self.speaks:
+            tqdm.write(printable(line), sys.stderr)
+
+    def bar(self, title: str, total: float | None = None, unit: str = "", shape: str | None = None) -> "tqdm[Any]":
+        """A progress bar on stderr. In a log it is redrawn rarely."""
+        return tqdm(
+            desc=printable(title),
+            total=total,
+            unit=f" {unit}",
+            bar_format=shape,
+            disable=not self.speaks,
+            leave=not sys.stderr.isatty(),
+            mininterval=0.2 if sys.stderr.isatty() else 10,
+            miniters=0,
+            dynamic_ncols=True,
+        )

@@ -1,0 +1,114 @@
+"""Accuracy, loop overhead, indexing and decoding: python benchmarks/core.py [CHECK ...]"""
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
+from loaderbench import GenericDataset, autocollate
+from loaderbench.data.index import build_index
+from loaderbench.measure.consume import Consumer
+from loaderbench.measure.loop import Pace, time_epoch
+from loaderbench.payload import Delivery, Tally
+from loaderbench.results import stats, units
+from loaderbench.results.summary import rates
+from planted import DELAY
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    kept = work()  # freed after the clock stops
+    ended = time.perf_counter()
+    del kept
+    return ended - began
+
+
+def accuracy() -> Iterator[Figure]:
+    """The truth is the planted delay alone, so the little real loading counts against the benchmark."""
+    for name, samples, workers, flags in [
+        ("no workers, whole epochs", 96, 0, ["--max-seconds", "0"]),
+        ("no workers, capped at 1 s", 2000, 0, ["--max-seconds", "1"]),
+        ("4 workers, whole epochs", 200, 4, ["--max-seconds", "0"]),
+        ("4 workers, capped at 1 s", 2000, 4, ["--max-seconds", "1"]),
+        ("4 workers, prefetch 8, capped at 100 samples", 2000, 4, ["--max-samples", "100", "--prefetch-factor", "8"]),
+        ("2 spawned workers, capped at 1 s", 2000, 2, ["--max-seconds", "1", "--start-method", "spawn"]),
+        ("2 workers that start slowly", 2000, 2, ["--transform", "planted:delay_after_slow_start"]),
+        ("2 workers and a 50 ms step", 2000, 2, ["--step-time", "0.05"]),
+        ("2 ranks of 2 workers, capped at 1 s", 2000, 2, ["--max-seconds", "1", "--ranks", "2"]),
+    ]:
+        common = ("-a", "speech_tokens", "--decoder", "fast", "--epochs", 3, "--transform", "planted:delay")
+        result = loaderbench(tiny_corpus(samples), *common, "--num-workers", workers, *flags)
+        truth = result.environment.world_size * max(workers, 1) / DELAY
+        error = summary(result.cases[0]).samples_per_s / truth - 1
+        yield Figure(f"Error at 20 ms a sample: {name}", "within 3%", f"{error:+.1%}", abs(error) <= 0.03)
+
+
+def overhead() -> Iterator[Figure]:
+    batch = autocollate([{"key": "a", "wavs": torch.ones(1), "speech_tokens": torch.ones(1)}] * 8)
+    for name, item in (("an empty loader", {}), ("a ready batch of four tensors", Delivery(batch, Tally(8)))):
+
+        def loop(item: object = item) -> object:
+            return time_epoch(itertools.repeat(item, 20_000), Consumer(torch.device("cpu")), Pace(max_seconds=60))
+
+        cost = median(seconds(loop) for _ in range(5)) / 20_000
+        yield Figure(f"The loop's cost for a batch: {name}", "at most 25 µs", units.duration(cost), cost <= 25e-6)
+
+
+def empty_files(samples: int) -> Path:
+    root = SCRATCH / f"empty-{samples}"
+    if not (root / "done").exists():
+        for folder, suffix in (("wavs", "wav"), ("speech_tokens", "npy")):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            for i in range(samples):
+                os.close(os.open(f"{root}/{folder}/speaker{i % 997:03d}_utt{i:08d}.{suffix}", os.O_CREAT, 0o644))
+        (root / "done").touch()
+    return root
+
+
+def dict_of_dicts(root: Path) -> dict[str, dict[str, Path]]:
+    samples: dict[str, dict[str, Path]] = {}
+    for name in BOTH[1:]:
+        for path in (root / name).iterdir():
+            samples.setdefault(path.stem, {})[name] = path
+    return {key: samples[key] for key in sorted(samples) if len(samples[key]) == 2}
+
+
+def index() -> Iterator[Figure]:
+    small, large = empty_files(50_000), empty_files(500_000)
+    source = build_index(large, BOTH[1:]).source
+    works = (lambda: build_index(small, BOTH[1:]), lambda: build_index(large, BOTH[1:]), lambda: dict_of_dicts(large))
+    tenth, ours, theirs = map(median, zip(*([seconds(work) for work in works] for _ in range(5)), strict=True))
+    measured = f"{theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s)"
+    yield Figure(
+        "Index of 500,000 x 2 files against a pathlib dict of dicts", "at least 4x", measured, theirs >= 4 * ours
+    )
+    extra = (source.nbytes - sum(map(len, source.keys))) / len(source.keys)
+    yield Figure("Index bytes a sample, beyond its key", "at most 32", f"{extra:.0f}", extra <= 32)
+    yield Figure("Index time for ten times the files", "at most 13x", f"{ours / tenth:.1f}x", ours <= 13 * tenth)
+
+
+def decoders() -> Iterator[Figure]:
+    root = corpus("wav-npy")
+    for ours, theirs in zip(*(GenericDataset(root, BOTH[1:], decoder=name) for name in ("fast", "stock")), strict=True):
+        if not all(torch.equal(ours[name], theirs[name]) for name in BOTH[1:]):
+            raise AssertionError(f"the decoders differ on {ours['key']}")
+    flags = ("--decoder", "stock", "fast", "--num-workers", 0, "--max-seconds", 0, "--epochs", 9)
+    stock, fast = loaderbench(root, *BOTH, *flags).cases
+    gain = stats.ratio(rates(fast), rates(stock), paired=True)
+    yield Figure("`fast` against `stock`, no workers, equal output", "at least 2x", units.times(gain), gain.value >= 2)
+
+
+def default_run() -> Iterator[Figure]:
+    root = tiny_corpus(100_000)
+    took = seconds(lambda: loaderbench(root, *BOTH))
+    yield Figure("A run with no options on 100,000 samples, start to exit", "under 60 s", f"{took:.0f} s", took < 60)
+
+
+if __name__ == "__main__":
+    sys.exit(run_checks("core", [accuracy, overhead, index, decoders, default_run]))

@@ -1,0 +1,27 @@
+"""Transforms with a known cost."""
+
+import time
+from typing import Any
+
+DELAY = 0.02
+
+
+def delay(sample: Any) -> Any:
+    """Takes DELAY exactly: a sleep alone overshoots, so its end is spun."""
+    end = time.perf_counter() + DELAY
+    time.sleep(DELAY - 0.0006)
+    while time.perf_counter() < end:
+        pass
+    return sample
+
+
+_started = False
+
+
+def delay_after_slow_start(sample: Any) -> Any:
+    """As a transform that loads a tokenizer on its first call in each worker."""
+    global _started
+    if not _started:
+        _started = True
+        time.sleep(1)
+    return delay(sample)

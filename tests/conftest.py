@@ -1,0 +1,49 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from helpers import corpus
+from loaderbench.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    """Keep results and conversions out of the checkout and the home folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture
+def public_data():
+    if not (folder := os.environ.get("LOADERBENCH_TEST_DATA")):
+        pytest.skip("LOADERBENCH_TEST_DATA does not name the folder of public recordings")
+    return Path(folder)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return corpus(tmp_path / "data", 21)
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Run the command line in this process: its status, saved result and output."""
+
+    def call(*arguments):
+        output = tmp_path / "result.json"
+        output.unlink(missing_ok=True)
+        status = main([*map(str, arguments), "-o", str(output)])
+        printed = capsys.readouterr()
+        return status, json.loads(output.read_text()) if output.exists() else None, printed.out + printed.err
+
+    return call

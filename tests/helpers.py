@@ -1,0 +1,113 @@
+"""Builders of small real datasets, and ways of launching ranks."""
+
+import io
+import json
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+
+from loaderbench import DataError
+from loaderbench.data.synth import Recipe, synthesize
+from loaderbench.decoders import decode
+from loaderbench.decoders.options import Options
+from loaderbench.payload import Encoded, Tally
+
+ROOT = Path(__file__).parent.parent
+BOTH = ("-a", "wavs", "speech_tokens")
+QUICK = (*BOTH, "--epochs", "2", "--decoder", "fast")
+
+
+def corpus(root, samples, **recipe):
+    synthesize(root, Recipe(samples, **{"min_seconds": 0.05, "max_seconds": 0.3, **recipe}))
+    return root
+
+
+def write(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    return root
+
+
+def saved(save, value, **options):
+    file = io.BytesIO()
+    save(file, value, **options)
+    return file.getvalue()
+
+
+def npy(array):
+    return saved(np.save, np.asarray(array, order="K"))
+
+
+def pt(value, **options):
+    return saved(lambda file, value: torch.save(value, file, **options), value)
+
+
+def noise(frames, channels=1, seed=0):
+    return np.random.default_rng(seed).integers(-9000, 9000, (frames, channels), "i2")
+
+
+def audio(samples, format="WAV", rate=16000, **options):
+    return saved(soundfile.write, samples, samplerate=rate, format=format, **options)
+
+
+def riff_chunk(name, body):
+    return struct.pack("4sI", name, len(body)) + body + bytes(len(body) % 2)
+
+
+def decoded(content, name, **options):
+    tally = Tally()
+    return decode(Encoded(content, name), Options(**options), tally), tally
+
+
+def outcome(content, name, **options):
+    try:
+        return decoded(content, name, **options)[0]
+    except DataError as error:
+        assert name in str(error)
+        return DataError
+
+
+def assert_equal(actual, expected):
+    """The same structure, dtypes, shapes and values."""
+    assert type(actual) is type(expected), (actual, expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for name in expected:
+            assert_equal(actual[name], expected[name])
+    elif isinstance(expected, list | tuple):
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_equal(ours, theirs)
+    else:
+        assert actual == expected
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+LOADERBENCH = [sys.executable, "-m", "loaderbench"]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def two_ranks():
+    config = ROOT / "configs/accelerate/two-cpu-ranks.yaml"
+    return [*ACCELERATE, "--config_file", config, "--main_process_port", free_port()]
+
+
+def launch(*command, **options):
+    """Run a command that takes -o: its status, saved result and output."""
+    output = Path("launched.json")
+    output.unlink(missing_ok=True)
+    done = subprocess.run([*map(str, command), "-o", output], capture_output=True, text=True, timeout=180, **options)
+    return done.returncode, json.loads(output.read_text()) if output.exists() else None, done.stdout + done.stderr

@@ -1,0 +1,142 @@
+"""One rank, from the command line to the saved result."""
+
+import json
+import resource
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import soundfile
+
+from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch
+from loaderbench import DataError, GenericDataset, autocollate, load_result
+
+
+def timed(case):
+    return [epoch for epoch in case["epochs"] if not epoch["warmup"]]
+
+
+def test_figures_come_from_what_arrived(run, data):
+    status, result, output = run(data, *BOTH, "--no-shuffle", "--decoder", "stock", "fast", "--wide")
+    stock, fast = result["cases"]
+    assert status == 0 and result["complete"] and "21 samples" in output and "peak" in output
+    assert (stock["summary"]["files"].get("fast"), fast["summary"]["files"]["fast"]) == (None, 42)
+    samples = list(GenericDataset(data, ["wavs", "speech_tokens"]))
+    batches = [autocollate(samples[start : start + 8]) for start in (0, 8, 16)]
+    real, padded = (sum(x["wavs"].nbytes + x["speech_tokens"].nbytes for x in xs) for xs in (samples, batches))
+    for case in (stock, fast):
+        summary, (low, high) = case["summary"], case["summary"]["samples_per_s_ci95"]
+        assert [(e["warmup"], e["samples"]) for e in case["epochs"]] == [(True, 21)] + [(False, 21)] * 5
+        assert low < summary["samples_per_s"] < high
+        per_epoch = 21 / summary["samples_per_s"]
+        assert summary["bytes_per_s"] * per_epoch == pytest.approx(sum(p.stat().st_size for p in data.glob("*/*")))
+        seconds = sum(soundfile.info(path).duration for path in data.glob("wavs/*"))
+        assert summary["audio_seconds_per_s"] * per_epoch == pytest.approx(seconds)
+        assert summary["padding_share"] == pytest.approx(1 - real / padded)
+        assert (summary["cache_state"], summary["projected"]) == ("warm", False) and summary["peak_pss_bytes"] > 10**7
+
+
+def test_a_sweep_reads_the_same_samples_in_every_case(run, data, tmp_path):
+    copy = corpus(tmp_path / "copy", 21)
+    flags = ("--num-workers", 0, 2, "--max-samples", 10, "--epochs", 1, "--transform", "transforms:record")
+    _, result, output = run(data, copy, *BOTH, *flags)
+    assert len(result["cases"]) == 4 and "copy workers=2" in output and "projected" in output
+    assert list(Counter(Path("delivered.log").read_text().splitlines()).values()) == [8] * 10
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--num-workers", 0),
+        ("--num-workers", 2, "--persistent-workers"),
+        ("--num-workers", 2, "--sharing-strategy", "file_system", "--prefetch-factor", 1),
+        ("--num-workers", 1, "--start-method", "spawn", "--persistent-workers"),
+        ("--num-workers", 1, "--start-method", "forkserver", "--persistent-workers"),
+    ],
+)
+def test_capped_epochs_under_each_worker_option(run, data, flags):
+    status, result, output = run(
+        data, *QUICK, "--batch-size", 1, "--max-seconds", 0.01, "--transform", "transforms:slow", *flags
+    )
+    assert status == 0, output
+    assert all(2 <= epoch["samples"] < 21 and epoch["ranks"][0]["cut"] for epoch in timed(result["cases"][0]))
+
+
+def test_utilization_is_compute_over_total(run, data):
+    _, result, output = run(data, *QUICK, "--step-time", 0.01, "--num-workers", 0, "--transform", "transforms:slow")
+    assert 0 < result["cases"][0]["summary"]["utilization"] < 0.9 and "Utilization is under 90%" in output
+
+
+def test_cold_is_verified_and_tmpfs_is_not_cold(run, data):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        _, result, output = run(data, corpus(Path(folder), 21), *QUICK, "--cache", "cold")
+    disk, memory = (case["summary"] for case in result["cases"])
+    assert (memory["cache_state"], memory["resident_share"]) == ("not cold", 1) and "tmpfs lives in memory" in output
+    if result["cases"][0]["file_system"] != "tmpfs":
+        assert disk["cache_state"] == "cold" and disk["resident_share"] < 0.05
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_failed_case_is_a_row_and_the_sweep_goes_on(run, data, tmp_path, workers):
+    good = corpus(tmp_path / "good", 21)
+    (data / "wavs/0000003.wav").write_bytes(b"junk")
+    status, result, output = run(data, good, *QUICK, "--num-workers", workers)
+    assert status == 1 and [case["status"] for case in result["cases"]] == ["failed", "ok"]
+    assert "0000003.wav" in result["cases"][0]["error"] and "0000003.wav" in output and "Traceback" not in output
+    status, result, output = run(data, *QUICK, "--num-workers", workers, "--on-error", "skip", "--batch-size", 1)
+    assert status == 0 and {epoch["samples"] for epoch in result["cases"][0]["epochs"]} == {20}
+    assert "0000003.wav" in result["cases"][0]["unreadable"][0] and "Skipped 1 unreadable file" in output
+
+
+@pytest.mark.parametrize(
+    ("transform", "workers", "cause"),
+    [
+        ("broken", 1, "KeyError: 'no such field'"),
+        ("forgetful", 0, "returned None"),
+        ("stuck", 0, "No progress for 1 s"),
+        ("stuck", 2, "No progress for 1 s"),
+    ],
+)
+def test_a_bad_transform_fails_its_case(run, data, transform, workers, cause):
+    flags = (
+        "--transform",
+        f"transforms:{transform}",
+        "--num-workers",
+        workers,
+        "--timeout",
+        1 if transform == "stuck" else 60,
+    )
+    status, result, _ = run(data, *QUICK, *flags)
+    assert status == 1 and cause in result["cases"][0]["error"]
+
+
+def test_the_soft_open_file_limit_is_raised_and_this_is_said(data):
+    def lower():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 4096))
+
+    flags = ("--num-workers", 4, "--batch-size", 1, "--transform", "transforms:many_tensors")
+    status, _, output = launch(*LOADERBENCH, data, *QUICK, *flags, preexec_fn=lower)
+    assert status == 0 and "Raised the soft open-file limit from 48" in output
+
+
+def test_results_reopen_and_foreign_ones_are_refused(run, data, tmp_path):
+    _, saved, _ = run(data.rename(data.with_name("caf\udce9 [b]\x1b")), *QUICK)
+    assert (
+        load_result(tmp_path / "result.json").cases[0].summary.samples_per_s
+        == saved["cases"][0]["summary"]["samples_per_s"]
+    )
+    for content, message in [
+        (json.dumps(saved | {"schema_version": 99}), "Upgrade"),
+        (json.dumps(saved)[:500], "damaged"),
+        (json.dumps(saved | {"cases": 3}), "damaged"),
+        ("[]", "no schema_version"),
+    ]:
+        (tmp_path / "other.json").write_text(content)
+        with pytest.raises(DataError, match=message):
+            load_result(tmp_path / "other.json")
+
+
+def test_real_recordings(run, public_data):
+    status, result, _ = run(public_data / "digits", *QUICK, "--max-seconds", 0)
+    assert status == 0 and result["cases"][0]["summary"]["files"] == {"fast": 1200, "8000 Hz": 600}

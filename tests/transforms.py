@@ -1,0 +1,49 @@
+"""Functions that the tests name with --transform."""
+
+import os
+import signal
+import time
+
+import torch
+
+
+def _rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def record(sample):
+    with open("delivered.log", "a") as log:
+        log.write(f"{_rank()} {sample['key']}\n")
+    return sample
+
+
+def slow(sample):
+    time.sleep(0.01)
+    return sample
+
+
+def slow_on_rank_one(sample):
+    time.sleep(0.02 if _rank() == 1 else 0.001)
+    return sample
+
+
+def many_tensors(sample):
+    return sample | {f"extra{i}": torch.ones(2) for i in range(20)}
+
+
+def broken(sample):
+    raise KeyError("no such field")
+
+
+def forgetful(sample):
+    pass
+
+
+def stuck(sample):
+    time.sleep(600)
+
+
+def kill_worker(sample):
+    if torch.utils.data.get_worker_info() and sample["key"] == "0000013":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
