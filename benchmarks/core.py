@@ -18,7 +18,7 @@ from loaderbench.measure.loop import Pace, time_epoch
 from loaderbench.payload import Delivery, Tally
 from loaderbench.results import stats, units
 from loaderbench.results.summary import rates
-from planted import DELAY
+from planted import delay
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -30,7 +30,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def accuracy() -> Iterator[Figure]:
-    """The truth is the planted delay alone, so the little real loading counts against the benchmark."""
+    """The truth is what a bare loop takes to read a file and sit out the delay."""
+    files = sorted(tiny_corpus(200).glob("speech_tokens/*"))
+    each = seconds(lambda: [delay(file.read_bytes()) for file in files]) / len(files)
     for name, samples, workers, flags in [
         ("no workers, whole epochs", 96, 0, ["--max-seconds", "0"]),
         ("no workers, capped at 1 s", 2000, 0, ["--max-seconds", "1"]),
@@ -44,7 +46,7 @@ def accuracy() -> Iterator[Figure]:
     ]:
         common = ("-a", "speech_tokens", "--decoder", "fast", "--epochs", 3, "--transform", "planted:delay")
         result = loaderbench(tiny_corpus(samples), *common, "--num-workers", workers, *flags)
-        truth = result.environment.world_size * max(workers, 1) / DELAY
+        truth = result.environment.world_size * max(workers, 1) / each
         error = summary(result.cases[0]).samples_per_s / truth - 1
         yield Figure(f"Error at 20 ms a sample: {name}", "within 3%", f"{error:+.1%}", abs(error) <= 0.03)
 

@@ -7,6 +7,7 @@ import os
 import queue
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -16,8 +17,10 @@ T = TypeVar("T")
 Tick = Callable[[], object]
 
 _THREADS = 16  # hides the latency of a network file system
+_CHECK_SECONDS = 0.02
 _FILES_CHECKED = 1000
 _PAGES_PROBED = 8
+_DISCARDED = bytearray(2**20)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -48,11 +51,19 @@ def _each(work: Callable[[int, Tick], T], paths: Sequence[str], tick: Tick) -> l
         finally:
             done.put(None)
 
-    count = min(_THREADS, len(paths))
-    for _ in range(count):  # daemons, unlike an executor's threads, let the process exit over a stuck read
-        threading.Thread(target=serve, daemon=True).start()
-    for _ in range(count):
-        done.get()
+    started = finished = 0
+    idle = True
+    while not started or finished < started:
+        # Threads are added only while the process waits; on cached files they would fight over the GIL.
+        for _ in range(min(started or 1, _THREADS - started) if idle and not finished else 0):
+            threading.Thread(target=serve, daemon=True).start()  # a daemon cannot hold up the exit
+            started += 1
+        used = time.process_time()
+        try:
+            done.get(timeout=_CHECK_SECONDS)
+            finished += 1
+        except queue.Empty:
+            idle = time.process_time() - used < 0.7 * _CHECK_SECONDS
     return outcomes
 
 
@@ -67,7 +78,7 @@ def _opened(path: str) -> Iterator[int]:
 
 def _read(descriptor: int, tick: Tick) -> int:
     total = 0
-    while count := len(os.read(descriptor, 2**20)):
+    while count := os.readv(descriptor, [_DISCARDED]):
         total += count
         tick()
     return total
@@ -140,7 +151,7 @@ def drop(paths: Sequence[str], tick: Tick = lambda: None) -> None:
 
 
 def make_warm(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
-    if (share := resident_share(paths, tick)) == 1:
+    if (share := resident_share(paths, tick)) and share > 0.999:
         return share
     load(paths, tick)
     return resident_share(paths, tick)
