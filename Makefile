@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
+	$(BIN)/loaderbench demo --backend all --num-workers 0 --epochs 4 --max-seconds 1
 
 install: $(VENV)/installed
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 
+import librosa
+import numpy as np
 import torch
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
@@ -104,6 +106,21 @@ def decoders() -> Iterator[Figure]:
     stock, fast = loaderbench(root, *BOTH, *flags).cases
     gain = stats.ratio(rates(fast), rates(stock), paired=True)
     yield Figure("`fast` against `stock`, no workers, equal output", "at least 2x", units.times(gain), gain.value >= 2)
+    pairs = list(zip(*(sorted((root / name).iterdir()) for name in BOTH[1:]), strict=True))[:1000]
+    dataset = GenericDataset(root, BOTH[1:], decoder="stock")
+
+    def plain_calls() -> None:
+        for wav, npy in pairs:
+            torch.from_numpy(librosa.load(wav, sr=None)[0]), torch.from_numpy(np.load(npy))
+
+    def guarded() -> None:
+        for row in range(len(pairs)):
+            dataset.load([row], Tally())
+
+    cost = stats.mean([seconds(guarded) / seconds(plain_calls) for _ in range(7)])
+    yield Figure(
+        "Time of `stock` against bare librosa.load and np.load", "at most 1.1x", units.times(cost), cost.value <= 1.1
+    )
 
 
 def default_run() -> Iterator[Figure]:

@@ -111,3 +111,24 @@ def launch(*command, **options):
     output.unlink(missing_ok=True)
     done = subprocess.run([*map(str, command), "-o", output], capture_output=True, text=True, timeout=180, **options)
     return done.returncode, json.loads(output.read_text()) if output.exists() else None, done.stdout + done.stderr
+
+
+def awkward(root):
+    """Odd keys, every kind of field, several rates and channel counts, and samples that lack annotations."""
+    keys = ["a.b.c", "__meta__", "s 1/é", "caf\udce9", "new\nline", "100%", "d/" * 60 + "deep", *map(str, range(14))]
+    files = {}
+    for i, key in enumerate(keys):
+        style = [{}, {"subtype": "PCM_24"}, {"subtype": "FLOAT", "rate": 8000}, {"format": "FLAC"}][i % 4]
+        samples = noise(90 * i + (i % 4 == 3), 1 + i % 3, i) / (32768 if i % 2 == 0 else 9001)
+        files[f"wavs/{key}.{'flac' if 'format' in style else 'wav'}"] = audio(samples, **style)
+        nested = {
+            "pair": (torch.full((2, i), i, dtype=torch.int16), torch.tensor(i / 3, dtype=torch.bfloat16)),
+            "list": [torch.ones(1, dtype=torch.bool)] * (i % 3),
+            "plain": {"n": i, "words": ["a", (None, 0.5)]},
+        }
+        if i % 5:
+            files[f"Extra.v2/{key}.pt"] = pt(nested)
+        if i % 7 != 1:
+            files[f"text/{key}.txt"] = ("déjà " * (i % 4)).encode("utf-16")
+        files[f"codes/{key}.npy"] = npy(np.arange(3 * i, dtype=["u2", "f4"][i % 2]).reshape(3, i))
+    return write(root, files), ["wavs", "Extra.v2", "text", "codes"]

@@ -158,3 +158,11 @@ def test_public_format_files(public_data, decoder):
             assert load_tensor(path, decoder=decoder).shape == (336410,)
         else:
             assert_equal(load_tensor(path, decoder=decoder, channels="keep"), reference(path.read_bytes()))
+
+
+@DECODERS
+def test_an_ogg_that_would_load_only_in_part_is_refused(decoder):
+    whole = audio(noise(80000), "OGG")
+    middle = len(whole) // 2
+    for content in (whole * 2, whole[:middle] + bytes(2000) + whole[middle + 2000 :]):
+        assert outcome(content, "a.ogg", decoder=decoder) is DataError

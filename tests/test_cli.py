@@ -61,7 +61,7 @@ def test_flags_override_a_workload(run, data):
 
 def test_the_example_workloads_make_cases():
     paths = list(ROOT.glob("configs/workloads/*.yaml"))
-    assert paths and all(len(expand(read_workload(path))) > 1 for path in paths)
+    assert paths and all(len(expand({"data": ["d"]} | read_workload(path))) > 1 for path in paths)
 
 
 def test_every_option_is_documented():

@@ -68,6 +68,7 @@ def test_an_absent_field_fits_any_other():
         ((torch.ones(2), torch.ones(2, 3)), {}, r"'x'.*'k0' has \[2\], 'k1' has \[2, 3\]"),
         ((torch.ones(2), "text"), {}, "'k0' has Tensor, 'k1' has str"),
         ((torch.tensor([2**53 + 1]), torch.ones(1)), {}, "no one dtype"),
+        ((1, 2), {"pad_value": {"y": 1}}, "names 'y'"),
         ((np.ones(1, "u1"), np.ones(2, "u1")), {"pad_value": -1}, "-1 does not fit 'x'"),
     ],
 )

@@ -29,6 +29,20 @@ def test_start_up_and_a_ragged_end_stay_out_of_the_rate(workers, batches):
     assert run.first_batch_seconds == 33 and run.wall_seconds > 33
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_short_last_batch_is_never_timed(workers):
+    pace = Pace(workers, workers)
+    run = steady.reduce(rounds_of(workers, [8] * (3 * workers - 1) + [1], start_up=0), pace)
+    assert run.samples / run.seconds == pytest.approx(8 * workers)
+    assert not steady.reduce(rounds_of(workers, [8] * (2 * workers - 1) + [1], start_up=0), pace).steady
+
+
+def test_a_shard_fetched_for_the_first_batch_is_charged():
+    trace = rounds_of(1, [8] * 10, start_up=5)
+    trace.lead_read_seconds = trace.tally.read_seconds = 5
+    assert steady.reduce(trace, Pace(reads_ahead=True)).seconds == pytest.approx(15)
+
+
 def test_an_epoch_of_one_round_is_marked_and_keeps_its_start_up():
     run = steady.reduce(rounds_of(4, [8, 8, 5], start_up=30), Pace(4, 4))
     assert (run.steady, run.samples, run.seconds) == (False, 21, 31)

@@ -73,7 +73,7 @@ def test_cold_is_verified_and_tmpfs_is_not_cold(run, data):
         _, result, output = run(data, corpus(Path(folder), 21), *QUICK, "--cache", "cold")
     disk, memory = (case["summary"] for case in result["cases"])
     assert (memory["cache_state"], memory["resident_share"]) == ("not cold", 1) and "tmpfs lives in memory" in output
-    if result["cases"][0]["file_system"] != "tmpfs":
+    if result["cases"][0]["storage"]["file_system"] != "tmpfs":
         assert disk["cache_state"] == "cold" and disk["resident_share"] < 0.05
 
 
@@ -92,7 +92,7 @@ def test_a_failed_case_is_a_row_and_the_sweep_goes_on(run, data, tmp_path, worke
 @pytest.mark.parametrize(
     ("transform", "workers", "cause"),
     [
-        ("broken", 1, "KeyError: 'no such field'"),
+        ("broken", 1, "KeyError: 'no such field' (in the transform, on '00000"),
         ("forgetful", 0, "returned None"),
         ("stuck", 0, "No progress for 1 s"),
         ("stuck", 2, "No progress for 1 s"),

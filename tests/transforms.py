@@ -1,5 +1,6 @@
 """Functions that the tests name with --transform."""
 
+import hashlib
 import os
 import signal
 import time
@@ -47,3 +48,11 @@ def kill_worker(sample):
     if torch.utils.data.get_worker_info() and sample["key"] == "0000013":
         os.kill(os.getpid(), signal.SIGKILL)
     return sample
+
+
+def digest(sample):
+    """Log all of a sample's content, and deliver only what is sure to collate."""
+    torch.set_printoptions(threshold=10**9, precision=9)
+    with open("digests.log", "a") as log:
+        log.write(hashlib.sha256(ascii(sample).encode()).hexdigest() + "\n")
+    return {"key": sample["key"]}

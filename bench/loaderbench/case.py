@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from loaderbench.payload import DEFAULT_SAMPLE_LIMIT
+from loaderbench.payload import DEFAULT_CACHE_BYTES, DEFAULT_SAMPLE_LIMIT, DEFAULT_SHARD_BYTES
 
 _DAY = 86400.0
 
@@ -23,7 +23,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     missing: Annotated[Literal["drop", "fail", "keep"], option("data", "a sample that lacks an annotation")] = "drop"
     on_error: Annotated[Literal["fail", "skip"], option("data", "a file that cannot be read")] = "fail"
-    sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1)] | None = None
+    sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1000)] | None = None
     channels: Annotated[Literal["mono", "keep"], option("data", "average audio channels, or keep them")] = "mono"
     transform: Annotated[str, option("data", "a function from sample to sample", "MOD:FUNC")] | None = None
     max_sample_bytes: Annotated[int, option("data", "refuse a file that decodes to more", "BYTES", ge=1)] = (
@@ -40,7 +40,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         Literal["stock", "fast"],
         option("loader", "both are compared unless something else is swept", None, True),
     ] = "fast"
-    backend: Annotated[str, option("loader", "storage format", "NAME", True)] = "files"
+    backend: Annotated[
+        str,
+        option(
+            "storage", "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5, parquet, or all", "NAME", True
+        ),
+    ] = "files"
     engine: Annotated[Literal["torch"], option("loader", "what makes the batches", None, True)] = "torch"
     shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
     persistent_workers: Annotated[bool, option("loader", "keep workers between epochs")] = False
@@ -57,6 +62,18 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     pin_memory: Annotated[bool, option("loader", "pin batches, where the device is a GPU")] = True
     non_blocking: Annotated[bool, option("loader", "copy to the GPU without waiting")] = True
+
+    work_dir: (
+        Annotated[str, option("storage", "where repacked copies go (default: ~/.cache/loaderbench/stores)", "DIR")]
+        | None
+    ) = None
+    shard_bytes: Annotated[int, option("storage", "the size of a shard", "BYTES", ge=1, le=2**30)] = DEFAULT_SHARD_BYTES
+    shard_cache_bytes: Annotated[int, option("storage", "shards that each worker may keep", "BYTES", ge=0)] = (
+        DEFAULT_CACHE_BYTES
+    )
+    shard_shuffle: Annotated[
+        Literal["local", "global"], option("storage", "shuffle shard by shard, or across shards", None, True)
+    ] = "local"
 
     cache: Annotated[
         Literal["auto", "warm", "cold"],

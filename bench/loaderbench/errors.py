@@ -3,13 +3,24 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+_OR_SKIP = ' Replace the file, or leave it out with --on-error skip (on_error="skip" in Python).'
+
 
 class DataError(ValueError):
     """A dataset, file or saved result cannot be used. The message names the cause and the way out."""
 
+    @property
+    def cause(self) -> str:
+        """The message without the advice to skip the file, for a list of files that were skipped."""
+        return str(self).removesuffix(_OR_SKIP)
+
 
 class UsageError(ValueError):
     """An option or a workload file is wrong."""
+
+
+class WriteError(RuntimeError):
+    """A store or a result cannot be written."""
 
 
 class WorkerError(RuntimeError):
@@ -29,10 +40,7 @@ def check_size(size: int, limit: int) -> None:
 
 
 def unreadable(name: str, cause: object) -> DataError:
-    return DataError(
-        printable(f"Cannot load {name}: {cause}. ")
-        + 'Replace the file, or leave it out with --on-error skip (on_error="skip" in Python).'
-    )
+    return DataError(printable(f"Cannot load {name}: {cause}.") + _OR_SKIP)
 
 
 def printable(text: object) -> str:
@@ -59,5 +67,9 @@ def some(names: Sequence[str], most: int = 3, total: int | None = None) -> str:
 
 def describe(error: BaseException) -> str:
     """One line for an error. Ours explain themselves; others need their type."""
-    text = " ".join(str(error).split())
-    return text if isinstance(error, DataError | UsageError | WorkerError) else f"{type(error).__name__}: {text}"
+    text = " ".join(" ".join([str(error), *getattr(error, "__notes__", [])]).split())
+    return (
+        text
+        if isinstance(error, DataError | UsageError | WorkerError | WriteError)
+        else f"{type(error).__name__}: {text}"
+    )

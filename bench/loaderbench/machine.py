@@ -72,8 +72,17 @@ def shm_free() -> int | None:
     return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
 
 
-def file_system(path: str) -> str:
-    """The type of the file system that holds ``path``."""
+def mount(path: str) -> tuple[str, str]:
+    """The type and the mount point of the file system that holds ``path``."""
     path = os.path.realpath(path) + "/"
     mounts = [m for m in psutil.disk_partitions(all=True) if path.startswith(m.mountpoint.rstrip("/") + "/")]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+    found = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return (found.fstype, found.mountpoint) if found else ("unknown", "")
+
+
+def file_system(path: str) -> str:
+    return mount(path)[0]
+
+
+def usable_cpus() -> int:
+    return max(1, int(min(len(cpu_set()), cpu_quota())))

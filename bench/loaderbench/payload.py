@@ -11,6 +11,8 @@ Array = NDArray[Any]
 Kind = Literal["audio", "array", "text"]
 
 DEFAULT_SAMPLE_LIMIT = 4 * 2**30
+DEFAULT_SHARD_BYTES = 64 * 2**20
+DEFAULT_CACHE_BYTES = 512 * 2**20
 
 # In order of preference: an annotation holds the first kind that its folders have.
 SUFFIXES: dict[Kind, tuple[str, ...]] = {
@@ -66,6 +68,10 @@ class Tally:
 
     samples: int = 0
     bytes_read: int = 0
+    bytes_used: int = 0  # the part of bytes_read that the samples consist of
+    read_seconds: float = 0.0
+    cache_hits: int = 0  # of a cache of shards
+    cache_misses: int = 0
     audio_seconds: float = 0.0
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
@@ -76,6 +82,10 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.samples += other.samples
         self.bytes_read += other.bytes_read
+        self.bytes_used += other.bytes_used
+        self.read_seconds += other.read_seconds
+        self.cache_hits += other.cache_hits
+        self.cache_misses += other.cache_misses
         self.audio_seconds += other.audio_seconds
         self.payload_bytes += other.payload_bytes
         self.padded_bytes += other.padded_bytes

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from loaderbench.errors import UsageError, describe, printable
+from loaderbench.errors import UsageError, describe, printable, suggestion
 
 
 class Plugin:
@@ -23,11 +23,17 @@ class Plugin:
         if folder not in sys.path:
             sys.path.append(folder)
         try:
-            self.function: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+            imported = importlib.import_module(module)
         except Exception as error:
             raise UsageError(
                 printable(f"Cannot import {name} ({describe(error)}). ")
                 + "The module must be installed, in the current folder, or given as FILE.py."
+            ) from None
+        try:
+            self.function: Any = functools.reduce(getattr, attribute.split("."), imported)
+        except AttributeError:
+            raise UsageError(
+                printable(f"{module} has no '{attribute}'.{suggestion(attribute, dir(imported))}")
             ) from None
         if not callable(self.function):
             raise UsageError(f"{printable(name)} is a {type(self.function).__name__}. Name a function.")

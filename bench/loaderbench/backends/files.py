@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from loaderbench.backends.source import RandomAccess
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.files import read_whole
@@ -33,15 +34,13 @@ class Locations:
         return folder + key + suffix
 
 
-@dataclass(frozen=True)
-class FileSource:
-    root: str  # absolute, so that it survives a change of directory
-    keys: StringArray
-    fields: dict[str, Locations]
+class FileSource(RandomAccess):
+    backend = "files"
+    shared_files = False
 
-    @property
-    def kinds(self) -> dict[str, Kind]:
-        return {name: locations.kind for name, locations in self.fields.items()}
+    def __init__(self, root: str, keys: StringArray, fields: dict[str, Locations]) -> None:
+        self.root, self.keys, self.fields = root, keys, fields
+        self.kinds = {name: locations.kind for name, locations in fields.items()}
 
     @property
     def nbytes(self) -> int:
@@ -66,6 +65,7 @@ class FileSource:
         for name, path in self.paths(row, key).items():
             fields[name] = Encoded(read_whole(path, limit), path)
             tally.bytes_read += len(fields[name].content)
+            tally.bytes_used += len(fields[name].content)
         return fields
 
 

@@ -13,6 +13,8 @@ from loaderbench.errors import DataError, UsageError, printable, suggestion
 COMMANDS = {
     "run": "benchmark a dataset (the default command)",
     "demo": "make a synthetic corpus and benchmark it",
+    "convert": "repack a dataset into a storage backend",
+    "report": "render or compare saved results",
     "synth": "make a seeded, speech-like corpus",
 }
 

@@ -8,7 +8,6 @@ import argparse
 from typing import Any
 
 from loaderbench.cli import options, study
-from loaderbench.errors import UsageError
 from loaderbench.studies.sweep import expand
 
 USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
@@ -24,10 +23,6 @@ def execute(parsed: argparse.Namespace) -> int:
 
 
 def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
-    if "data" not in settings:
-        raise UsageError(
-            "Give the dataset first, as in: loaderbench /data -a wavs speech_tokens. Or try: loaderbench demo"
-        )
     cases = expand(settings)
 
     def measure(session: Any) -> None:

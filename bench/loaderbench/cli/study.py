@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import secrets
 import sys
 import tempfile
 import time
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from loaderbench.case import Case
 from loaderbench.cli import complain
-from loaderbench.errors import DataError, UsageError
+from loaderbench.errors import DataError, UsageError, WriteError
 from loaderbench.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
 
 if TYPE_CHECKING:
@@ -33,9 +34,7 @@ def _output(given: Path | None, cases: list[Case]) -> Path:
     if path is None:
         in_dataset = any(Path.cwd().is_relative_to(os.path.realpath(case.data)) for case in cases if case.data)
         folder = Path(tempfile.mkdtemp(prefix="loaderbench-")) if in_dataset else Path("results")
-        path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}.json"
-        if path.exists():
-            path = path.with_stem(f"{path.stem}-{os.getpid()}")
+        path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.json"  # jobs start together
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():
@@ -66,7 +65,7 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
 
     from loaderbench.measure.ranks import Failure, RankLost, Ranks
     from loaderbench.measure.watchdog import Stalled, abandon
-    from loaderbench.studies.session import CannotSave, Session
+    from loaderbench.studies.session import Session
 
     session = None
     try:
@@ -80,8 +79,8 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
             statuses = {case.status for case in session.result.cases}
             status = int("failed" in statuses or statuses == {"skipped"})
             _show(session, parsed.wide)
-        except (Failure, CannotSave, DataError, UsageError) as error:
-            status = 1 if isinstance(error, CannotSave) or not getattr(error, "bad_input", True) else 2
+        except (Failure, WriteError, DataError, UsageError) as error:
+            status = 1 if isinstance(error, WriteError) or not getattr(error, "bad_input", True) else 2
             if session:
                 _show(session, parsed.wide)
             if ranks.leads_host:
@@ -96,4 +95,5 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
         # An orderly exit would wait for a collective that can never finish.
         sys.stdout.flush()
         interrupted = isinstance(error, KeyboardInterrupt)
-        abandon(f"Interrupted ({error})." if interrupted else str(error), 130 if interrupted else 1)
+        quiet = interrupted and os.environ.get("LOCAL_RANK", "0") != "0"
+        abandon("" if quiet else f"Interrupted ({error})." if interrupted else str(error), 130 if interrupted else 1)

@@ -87,6 +87,19 @@ class DictArray(Column[dict[str, Any]]):
                 raise type(error)(message) from None
         self._length += 1
 
+    def to_tensordict(self) -> Any:
+        """A TensorDict with a batch size of ``len(self)``: stacked lazily if some shapes differ."""
+        from loaderbench.columns.tensordicts import to_tensordict
+
+        return to_tensordict(self)
+
+    @classmethod
+    def from_tensordict(cls, tensordict: Any) -> Self:
+        """A record for each entry of the first batch dimension. Scalars become Python numbers."""
+        from loaderbench.columns.tensordicts import records_of
+
+        return cls(records_of(tensordict))
+
     def take(self, rows: Array) -> Self:
         taken = copy.copy(self)
         taken.columns = {name: column.take(rows) for name, column in self.columns.items()}

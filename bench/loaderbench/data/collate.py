@@ -56,6 +56,10 @@ def collate(
     if isinstance(batch, dict):
         if "shapes" in batch:
             raise DataError("A sample has a field 'shapes', which batches use themselves. Rename it.")
+        if isinstance(pad_value, Mapping) and (
+            unknown := [f for f in pad_value if f.split(".")[0] not in batch and f not in batch]
+        ):
+            raise DataError(f"pad_value names '{unknown[0]}', but the fields are {', '.join(map(str, batch))}.")
         batch["shapes"] = shapes
     return batch
 

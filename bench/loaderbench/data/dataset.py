@@ -2,31 +2,50 @@
 
 import operator
 import os
+import time
+import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from loaderbench.backends.source import Fields, RandomAccess, Stream
 from loaderbench.columns import StringArray
 from loaderbench.data.index import Index, build_index, concerns
+from loaderbench.data.order import BatchSampler, Order, this_rank
 from loaderbench.data.sharing import built_by_rank_zero
 from loaderbench.decoders import DECODERS, decode
 from loaderbench.decoders.options import Options
-from loaderbench.errors import DataError, printable
+from loaderbench.errors import DataError, WorkerError, printable
 from loaderbench.files import read_whole
-from loaderbench.payload import DEFAULT_SAMPLE_LIMIT, Encoded, Tally, last_suffix
+from loaderbench.payload import DEFAULT_SAMPLE_LIMIT, Array, Encoded, Tally, last_suffix
 
 Sample = dict[str, Any]
+Reader = Callable[[Iterable[int], Tally], list[Any]]
+
+
+def _transformed(sample: Sample, transform: Callable[[Sample], Any]) -> Any:
+    key = printable(sample["key"])
+    try:
+        delivered = transform(sample)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        error.add_note(f"(in the transform, on '{key}', at {place.filename}:{place.lineno})")
+        raise
+    if delivered is None:
+        raise DataError(f"The transform returned None for '{key}'. Return the sample.")
+    return delivered
 
 
 class GenericDataset(Dataset[Any]):
     """Samples joined by key across annotation folders: ``{"key": "s1/a", "wavs": Tensor, ...}``.
 
     Args:
-        root: The folder that holds the annotation folders.
+        root: The folder that holds the annotation folders, or a store from ``loaderbench convert``.
         annotations: ``NAME[=GLOB][:SUFFIX]`` for each field, as for ``-a``.
         decoder: ``"fast"`` or ``"stock"``; their values are equal.
         sample_rate: Resample audio to this rate; None keeps each file's own.
@@ -58,6 +77,8 @@ class GenericDataset(Dataset[Any]):
         options = Options(decoder, sample_rate, channels, max_sample_bytes)
         if on_error not in ("fail", "skip"):
             raise ValueError(f"on_error must be 'fail' or 'skip', not {on_error!r}")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function from sample to sample, not {transform!r}")
         build = partial(build_index, root, annotations, missing)
         self._open(built_by_rank_zero(build) if share_index else build(), options, transform, on_error)
         for concern in concerns(self.index.found, missing):
@@ -71,6 +92,9 @@ class GenericDataset(Dataset[Any]):
         return dataset
 
     def _open(self, index: Index, options: Options, transform: Any, on_error: str) -> None:
+        if isinstance(index.source, Stream):
+            self.__class__ = StreamedDataset  # only the index can tell, and it is not there when __new__ runs
+            self._rank, self._world_size = this_rank()
         self.index, self.options, self.transform, self.on_error = index, options, transform, on_error
         self._kinds = index.source.kinds
         self._rates: set[str] = set()
@@ -85,41 +109,121 @@ class GenericDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         tally = Tally()
         samples = self.load([range(len(self))[operator.index(index)]], tally)
+        self._warn(tally)
+        return samples[0] if samples else None
+
+    def batch_sampler(self, batch_size: int, num_workers: int = 0, seed: int = 0) -> BatchSampler:
+        """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once."""
+        return BatchSampler(Order.of(self.index.source), len(self), batch_size, num_workers, seed)
+
+    def _warn(self, tally: Tally) -> None:
         for problem in tally.unreadable:
-            warnings.warn(problem, stacklevel=2)
+            warnings.warn(problem, stacklevel=3)
         if tally.files["repaired"]:
-            warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=2)
+            warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=3)
         rates = {name for name in tally.files if name.endswith(" Hz")}
         if not rates <= self._rates and not self.options.sample_rate:
             self._rates |= rates
             if len(self._rates) > len(rates):
-                warnings.warn(f"Mixed sample rates ({', '.join(sorted(self._rates))}); set sample_rate=.", stacklevel=2)
-        return samples[0] if samples else None
+                warnings.warn(f"Mixed sample rates ({', '.join(sorted(self._rates))}); set sample_rate=.", stacklevel=3)
+
+    def reader(self, rows: Array, seed: int | None) -> Reader:
+        """A ``load`` for one worker, which will ask for ``rows`` in that order."""
+        self.index.source.open()
+        return self.load
 
     def load(self, rows: Iterable[int], tally: Tally) -> list[Any]:
         """The samples in ``rows``, less any that were skipped. What they took is added to ``tally``."""
+        source, limit = cast(RandomAccess, self.index.source), self.options.max_sample_bytes
+
+        def read(row: int) -> tuple[str, Fields]:
+            key = source.keys[row]
+            return key, source.read(row, key, limit, tally)
+
+        return self._samples(rows, read, tally)
+
+    def _samples(self, rows: Iterable[int], read: Callable[[int], tuple[str, Fields]], tally: Tally) -> list[Any]:
         samples = []
         for row in rows:
-            key, heard = self.keys[row], tally.audio_seconds
+            heard, began = tally.audio_seconds, time.perf_counter()
             try:
-                fields = self.index.source.read(row, key, self.options.max_sample_bytes, tally)
+                key, fields = read(row)
+                tally.read_seconds += time.perf_counter() - began
                 sample: Sample = {"key": key}
                 for name, kind in self._kinds.items():
                     if name in fields:
-                        sample[name] = decode(fields[name], self.options, tally)
+                        sample[name] = decode(fields[name], self.options, tally, key)
                     else:
                         sample[name] = "" if kind == "text" else torch.empty(0)
             except DataError as error:
                 if self.on_error == "fail":
                     raise
                 tally.audio_seconds = heard
-                tally.unreadable.append(str(error).rpartition(" Replace the file")[0] or str(error))
+                tally.unreadable.append(error.cause)
                 continue
-            if (delivered := self.transform(sample) if self.transform else sample) is None:
-                raise DataError(f"The transform returned None for '{printable(key)}'. Return the sample.")
-            samples.append(delivered)
+            samples.append(_transformed(sample, self.transform) if self.transform else sample)
         tally.samples += len(samples)
         return samples
+
+
+class StreamedDataset(GenericDataset, IterableDataset[Any]):
+    """What GenericDataset gives for a store that is read in sequence.
+
+    Iterating yields each sample once over all ranks and workers: in key order, or shuffled after ``set_epoch``.
+    """
+
+    _shuffle: tuple[int, int] | None = None
+
+    def set_epoch(self, epoch: int, seed: int = 0) -> None:
+        """Call it before each epoch. Persistent workers keep the order that they started with."""
+        self._shuffle = (seed, epoch)
+
+    def __len__(self) -> int:
+        """This rank's samples."""
+        return len(range(self._rank, len(self.keys), self._world_size))
+
+    def __getitem__(self, index: int) -> Any:
+        raise TypeError(f"A {self.index.source.backend} store is a stream: iterate over it, or use another backend.")
+
+    def __iter__(self) -> Iterator[Any]:
+        order, rows, seed = Order.of(self.index.source), np.arange(len(self.keys)), None
+        if self._shuffle:
+            rows = order.shuffled(rows, *self._shuffle)
+        rows = order.share(rows, self._rank, self._world_size)
+        if worker := get_worker_info():
+            rows = order.share(rows, worker.id, worker.num_workers)
+        if self._shuffle:
+            seed = hash((*self._shuffle, *rows[:1].tolist()))
+        load = self.reader(rows, seed)
+        for row in rows.tolist():
+            tally = Tally()
+            yield from load([row], tally)
+            self._warn(tally)
+
+    def reader(self, rows: Array, seed: int | None) -> Reader:
+        """Its ``load`` gives the next samples of the stream, as many as it is asked for."""
+        source, fetched = cast(Stream, self.index.source), Tally()
+        source.open()
+        stream = source.stream(rows, seed, fetched)
+
+        def read(_: int) -> tuple[str, Fields]:
+            try:
+                row, fields = next(stream)
+            except DataError as error:  # the rest of the stream is lost with it, so it cannot be skipped
+                raise WorkerError(str(error)) from None
+            return source.keys[row], fields
+
+        def load(rows: Iterable[int], tally: Tally) -> list[Any]:
+            try:
+                samples = self._samples(rows, read, tally)
+            except WorkerError as error:
+                raise DataError(str(error)) from None
+            tally.bytes_read += fetched.bytes_read
+            tally.bytes_used += fetched.bytes_used
+            fetched.bytes_read = fetched.bytes_used = 0
+            return samples
+
+        return load
 
 
 def load_tensor(
@@ -135,7 +239,10 @@ def load_tensor(
     if last_suffix(name) not in DECODERS:
         raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(DECODERS)}.")
     options, tally = Options(decoder, sample_rate, channels, max_sample_bytes), Tally()
-    value = decode(Encoded(read_whole(name, max_sample_bytes), name), options, tally)
+    try:
+        value = decode(Encoded(read_whole(name, max_sample_bytes), name), options, tally)
+    except DataError as error:
+        raise DataError(error.cause) from error.__cause__
     if tally.files["repaired"]:
         warnings.warn(f"{printable(name)} has a wrong data size; the frames present were loaded.", stacklevel=2)
     return value

@@ -4,22 +4,26 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from loaderbench.backends import manifest as manifests
 from loaderbench.backends.files import FileSource, Locations
+from loaderbench.backends.source import Source
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.data.annotations import Annotation, folders_of, parse
 from loaderbench.data.scan import Listing, key_text, scan
+from loaderbench.data.stores import open_store
 from loaderbench.errors import DataError, printable, some
 from loaderbench.payload import Array, Found
 
 
 @dataclass(frozen=True)
 class Index:
-    source: FileSource
+    source: Source
     found: dict[str, Found]
 
 
@@ -92,11 +96,24 @@ def build_index(
     missing: str = "drop",
     tick: Callable[[int], object] = lambda files: None,
 ) -> Index:
-    """List the folders once. ``tick`` hears of every few thousand files."""
+    """List the folders once, or open a store. ``tick`` hears of every few thousand files."""
     if missing not in ("drop", "fail", "keep"):
         raise ValueError(f"missing must be 'drop', 'fail' or 'keep', not {missing!r}")
     root = os.path.abspath(os.path.expanduser(root))
     parsed = parse(annotations)
+    if manifest := manifests.read(Path(root)):
+        index = Index(*open_store(root, manifest, [annotation.name for annotation in parsed], missing))
+    else:
+        index = _index_folders(root, parsed, missing, tick)
+    if missing == "fail" and gaps(index.found):
+        raise DataError(
+            f"Some samples are incomplete: {'; '.join(gaps(index.found))}. "
+            "Add the files, or use --missing drop or --missing keep."
+        )
+    return index
+
+
+def _index_folders(root: str, parsed: list[Annotation], missing: str, tick: Callable[[int], object]) -> Index:
     folders = folders_of(root, parsed)
     listings = {a.name: scan(root, a, folders[a.name], tick) for a in parsed}
     columns = {a.name: _sorted(a, listings[a.name]) for a in parsed}
@@ -122,11 +139,6 @@ def build_index(
         raise DataError(
             f"The annotations have no key in common: for example {printable(examples)}. A key is a file's "
             "path below its folder, without the last suffix; -a NAME:SUFFIX leaves out a longer ending."
-        )
-    if missing == "fail" and not complete.all():
-        raise DataError(
-            f"Some samples are incomplete: {'; '.join(gaps(found))}. "
-            "Add the files, or use --missing drop or --missing keep."
         )
     kept = complete if missing == "drop" and not complete.all() else slice(None)
     fields = {name: _locations(listings[name], rows[kept]) for name, rows in positions.items()}

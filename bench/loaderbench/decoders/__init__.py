@@ -8,7 +8,7 @@ import torch
 
 from loaderbench.decoders import audio, npy, pt
 from loaderbench.decoders.options import Options
-from loaderbench.errors import Refused, check_size, describe, unreadable
+from loaderbench.errors import DataError, Refused, check_size, describe, unreadable
 from loaderbench.payload import SUFFIXES, Encoded, Sound, Tally, last_suffix, to_float
 from loaderbench.unicode import decode_text
 
@@ -28,19 +28,31 @@ DECODERS: dict[str, Callable[[bytes, Options, Tally], Any]] = {
 }
 
 
-def decode(file: Encoded, options: Options, tally: Tally) -> Any:
-    """A file's value: a tensor, a container of tensors, or a string."""
-    decoder = DECODERS[last_suffix(file.name)]
+def _blamed(error: Exception, name: str) -> DataError:
+    """On a damaged file the libraries raise errors of nearly any type."""
+    return unreadable(name, error if isinstance(error, Refused) else f"it is damaged ({describe(error)[:200]})")
+
+
+def parse(file: Encoded, options: Options, tally: Tally) -> Any:
+    """What a file holds: a Sound at its own rate, a tensor, a container of tensors, or a string."""
     try:
+        decoder = DECODERS[last_suffix(file.name)]
         if not file.content and decoder is not _text:
             raise Refused("it is empty")
-        value = decoder(file.content, options, tally)
-        if not isinstance(value, Sound):
-            return value
-        tally.files[f"{value.rate} Hz"] += 1
-        tally.audio_seconds += value.samples.shape[-1] / value.rate
-        return torch.from_numpy(np.ascontiguousarray(to_float(audio.conform(value, options).samples)))
+        return decoder(file.content, options, tally)
+    except Exception as error:
+        raise _blamed(error, file.name) from error
+
+
+def decode(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
+    """The value that a sample gets, from a file or from what a backend stored decoded."""
+    if isinstance(stored, Encoded):
+        stored, name = parse(stored, options, tally), stored.name
+    if not isinstance(stored, Sound):
+        return stored
+    tally.files[f"{stored.rate} Hz"] += 1
+    tally.audio_seconds += stored.samples.shape[-1] / stored.rate
+    try:
+        return torch.from_numpy(np.ascontiguousarray(to_float(audio.conform(stored, options).samples)))
     except Refused as error:
-        raise unreadable(file.name, error) from None
-    except Exception as error:  # on a damaged file the libraries raise errors of nearly any type
-        raise unreadable(file.name, f"it is damaged ({describe(error)[:200]})") from error
+        raise _blamed(error, name) from None

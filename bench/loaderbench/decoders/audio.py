@@ -15,6 +15,7 @@ from loaderbench.payload import Array, Sound, Tally, to_float
 
 _BLOCK_VALUES = 2**20
 _UNKNOWN_LENGTH = 2**63 - 1
+_OGG_FIRST_PAGE, _OGG_LAST_PAGE = b"OggS\0\2", b"OggS\0\4"
 _CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"OggS", b"NIST", b"FORM", b"riff", b"caff", b".snd")
 
 
@@ -38,6 +39,8 @@ class _Reader(soundfile.SoundFile):  # type: ignore[misc]
             check_size(done * self.channels * 4, self._limit)
         exact = len(blocks) == 1 and done == self.frames
         samples = blocks[0] if exact else np.concatenate(blocks)  # a short block would keep its spare room
+        if self.format == "OGG" and done < self.frames < _UNKNOWN_LENGTH:
+            raise Refused(f"it is damaged: only {done:,} of its {self.frames:,} frames decode")
         if self.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
             raise Refused("it holds samples that are NaN or infinite")
         return samples
@@ -86,6 +89,8 @@ def _through_library(content: bytes, options: Options, tally: Tally) -> Sound:
             return _read_flac(body, options)
         if body[:4] not in _CONTAINERS:
             return _read(mp3.stream(content) or io.BytesIO(content), options)
+        if body[:4] == b"OggS" and body.find(_OGG_FIRST_PAGE, max(body.find(_OGG_LAST_PAGE), 0) or len(body)) > 0:
+            raise Refused("it chains several Ogg streams, and only the first would load; re-encode it as one")
         fixed = wav.repaired(body)
         sound = _read(io.BytesIO(wav.without_tags(fixed or body)), options)
     except soundfile.LibsndfileError as error:

@@ -66,12 +66,14 @@ def _checked_size(file: Any, file_size: int) -> int:
 
 def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
-    if options.decoder == "fast" and (array := read_plain(content, limit)) is not None:
+    array = read_plain(content, limit)
+    if options.decoder == "fast" and array is not None:
         tally.files["fast"] += 1
         return to_tensor(array)
     value: Any
     if content.startswith(MAGIC):
-        check_size(_checked_size(io.BytesIO(content), len(content)), limit)
+        if array is None:  # or stock would parse a plain header twice, and look slower than np.load is
+            check_size(_checked_size(io.BytesIO(content), len(content)), limit)
         value = to_tensor(np.load(io.BytesIO(content), allow_pickle=False))
     elif content.startswith(b"PK"):
         value = _load_archive(content, limit)

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from loaderbench.case import Case
 from loaderbench.data.dataset import GenericDataset
+from loaderbench.data.order import Order
 from loaderbench.payload import Array
 
 
@@ -21,14 +20,16 @@ class Job:
     world_size: int
     dataset: GenericDataset
     rows: Array  # the samples of this rank; no other rank has any of them
-    pin_memory: bool
+    order: Order
 
-    def batches(self, epoch: int) -> list[Array]:
+    def batches(self, epoch: int, lanes: int = 1) -> list[Array]:
         """The rows of each batch. Cases with the same rows and seed get the same order."""
-        rows, size = self.rows, self.case.batch_size
-        if self.case.shuffle:
-            rows = np.random.default_rng([self.case.seed, epoch, self.rank]).permutation(rows)
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        rows = self.order.shuffled(self.rows, self.case.seed, epoch, self.rank) if self.case.shuffle else self.rows
+        return self.order.batches(rows, self.case.batch_size, lanes)
+
+    def buffer_seed(self, epoch: int, lane: int) -> int | None:
+        """For a stream's shuffle buffer."""
+        return hash((self.case.seed, epoch, self.rank, lane)) if self.case.shuffle else None
 
 
 class Feed(ABC):
@@ -38,8 +39,12 @@ class Feed(ABC):
     lead = 1  # batches that hold the start-up
 
     @abstractmethod
-    def start(self, epoch: int) -> None:
-        """Start the workers. They may make the first round, but nothing beyond it."""
+    def start(self, epoch: int) -> float:
+        """Start the workers, and return the seconds to the first batch. Nothing past the lead may be made."""
+
+    def workers(self) -> list[int]:
+        """The ids of its processes."""
+        return []
 
     @abstractmethod
     def batches(self) -> Iterator[Any]: ...

@@ -4,11 +4,15 @@ import ctypes
 import multiprocessing
 import signal
 import sys
+import time
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import threadpoolctl
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -17,55 +21,51 @@ from loaderbench.data.collate import collate
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.errors import WorkerError, describe
-from loaderbench.payload import Delivery, Tally
+from loaderbench.payload import Array, Delivery, Tally
 
 _PR_SET_PDEATHSIG = 1
 
 
 class _Order(NamedTuple):
     rows: list[int]
-    hold: bool  # a worker's first batch of the epoch
-
-
-class _Gate:
-    """Without it, workers that start early would load ahead while the clock waits for the last one."""
-
-    def __init__(self, context: Any) -> None:
-        self.arrived, self.go = context.Semaphore(0), context.Semaphore(0)
-
-    def wait(self) -> None:
-        self.arrived.release()
-        self.go.acquire()
+    lane: tuple[Array, int | None] | None  # with a worker's first batch: all its rows, and a seed for them
+    held: bool  # a worker's second batch
 
 
 class _Batches(Dataset[Any]):
     """Does what a DataLoader's own fetcher does, load and collate, and adds the tally."""
 
-    def __init__(self, dataset: GenericDataset, gate: _Gate | None) -> None:
+    def __init__(self, dataset: GenericDataset, gate: Any) -> None:
         self._dataset, self._gate = dataset, gate
 
     def __getitem__(self, order: Any) -> Delivery | WorkerError:
+        if order.held:
+            self._gate.acquire()
         tally = Tally()
-        outcome: Delivery | WorkerError
         try:
-            outcome = Delivery(collate(self._dataset.load(order.rows, tally), tally), tally)
+            if order.lane:
+                self._dataset.index.source.close()  # shards cached in the last epoch would cost nothing now
+                self._load = self._dataset.reader(*order.lane)
+            return Delivery(collate(self._load(order.rows, tally), tally), tally)
         except Exception as error:  # sent as a value, or torch would bury the message in a traceback
-            outcome = WorkerError(describe(error))
-        if order.hold and self._gate:
-            self._gate.wait()
-        return outcome
+            return WorkerError(describe(error))
 
 
 class _Orders:
     """The sampler. Emptying ``pending`` ends an epoch early."""
 
-    def __init__(self) -> None:
-        self.pending: list[Any] = []
-        self.held = 0
+    def __init__(self, job: Job) -> None:
+        self._job, self._workers = job, job.case.num_workers or 0
+        self.pending: list[Array] = []
+        self.epoch = 0
 
     def __iter__(self) -> Iterator[_Order]:
+        lanes = max(self._workers, 1)
         for number, rows in enumerate(self.pending):
-            yield _Order(rows.tolist(), number < self.held)
+            lane = None
+            if number < lanes:
+                lane = np.concatenate(self.pending[number::lanes]), self._job.buffer_seed(self.epoch, number)
+            yield _Order(rows.tolist(), lane, self._workers <= number < 2 * self._workers)
 
 
 def start_worker(strategy: str, worker: int) -> None:
@@ -83,8 +83,10 @@ class TorchFeed(Feed):
     def __init__(self, job: Job) -> None:
         self._job, self._workers = job, job.case.num_workers or 0
         self.round = self.lead = max(self._workers, 1)
-        self._orders = _Orders()
-        self._gate: _Gate | None = None
+        self._orders = _Orders(job)
+        self._gate: Any = None  # without it, workers would load ahead while the clock waits for the last one
+        self._first: deque[Delivery] = deque()
+        self._running = False
         self._loader: DataLoader[Any] | None = None
         self._iterator: Any = None
 
@@ -93,7 +95,7 @@ class TorchFeed(Feed):
         options: dict[str, Any] = {}
         if self._workers:
             context = multiprocessing.get_context(case.start_method)
-            self._gate = _Gate(context)
+            self._gate = context.Semaphore(0)
             options = {
                 "multiprocessing_context": context,
                 "prefetch_factor": case.prefetch_factor,
@@ -107,40 +109,53 @@ class TorchFeed(Feed):
             sampler=self._orders,
             collate_fn=_as_it_is,
             num_workers=self._workers,
-            pin_memory=self._job.pin_memory,
+            pin_memory=case.pin_memory,
             generator=torch.Generator().manual_seed(case.seed + self._job.rank),
             **options,
         )
 
-    def start(self, epoch: int) -> None:
+    def start(self, epoch: int) -> float:
         torch.multiprocessing.set_sharing_strategy(self._job.case.sharing_strategy)
-        self._orders.pending = self._job.batches(epoch)
-        self._orders.held = min(self._workers, len(self._orders.pending))
+        self._orders.pending, self._orders.epoch = self._job.batches(epoch, self.round), epoch
+        self._running, began, first_batch = True, time.perf_counter(), 0.0
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
             if self._loader is None:
                 self._loader = self._build()
             self._iterator = iter(self._loader)
-        for _ in range(self._orders.held):
-            while self._gate and not self._gate.arrived.acquire(timeout=0.25):
-                if not all(worker.is_alive() for worker in self._iterator._workers):
-                    raise WorkerError("A worker died before its first batch. Look for an out-of-memory kill.")
+        for outcome in islice(self._iterator, self.lead):
+            self._first.append(_checked(outcome))
+            first_batch = first_batch or time.perf_counter() - began
+        return first_batch
+
+    def workers(self) -> list[int]:
+        return [worker.pid for worker in getattr(self._iterator, "_workers", [])]
+
+    def _open_gate(self) -> None:
+        for _ in self._orders.pending[self._workers : 2 * self._workers]:
+            self._gate.release()
 
     def batches(self) -> Iterator[Delivery]:
-        for _ in range(self._orders.held):
-            if self._gate:
-                self._gate.go.release()
-        return map(_checked, self._iterator)
+        # In training the workers load while the steps run, the steps of the first round included.
+        stepping = bool(self._job.case.step_time)
+        if stepping:
+            self._open_gate()
+        while self._first:
+            yield self._first.popleft()
+        if not stepping:
+            self._open_gate()
+        yield from map(_checked, self._iterator)
 
     def stop(self) -> None:
         self._orders.pending.clear()
         for _ in self._iterator:
             pass
-        self._orders.held = 0
+        self._running = False
 
     def close(self) -> None:
         workers = getattr(self._iterator, "_workers", [])
-        if self._orders.held:  # in the middle of an epoch: they may be stuck, or waiting at the gate
+        self._first.clear()
+        if self._running:  # they may be stuck, or waiting at the gate
             for worker in workers:
                 worker.terminate()
         if workers:

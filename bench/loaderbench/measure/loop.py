@@ -21,6 +21,7 @@ class Pace:
     max_seconds: float = 0.0
     step_time: float = 0.0
     accum_steps: int = 1
+    reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Trace:
     steps: "array[float]" = field(default_factory=lambda: array("d"))  # empty without a step time
     syncs: "array[float]" = field(default_factory=lambda: array("d"))
     tally: Tally = field(default_factory=Tally)
+    lead_read_seconds: float = 0.0
     device_seconds: float = 0.0  # waiting at the end for copies to finish
     cut: bool = False
 
@@ -88,9 +90,10 @@ def time_epoch(
             trace.syncs.append(clock() - stepped)
         asked = clock()
         trace.ends.append(asked)
-        if number == pace.lead and pace.max_seconds:
-            deadline = asked + pace.max_seconds
-        elif asked >= deadline and number % pace.round == 0:
+        if number == pace.lead:
+            deadline = asked + (pace.max_seconds or deadline)
+            trace.lead_read_seconds = trace.tally.read_seconds
+        elif asked >= deadline and number % pace.round == 0 and number >= pace.lead + pace.accum_steps:
             trace.cut = True
             break
         if tick and asked >= next_tick:

@@ -97,12 +97,15 @@ class Ranks:
             return [value]
         self.any(False)  # only a plain collective can be waited for patiently
         values: list[Any] = [None] * self.size
+        self._exchange(lambda: dist.all_gather_object(values, value, self._group))
+        return values
+
+    def _exchange(self, collective: Callable[[], object]) -> None:
         try:
-            with self.watchdog.watching("exchanging results with the other ranks"):
-                dist.all_gather_object(values, value, self._group)
+            with self.watchdog.watching("exchanging data with the other ranks"):
+                collective()
         except RuntimeError:
             raise self._lost() from None
-        return values
 
     def together(self, doing: str, work: Callable[[], T], extra_seconds: float = 0.0) -> list[T]:
         """Do ``work`` on every rank, and return all values. If it fails anywhere, it fails everywhere."""
@@ -110,7 +113,12 @@ class Ranks:
 
     def first(self, doing: str, work: Callable[[], T]) -> T:
         """Do ``work`` on rank 0 alone, and give its value to all."""
-        return cast(T, self.together(doing, lambda: work() if self.rank == 0 else None)[0])
+        outcome = self.attempt(doing, work) if self.rank == 0 else _Outcome()
+        self.settle(outcome._replace(value=None), named=False)
+        parcel = [outcome.value]
+        if self.size > 1:  # gathering would allocate an index's size for every rank, on every rank
+            self._exchange(lambda: dist.broadcast_object_list(parcel, 0, self._group))
+        return cast(T, parcel[0])
 
     def attempt(self, doing: str, work: Callable[[], object], extra_seconds: float = 0.0) -> _Outcome:
         try:
@@ -123,12 +131,12 @@ class Ranks:
         except Exception as error:
             return _Outcome(error=describe(error), bad_input=isinstance(error, DataError | UsageError))
 
-    def settle(self, outcome: _Outcome) -> list[Any]:
+    def settle(self, outcome: _Outcome, named: bool = True) -> list[Any]:
         outcomes = self.gather(outcome)
         failed = [rank for rank, outcome in enumerate(outcomes) if outcome.error]
         if failed:
             _, error, bad_input = outcomes[failed[0]]
-            everywhere = all(outcome.error == error for outcome in outcomes)
+            everywhere = not named or all(outcome.error == error for outcome in outcomes)
             raise Failure(f"{error}" if everywhere else f"{self._names(failed[:1])}: {error}", bad_input)
         return [outcome.value for outcome in outcomes]
 

@@ -9,9 +9,8 @@ import psutil
 class Usage:
     """Create it once the workers run. Reading PSS takes milliseconds, so do that off the clock."""
 
-    def __init__(self) -> None:
-        this = psutil.Process()
-        self._processes = [this, *this.children(recursive=True)]
+    def __init__(self, workers: list[int]) -> None:
+        self._processes = [psutil.Process(), *(psutil.Process(pid) for pid in workers if psutil.pid_exists(pid))]
         self.peak_pss: int | None = None
         self.restart()
 
@@ -29,6 +28,14 @@ class Usage:
         """How many cores were busy, on average, since the last restart."""
         used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in self._cpu_seconds().items())
         return used / (time.perf_counter() - self._began)
+
+    def disk_bytes(self) -> dict[int, int]:
+        """What each process has fetched from a disk so far, the kernel's read-ahead included."""
+        counts = {}
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error, AttributeError):
+                counts[process.pid] = process.io_counters().read_bytes
+        return counts
 
     def sample_memory(self) -> None:
         """PSS splits each shared page among its users, where summed RSS would count it for each."""

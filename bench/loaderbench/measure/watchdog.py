@@ -24,7 +24,7 @@ class Stalled(BaseException):
 def abandon(message: str, status: int) -> NoReturn:
     """Leave at once, where an orderly exit would wait for something that is stuck or gone."""
     with contextlib.suppress(OSError):
-        os.write(2, f"\nloaderbench: {printable(message)}\n".encode())
+        os.write(2, f"\nloaderbench: {printable(message)}\n".encode() if message else b"")
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             child.terminate()

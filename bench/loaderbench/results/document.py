@@ -1,8 +1,8 @@
-"""A report before it has a format: tables and sentences of plain text."""
+"""A report before it has a format: tables, sentences and charts of plain text and numbers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from loaderbench.results.units import NONE
 
@@ -21,7 +21,41 @@ class Notes:
     lines: list[str]
 
 
-Block = Table | Notes | str
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines to paste, which are never wrapped."""
+
+    lines: list[str]
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    unit: str
+    bars: list[tuple[str, Point]]
+
+
+@dataclass(frozen=True)
+class Lines:
+    title: str
+    x: str
+    y: str
+    series: dict[str, list[Point]]
+    small: bool = False
+
+
+Block = Table | Notes | Heading | Code | Bars | Lines | str  # only HTML draws the charts
 
 
 def tabulate(title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]]) -> Table:

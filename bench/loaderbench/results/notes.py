@@ -17,13 +17,13 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
         drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
         yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
     if not summary.steady:
-        yield "Too few batches to leave start-up out, so it is in the figure. Use more samples or fewer workers."
+        yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
         yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
     if case.unreadable:
-        yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}: {some(case.unreadable, 1)}"
+        yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}, all in the JSON. {case.unreadable[0]}"
     if repaired := summary.files.get("repaired"):
         yield f"{units.counted(repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
     found = sorted((name for name in summary.files if name.endswith(" Hz")), key=lambda name: int(name[:-3]))
@@ -34,11 +34,34 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
         yield f"{share:.0%} of the files have no fast path and went to the library."
 
 
+def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
+    storage, config = case.storage, case.config
+    if storage is None:
+        return
+    if storage.decoded:
+        yield "Stored decoded, so decoding was done once, in the conversion."
+    if storage.shuffle in ("shard-local", "shards + buffer"):
+        yield "The shuffle is approximate: samples of a shard stay close together."
+    for dataset in result.datasets:
+        if dataset.data == config.data and storage.copy and storage.mount_point != dataset.mount_point:
+            yield (
+                f"Read from a copy on {storage.mount_point} ({storage.file_system}), not from the dataset's "
+                f"{dataset.mount_point} ({dataset.file_system}). To measure that storage, put --work-dir on it."
+            )
+    readers = (config.ranks or 1) * max(config.num_workers or 0, 1)
+    if storage.shards is not None and storage.shards < (needed := max(4, 2 * readers)):
+        yield (
+            f"Under {needed} shards is too little data to judge a shard format by. "
+            "Measure more samples, or lower --shard-bytes."
+        )
+
+
 def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
     if summary.cache_state == "not cold":
-        in_memory = case.file_system in ("tmpfs", "ramfs")
+        file_system = case.storage.file_system if case.storage else ""
+        in_memory = file_system in ("tmpfs", "ramfs")
         why = (
-            f"{case.file_system} lives in memory; put the data on a disk"
+            f"{file_system} lives in memory; put the data on a disk"
             if in_memory
             else "another process may have them mapped"
         )
@@ -46,7 +69,7 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
     elif summary.cache_state == "not warm":
         yield "Not warm: the files did not stay in the page cache. Lower --max-samples or use --cache cold."
     elif summary.cache_state == "cold":
-        yield "Cold is this machine's page cache; metadata, disk and server caches are out of reach."
+        yield "Only this machine's page cache was emptied; metadata, disk and server caches are out of reach."
     for rank in summary.ranks:
         if rank.lagging:
             host = result.environment.ranks[rank.rank].host
@@ -61,23 +84,52 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
         yield f"Utilization is under {UTILIZATION_MARK:.0%}: the device would wait for data."
 
 
+def naming(group: list[Row], rows: list[Row]) -> str:
+    """The fewest words that pick ``group`` out of ``rows``: "lmdb" for "lmdb warm" and "lmdb cold"."""
+    if len(group) == len(rows):
+        return ""
+    for name in ("backend", "cache", "engine", "decoder"):
+        values = list(dict.fromkeys(getattr(row.case.config, name) for row in group))
+        if len(group) == sum(getattr(row.case.config, name) in values for row in rows):
+            return ", ".join(values)
+    return some([row.label for row in group], 4)
+
+
 def notes(rows: list[Row], result: Result) -> list[str]:
     """Each remark once, with the rows that it is about."""
     about = defaultdict(list)
     measured = [row for row in rows if row.case.summary]
     for row in rows:
         if summary := row.case.summary:
-            for note in (*_about_the_work(row.case, summary), *_about_the_machine(row.case, summary, result)):
-                about[note].append(row.label)
+            for note in (
+                *_about_the_work(row.case, summary),
+                *_about_the_storage(row.case, result),
+                *_about_the_machine(row.case, summary, result),
+            ):
+                about[note].append(row)
         else:
-            about[f"{row.case.status.capitalize()}: {row.case.error}"].append(row.label)
-    lines = [note if len(names) == len(rows) else f"{some(names, 4)}: {note}" for note, names in about.items()]
+            about[f"{row.case.status.capitalize()}: {row.case.error}"].append(row)
+    lines = [
+        f"{subject}: {note}" if (subject := naming(group, measured if group[0].case.summary else rows)) else note
+        for note, group in about.items()
+    ]
+    if len({row.case.config.batch_size for row in measured if row.case.config.step_time}) > 1:
+        lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
     if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
         lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
     return lines
 
 
-def verdict(rows: list[Row]) -> str | None:
+def verdicts(rows: list[Row]) -> list[str]:
+    """The cache is not the user's choice, so where other things are compared, each state has its own winner."""
+    states = list(dict.fromkeys(row.case.config.cache for row in rows))
+    groups = (
+        [rows] if len(states) in (1, len(rows)) else [[r for r in rows if r.case.config.cache == s] for s in states]
+    )
+    return [sentence for group in groups if (sentence := _verdict(group))]
+
+
+def _verdict(rows: list[Row]) -> str | None:
     """Which row wins, by how much, or that the leaders cannot be told apart."""
     ranked = sorted((row for row in rows if row.case.summary), key=_speed, reverse=True)
     if len(ranked) < 2:
@@ -91,7 +143,7 @@ def verdict(rows: list[Row]) -> str | None:
     versus = f"{units.times(gain)} as fast as {first.label}"
     if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
         sentence = (
-            f"The leaders cannot be told apart: no detectable difference between {best.label} and {some(tied, 4)}"
+            f"The leaders cannot be told apart: no detectable difference between {best.label} and {some(tied, 8)}"
         )
         return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
     also = "" if first in (best, second) else f", and {versus}"

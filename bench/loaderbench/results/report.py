@@ -2,8 +2,10 @@
 
 from loaderbench.errors import some
 from loaderbench.results import tables, units
-from loaderbench.results.document import Block, Notes
-from loaderbench.results.notes import notes, verdict
+from loaderbench.results.charts import charts
+from loaderbench.results.compare import Named, comparison
+from loaderbench.results.document import Block, Heading, Notes
+from loaderbench.results.notes import notes, verdicts
 from loaderbench.results.schema import DatasetInfo, Result
 
 
@@ -14,7 +16,7 @@ def describe_dataset(dataset: DatasetInfo) -> list[str]:
     ]
     for name, found in dataset.annotations.items():
         skipped = some([f"{count:,} {what}" for what, count in found.skipped.items()], 5) or "none"
-        folders = some([folder + "/" for folder in found.folders], 8)
+        folders = some([folder + "/" for folder in found.folders], 8) or f"a {dataset.backend} store"
         lines.append(f"  {name}: {units.counted(found.files, found.kind + ' file')} in {folders}; skipped {skipped}")
     return lines
 
@@ -39,9 +41,25 @@ def describe_setup(result: Result) -> str:
 def document(result: Result, wide: bool = False) -> list[Block]:
     rows = tables.rows_of(result)
     blocks: list[Block] = [tables.throughput(rows)]
+    if len(result.datasets) > 1 or any(row.case.config.backend != "files" for row in rows):
+        blocks.append(tables.storage(rows))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
     blocks.append(Notes(notes(rows, result)))
-    if sentence := verdict(rows):
-        blocks.append(sentence)
-    return blocks
+    return [*blocks, *verdicts(rows), *charts(rows)]
+
+
+def _context(result: Result) -> Notes:
+    environment = result.environment
+    lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
+    lines += [describe_setup(result)] * bool(result.cases)
+    lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
+    return Notes(lines + result.warnings + ["The run did not finish."] * (not result.complete))
+
+
+def full_document(results: list[Named], wide: bool) -> list[Block]:
+    """Each result with what it ran on, then the comparison."""
+    blocks: list[Block] = []
+    for name, result in results:
+        blocks += [Heading(name), _context(result), *document(result, wide)]
+    return blocks + ([Heading("Comparison"), *comparison(results)] if len(results) > 1 else [])

@@ -43,6 +43,8 @@ class DatasetInfo(Struct, kw_only=True):
     annotations: dict[str, Found]
     estimated_bytes: int
     file_system: str
+    mount_point: str
+    backend: str
     index_seconds: float
     index_bytes: int
 
@@ -59,7 +61,11 @@ class RankEpoch(Struct, kw_only=True):
     batches: int = 0
     utilization: float | None = None
     sync_seconds: float = 0.0  # the part of `seconds` spent waiting for other ranks
-    bytes_read: int = 0
+    bytes_read: int = 0  # asked of the storage
+    bytes_used: int = 0  # the part that the samples consist of
+    disk_bytes: int = 0  # fetched from a disk, the kernel's read-ahead included
+    cache_hits: int = 0  # samples found in the cache of shards
+    cache_misses: int = 0
     audio_seconds: float = 0.0
     payload_bytes: int = 0
     padded_bytes: int = 0
@@ -104,12 +110,29 @@ class Summary(Struct, kw_only=True):
     wait_p50: float | None
     wait_p99: float | None
     padding_share: float | None
+    read_amplification: float | None
+    cache_hit_rate: float | None
     cache_state: str
     resident_share: float | None
     files: dict[str, int]  # in the last epoch
     cpu_cores: float
     peak_pss_bytes: int | None
     ranks: list[RankSummary]
+
+
+class Storage(Struct, kw_only=True):
+    """Where the measured samples were read from."""
+
+    path: str
+    file_system: str
+    mount_point: str
+    copy: bool  # made for this run in the work folder, so not on the dataset's own storage
+    decoded: bool
+    shuffle: str
+    bytes: int  # for loose files, estimated from a thousand
+    files: int
+    shards: int | None = None
+    conversion_seconds: float | None = None
 
 
 class CaseResult(Struct, kw_only=True):
@@ -119,7 +142,7 @@ class CaseResult(Struct, kw_only=True):
     dataset_samples: int | None = None
     measured_samples: int | None = None  # the subset that epochs draw from
     cache: Literal["warm", "cold"] | None = None  # what was aimed at
-    file_system: str = ""
+    storage: Storage | None = None
     unreadable: list[str] = []
     epochs: list[Epoch] = []
     summary: Summary | None = None

@@ -49,7 +49,8 @@ def _lags(rank: int, epochs: list[Epoch]) -> bool:
     if not shares:
         return False
     share = stats.mean(shares)
-    return max(shares) < 0.6 or (share.value < _LAGGING_BELOW and share.excludes(1))
+    plain = max(shares) < 0.6 and sum(epoch.ranks[rank].batches for epoch in epochs) >= 8  # even from one epoch
+    return plain or (share.value < _LAGGING_BELOW and share.excludes(1))
 
 
 def _rank_summary(rank: int, case: CaseResult) -> RankSummary:
@@ -94,6 +95,9 @@ def summarize(case: CaseResult) -> Summary:
     ranks = [_rank_summary(rank, case) for rank in range(len(epochs[0].ranks))]
     waits = [run.wait_histogram for run in runs]
     cache_state, resident_share = _cache(case)
+    used, lookups = sum(run.bytes_used for run in runs), sum(run.cache_hits + run.cache_misses for run in runs)
+    # Ranks can fetch each other's bytes, so the two counts are compared only as totals.
+    fetched = max(sum(run.bytes_read for run in runs), sum(run.disk_bytes for run in runs))
     return Summary(
         samples_per_s=rate.value,
         samples_per_s_ci95=rate.interval,
@@ -107,6 +111,8 @@ def summarize(case: CaseResult) -> Summary:
         wait_p50=stats.percentile(waits, 0.5),
         wait_p99=stats.percentile(waits, 0.99),
         padding_share=1 - sum(run.payload_bytes for run in runs) / padded if padded else None,
+        read_amplification=fetched / used if used else None,
+        cache_hit_rate=sum(run.cache_hits for run in runs) / lookups if lookups else None,
         cache_state=cache_state,
         resident_share=resident_share,
         files=dict(sum((Counter(run.files) for run in epochs[-1].ranks), Counter[str]())),

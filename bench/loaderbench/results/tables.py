@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loaderbench.results import stats, units
 from loaderbench.results.document import Table, tabulate
 from loaderbench.results.labels import labels
-from loaderbench.results.schema import CaseResult, Result, Summary
+from loaderbench.results.schema import CaseResult, Result, Storage, Summary
 from loaderbench.results.summary import rates
 from loaderbench.results.units import NONE
 
@@ -17,7 +17,12 @@ class Row(NamedTuple):
 
 
 def rows_of(result: Result) -> list[Row]:
-    return list(map(Row, labels([case.config for case in result.cases]), result.cases))
+    """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
+    several = len({case.config.data for case in result.cases}) > 1
+    return [
+        Row(label + " (copy)" * bool(several and case.storage and case.storage.copy), case)
+        for label, case in zip(labels([case.config for case in result.cases]), result.cases, strict=True)
+    ]
 
 
 def ratio(row: Row, baseline: Row) -> stats.Estimate:
@@ -60,6 +65,27 @@ def throughput(rows: list[Row]) -> Table:
             ),
             "pad": figure(lambda s: units.percent(s.padding_share)),
             "cache": figure(_cache),
+        },
+    )
+
+
+def storage(rows: list[Row]) -> Table:
+    def stored(cell: Callable[[Storage], str]) -> Callable[[Row], str]:
+        return lambda row: cell(row.case.storage) if row.case.storage else NONE
+
+    return tabulate(
+        "Storage",
+        rows,
+        {
+            "case": lambda row: row.label,
+            "read from": stored(lambda s: f"{s.file_system} {s.mount_point}"),
+            "holds": stored(lambda s: "arrays" if s.decoded else "files"),
+            "size\non disk": stored(lambda s: units.size(s.bytes)),
+            "files": stored(lambda s: f"{s.files:,}"),
+            "convert": stored(lambda s: units.duration(s.conversion_seconds)),
+            "read\nampl.": figure(lambda s: f"{s.read_amplification:.2f}x" if s.read_amplification else NONE),
+            "shuffle": stored(lambda s: s.shuffle),
+            "shard\nhits": figure(lambda s: NONE if s.cache_hit_rate is None else f"{s.cache_hit_rate:.1%}"),
         },
     )
 

@@ -6,10 +6,10 @@ import textwrap
 from rich.cells import cell_len
 
 from loaderbench.errors import printable
-from loaderbench.results.document import Block, Notes, Table
+from loaderbench.results.document import Block, Code, Heading, Notes, Table
 
 
-def _grid(columns: list[list[str]], header_lines: int) -> str:
+def _grid(columns: list[list[str]], header_lines: int, gap: str) -> str:
     widths = [max(map(cell_len, column)) for column in columns]
     lines = []
     for cells in zip(*columns, strict=True):
@@ -18,24 +18,30 @@ def _grid(columns: list[list[str]], header_lines: int) -> str:
             cells[0] + padding[0],
             *(pad + cell for pad, cell in zip(padding[1:], cells[1:], strict=True)),
         ]
-        lines.append("  ".join(aligned).rstrip())
-    lines.insert(header_lines, "  ".join("-" * width for width in widths))
+        lines.append(gap.join(aligned).rstrip())
+    lines.insert(header_lines, gap.join("-" * width for width in widths))
     return "\n".join(line for line in lines if line)
 
 
 def _table(table: Table, width: int) -> str:
     """A table too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
+    if not table.headers:
+        return ""
     height = max(header.count("\n") for header in table.headers) + 1
     columns = [
         [*[""] * (height - 1 - header.count("\n")), *header.split("\n"), *map(printable, cells)]
         for header, *cells in zip(table.headers, *table.rows, strict=True)
     ]
+
+    def fits(part: list[list[str]], gap: int) -> bool:
+        return sum(max(map(cell_len, column)) + gap for column in part) - gap <= width
+
     parts = [[columns[0]]]
     for column in columns[1:]:
-        if len(parts[-1]) > 1 and sum(max(map(cell_len, c)) + 2 for c in [*parts[-1], column]) - 2 > width:
+        if len(parts[-1]) > 1 and not fits([*parts[-1], column], 1):
             parts.append([columns[0]])
         parts[-1].append(column)
-    return table.title + "\n" + "\n\n".join(_grid(part, height) for part in parts)
+    return table.title + "\n" + "\n\n".join(_grid(part, height, "  " if fits(part, 2) else " ") for part in parts)
 
 
 def render(blocks: list[Block], width: int | None = None) -> str:
@@ -58,6 +64,10 @@ def render(blocks: list[Block], width: int | None = None) -> str:
             parts.append(_table(block, width))
         elif isinstance(block, Notes):
             parts.append("\n".join(wrapped(line, "- ") for line in block.lines))
-        else:
+        elif isinstance(block, Heading):
+            parts.append(wrapped(f"== {block.text}"))
+        elif isinstance(block, Code):
+            parts.append("\n".join(f"    {printable(line)}" for line in block.lines))
+        elif isinstance(block, str):
             parts.append(wrapped(block))
     return "\n\n".join(filter(None, parts)) + "\n"

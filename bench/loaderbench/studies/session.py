@@ -10,10 +10,11 @@ import psutil
 import torch
 
 from loaderbench import machine
+from loaderbench.backends.store import Store
 from loaderbench.case import Case, changed
 from loaderbench.data.index import Index, build_index, concerns
 from loaderbench.data.sharing import check_views, view_of
-from loaderbench.errors import UsageError, printable
+from loaderbench.errors import UsageError, WriteError, printable
 from loaderbench.measure.environment import environment, this_machine
 from loaderbench.measure.launch import ranks_asked_of_accelerate
 from loaderbench.measure.ranks import Failure, Ranks
@@ -25,14 +26,16 @@ from loaderbench.studies.console import Console
 _MOST_DEFAULT_WORKERS = 16
 
 
-class CannotSave(Exception):
-    """The result cannot be written, so measuring more would be wasted."""
-
-
 @dataclass(frozen=True)
 class Data:
     index: Index
     info: DatasetInfo
+
+
+def mount_of(paths: list[str]) -> tuple[str, str]:
+    """The file system and mount point of a sample's files. Through links they may have several."""
+    types, points = zip(*sorted({machine.mount(path) for path in paths[:8]}), strict=True)
+    return "+".join(dict.fromkeys(types)), "+".join(points)
 
 
 class Session:
@@ -90,13 +93,18 @@ class Session:
             index, seconds = self.ranks.first(f"listing {case.data}", lambda: self._index(case))
             views = self.ranks.together(f"looking at {case.data}", lambda: view_of(index))
             check_views(views)
-            samples = len(index.source.keys)
+            samples, sizes = len(index.source.keys), sum(filter(None, views[0].sizes.values()))
+            file_system, mount_point = mount_of(list(views[0].sizes))
             info = DatasetInfo(
                 data=case.data,
                 samples=samples,
                 annotations=index.found,
-                estimated_bytes=sum(filter(None, views[0].sizes.values())) * samples // views[0].samples,
-                file_system="+".join(sorted({machine.file_system(path) for path in list(views[0].sizes)[:8]})),
+                estimated_bytes=index.source.manifest.bytes
+                if isinstance(index.source, Store)
+                else sizes * samples // views[0].samples,
+                file_system=file_system,
+                mount_point=mount_point,
+                backend=index.source.backend,
                 index_seconds=seconds,
                 index_bytes=index.source.nbytes,
             )
@@ -130,4 +138,4 @@ class Session:
         try:
             self.ranks.first("saving the result", write)
         except Failure as failure:
-            raise CannotSave(str(failure)) from None
+            raise WriteError(str(failure)) from None

@@ -5,12 +5,15 @@ from functools import partial
 
 import numpy as np
 
+from loaderbench.backends.source import Source
 from loaderbench.case import Case
+from loaderbench.data.order import Order
 from loaderbench.measure import pagecache
 from loaderbench.payload import Array
 from loaderbench.studies.session import Data, Session
 
 _SAMPLES_A_SECOND = 10_000  # for each rank: few loaders are faster, and theirs is only a shorter epoch
+_BYTES_A_SECOND = 256e6  # for each rank, where samples are converted
 _LEAST_SAMPLES = 5_000
 _WARMING_SECONDS = 4.0
 _FITS_SHARE = 0.8  # of the available memory; the rest is for the workers
@@ -23,10 +26,13 @@ def cache_for(case: Case, data: Data, session: Session) -> str:
     return "warm" if data.info.estimated_bytes < _FITS_SHARE * session.memory_available else "cold"
 
 
-def draw(total: int, count: int, case: Case) -> Array:
-    """``count`` rows in a seeded order, so that any prefix is a fair sample too."""
+def draw(source: Source, count: int, case: Case) -> Array:
+    """``count`` rows in a seeded order, so that any prefix is a fair sample too. Shards are drawn whole."""
+    total = len(source.keys)
     if not case.shuffle:
         return np.arange(min(count, total))
+    if source.blocks is not None:
+        return Order(source.blocks, streamed=True).shuffled(np.arange(total), case.seed)[:count]
     return np.random.default_rng(case.seed).choice(total, min(count, total), replace=False)
 
 
@@ -48,12 +54,17 @@ def choose(session: Session, cases: list[Case]) -> dict[str, Array]:
     datasets = {each.data: session.data(each) for each in cases}
     if case.max_samples or not case.max_seconds:
         return {
-            root: draw(data.info.samples, case.max_samples or data.info.samples, case)
+            root: draw(data.index.source, case.max_samples or data.info.samples, case)
             for root, data in datasets.items()
         }
     most = ranks.size * max(_LEAST_SAMPLES, int(_SAMPLES_A_SECOND * case.max_seconds))
-    drawn = {root: draw(data.info.samples, most, case) for root, data in datasets.items()}
-    for root, data in datasets.items():
+    if packed := any(each.backend != "files" for each in cases):
+        # By size and not by time, so that the next run picks the same samples and can reuse their conversion.
+        each_sample = max(data.info.estimated_bytes / data.info.samples for data in datasets.values())
+        fitting = ranks.size * _BYTES_A_SECOND * max(case.max_seconds, 1) / max(each_sample, 1)
+        most = min(most, max(int(float(f"{fitting:.2g}")), ranks.size))
+    drawn = {root: draw(data.index.source, most, case) for root, data in datasets.items()}
+    for root, data in () if packed else datasets.items():
         warm = any(cache_for(each, data, session) == "warm" for each in cases if each.data == root)
         seconds = max(_WARMING_SECONDS, case.max_seconds) / (1 if warm else 4)  # evicting recurs every epoch
         own = drawn[root][:most][ranks.rank :: ranks.size]

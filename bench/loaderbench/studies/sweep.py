@@ -3,15 +3,41 @@
 import itertools
 from typing import Any
 
+from loaderbench.backends import BACKENDS, lookup
 from loaderbench.case import Case
+from loaderbench.errors import UsageError
 
 # The first varies slowest, so that rows that are compared stand together.
-_ORDER = ("cache", "data", "backend", "batch_size", "num_workers", "prefetch_factor", "engine", "decoder")
+_ORDER = (
+    "cache",
+    "data",
+    "backend",
+    "shard_shuffle",
+    "batch_size",
+    "num_workers",
+    "prefetch_factor",
+    "engine",
+    "decoder",
+)
 
 
 def expand(settings: dict[str, Any]) -> list[Case]:
     """Every combination of the settings that are lists. With nothing to compare, compare the decoders."""
+    if "data" not in settings:
+        raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
+    if "backend" in settings:
+        names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
+        settings = settings | {"backend": [name for name in names if lookup(name)]}
     swept = {name: list(dict.fromkeys(settings[name])) for name in _ORDER if name in settings}
     if "decoder" not in swept and all(len(values) == 1 for values in swept.values()):
         swept["decoder"] = ["stock", "fast"]
     return [Case(**settings | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
+
+
+def single(settings: dict[str, Any], command: str) -> Case:
+    """The one case of a command that does not sweep."""
+    cases = expand({"decoder": ["fast"]} | settings)
+    if len(cases) > 1:
+        several = next(name for name in _ORDER if len({getattr(case, name) for case in cases}) > 1)
+        raise UsageError(f"{command} takes one value for {several}. To compare several, use run.")
+    return cases[0]

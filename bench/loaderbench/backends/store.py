@@ -1,0 +1,105 @@
+"""What all converted datasets share: the manifest, the keys, and handles that stay in one process."""
+
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loaderbench.backends import manifest as manifests
+from loaderbench.backends.manifest import Manifest, damaged
+from loaderbench.backends.source import Fields, RandomAccess, Source
+from loaderbench.columns import StringArray
+from loaderbench.errors import DataError, describe, unreadable
+from loaderbench.payload import Array, Encoded, Kind, Tally
+
+
+class StoreWriter(ABC):
+    """Writes samples in order into an empty folder, in bounded memory."""
+
+    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
+        self.folder, self.kinds, self.shard_bytes = folder, kinds, shard_bytes
+
+    @abstractmethod
+    def add(self, key: str, fields: Fields) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> dict[str, Any]:
+        """Write what is left, and return the ``layout`` that the reader will find in the manifest."""
+
+    def close(self) -> None:
+        """Close all handles. It is called after ``finish``, and after a failure."""
+        return None
+
+
+class Store(Source):
+    def __init__(self, root: str, manifest: Manifest, names: list[str]) -> None:
+        self.root, self.manifest, self.backend = root, manifest, manifest.backend
+        self.kinds = {name: manifest.annotations[name] for name in names}
+        self.numbers = {name: list(manifest.annotations).index(name) for name in names}
+        self._handles: tuple[int, Any] | None = None
+        self._kept: Array | None = None
+        for name, size in manifest.sizes.items():
+            path = Path(root, name)
+            if (found := path.stat().st_size if path.is_file() else None) != size:
+                raise damaged(
+                    root, f"{name} is missing" if found is None else f"{name} has {found:,} of {size:,} bytes"
+                )
+        text = np.fromfile(Path(root, manifests.KEYS), np.uint8)
+        ends = np.flatnonzero(text == 0)
+        if len(ends) != manifest.samples:
+            raise damaged(root, f"it has {len(ends):,} keys for {manifest.samples:,} samples")
+        self.keys = StringArray.from_buffers(text[text != 0], np.append(0, ends - np.arange(len(ends))))
+
+    def presence(self) -> dict[str, Array]:
+        """For each annotation, which samples have it."""
+        if manifests.PRESENT not in self.manifest.sizes:
+            return {name: np.ones(self.manifest.samples, bool) for name in self.kinds}
+        table = np.fromfile(Path(self.root, manifests.PRESENT), bool).reshape(self.manifest.samples, -1)
+        return {name: table[:, number] for name, number in self.numbers.items()}
+
+    def keep(self, rows: Array) -> None:
+        """Show only the sorted ``rows`` from now on."""
+        self._kept, self.keys = rows, self.keys.take(rows)
+        self.blocks = None if self.blocks is None else np.searchsorted(rows, self.blocks)
+
+    def stored(self, rows: Any) -> Any:
+        """The place in the store of a row, or of an array of rows."""
+        return rows if self._kept is None else self._kept[rows]
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def encoded(self, content: bytes, key: str, name: str, suffix: str) -> Encoded:
+        return Encoded(content, f"{self.root}: {name}/{key}{suffix}")
+
+    def connect(self) -> Any:
+        """Open whatever reading needs; ``open`` keeps it for this process."""
+        return None
+
+    def open(self) -> Any:
+        if self._handles is None or self._handles[0] != os.getpid():
+            self.close()  # those inherited through a fork
+            self._handles = os.getpid(), self.connect()
+        return self._handles[1]
+
+    def close(self) -> None:
+        self._handles = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_handles": None}
+
+
+class IndexedStore(Store, RandomAccess):
+    @abstractmethod
+    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
+        """Read the sample at ``row`` of the store."""
+
+    def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields:
+        try:
+            return self.fetch(int(self.stored(row)), key, tally)
+        except DataError:
+            raise
+        except Exception as error:
+            raise unreadable(f"{key} from {self.root}", f"the store is damaged ({describe(error)[:200]})") from error

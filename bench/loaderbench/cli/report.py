@@ -1,0 +1,65 @@
+"""Render saved results. With several, the first is the baseline that the others are compared with.
+
+loaderbench report before.json after.json --fail-below 0.9"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from loaderbench.cli import complain
+from loaderbench.errors import UsageError
+from loaderbench.files import write_atomically
+from loaderbench.results import csv, markdown, terminal
+from loaderbench.results.compare import Named, regressions
+from loaderbench.results.report import full_document
+from loaderbench.results.storage import load_result
+
+USAGE = "A.json [B.json ...] [options]"
+_FORMATS = ("table", "md", "csv", "html")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", nargs="+", metavar="RESULT", help="JSON files that runs saved")
+    add("--format", choices=_FORMATS, help="(default: by the suffix of -o, else table)")
+    add("-o", "--output", type=Path, metavar="FILE", help="(default: stdout)")
+    add("--wide", action="store_true", help="also show each rank, CPU use and memory")
+    add("--fail-below", type=float, metavar="RATIO", help="exit with 1 if a case is under this share of its baseline")
+
+
+def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str:
+    if format == "csv":
+        return csv.render(results)
+    blocks = full_document(results, wide or format == "html")
+    if format == "html":
+        from loaderbench.results import html
+
+        return html.render(blocks)
+    return markdown.render(blocks) if format == "md" else terminal.render(blocks, 10_000 if to_file else None)
+
+
+def execute(parsed: argparse.Namespace) -> int:
+    output, floor = parsed.output, parsed.fail_below
+    if floor is not None and (len(parsed.results) < 2 or not floor > 0):
+        raise UsageError("--fail-below needs a ratio above 0 and two results: the baseline, then the new one.")
+    short = [os.path.basename(path) for path in parsed.results]
+    names = short if len(set(short)) == len(short) else parsed.results
+    results = [Named(name, load_result(path)) for name, path in zip(names, parsed.results, strict=True)]
+    if output and output.exists() and any(output.samefile(path) for path in parsed.results):
+        raise UsageError(f"{output} is one of the results. Give -o another file.")
+    by_suffix = output.suffix[1:].lower() if output else ""
+    text = _render(
+        results, parsed.format or (by_suffix if by_suffix in _FORMATS else "table"), parsed.wide, bool(output)
+    )
+    try:
+        if output:
+            output.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(output, text.encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another file.") from None
+    sys.stdout.write("" if output else text)
+    failures = regressions(results, floor) if floor else []
+    for failure in failures:
+        complain(failure)
+    return int(bool(failures))

@@ -1,0 +1,73 @@
+"""Which rank reads which samples, and in what order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch.distributed as dist
+from torch.utils.data import Sampler
+
+from loaderbench.backends.source import Source, Stream
+from loaderbench.payload import Array
+
+
+def this_rank() -> tuple[int, int]:
+    """The rank and the world size."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A global shuffle would fetch a whole block for each sample, so blocks are kept together."""
+
+    blocks: Array | None = None
+    streamed: bool = False
+
+    @classmethod
+    def of(cls, source: Source, local: bool = True) -> "Order":
+        streamed = isinstance(source, Stream)
+        return cls(source.blocks if local or streamed else None, streamed)
+
+    @property
+    def kind(self) -> str:
+        return "shards + buffer" if self.streamed else "global" if self.blocks is None else "shard-local"
+
+    def share(self, rows: Array, part: int, parts: int) -> Array:
+        """One of ``parts`` shares that differ by at most one sample."""
+        return rows[part::parts] if self.blocks is None else np.array_split(rows, parts)[part]
+
+    def shuffled(self, rows: Array, *seed: int) -> Array:
+        """A stream keeps its order within a block; its shuffle buffer does the rest."""
+        random = np.random.default_rng(seed)
+        if self.blocks is None:
+            return random.permutation(rows)
+        rows = np.sort(rows) if self.streamed else random.permutation(rows)
+        places = random.permutation(len(self.blocks))[np.searchsorted(self.blocks, rows, "right") - 1]
+        return np.take(rows, np.argsort(places, kind="stable"))
+
+    def batches(self, rows: Array, size: int, lanes: int = 1) -> list[Array]:
+        """Batch i goes to worker i % ``lanes``, and each worker gets one stretch of the blocks."""
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        if self.blocks is None or lanes <= 1:
+            return batches
+        whole = len(rows) // size  # a short batch stays last
+        slots = np.argsort(np.arange(whole) % lanes, kind="stable")
+        return [batches[at] for at in np.argsort(slots)] + batches[whole:]
+
+
+class BatchSampler(Sampler[list[int]]):
+    """The batches of the whole dataset, in an order that suits its storage."""
+
+    def __init__(self, order: Order, samples: int, batch_size: int, num_workers: int, seed: int) -> None:
+        self._order, self._samples, self._lanes, self._seed = order, samples, num_workers, seed
+        self.batch_size, self.drop_last, self.epoch = batch_size, False, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return -(-self._samples // self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rows = self._order.shuffled(np.arange(self._samples), self._seed, self.epoch)
+        return (batch.tolist() for batch in self._order.batches(rows, self.batch_size, self._lanes))

@@ -1,0 +1,71 @@
+"""Where each case reads its samples from: the dataset itself, or a copy of them in another backend."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from loaderbench.backends import lookup
+from loaderbench.backends.store import Store
+from loaderbench.case import Case
+from loaderbench.data.index import Index, build_index
+from loaderbench.data.order import Order
+from loaderbench.payload import Array
+from loaderbench.results.schema import Storage
+from loaderbench.studies import repack
+from loaderbench.studies.session import Session, mount_of
+
+_SAMPLES_SIZED = 1000
+
+
+@dataclass(frozen=True)
+class Placement:
+    index: Index
+    rows: Array  # over all ranks
+    copy: bool
+
+    def order(self, case: Case) -> Order:
+        return Order.of(self.index.source, local=case.shard_shuffle == "local")
+
+    def describe(self, case: Case) -> Storage:
+        source = self.index.source
+        paths = source.files(self.rows[:_SAMPLES_SIZED])
+        file_system, mount_point = mount_of(paths)
+        if isinstance(source, Store):
+            size, files, seconds = source.manifest.bytes, source.manifest.file_count, source.manifest.seconds
+        else:
+            scale, size, seconds = len(self.rows) / len(self.rows[:_SAMPLES_SIZED]), 0, None
+            for path in paths:
+                with contextlib.suppress(OSError):
+                    size += os.stat(path).st_size
+            size, files = round(size * scale), round(len(paths) * scale)
+        return Storage(
+            path=source.root,
+            file_system=file_system,
+            mount_point=mount_point,
+            copy=self.copy,
+            decoded=lookup(source.backend).decoded,
+            shuffle=self.order(case).kind if case.shuffle else "none",
+            bytes=size,
+            files=files,
+            shards=None if source.blocks is None else len(source.files(self.rows)),
+            conversion_seconds=seconds,
+        )
+
+
+def place(session: Session, case: Case, rows: Array) -> Placement:
+    """Each host converts once. Where the work folder is shared, the others find it done."""
+    ranks, index = session.ranks, session.data(case).index
+    if case.backend == index.source.backend:
+        return Placement(index, rows, copy=False)
+
+    def convert() -> str | None:
+        return (
+            repack.convert_subset(index, rows, case, session.console, ranks.watchdog.beat) if ranks.leads_host else None
+        )
+
+    folder = ranks.together(f"converting to {case.backend}", convert)[ranks.neighbours[0]]
+    opened: list[Index] = []
+    ranks.together(f"opening {folder}", lambda: opened.append(build_index(str(folder), (), "keep")))
+    return Placement(opened[0], np.arange(len(opened[0].source.keys)), copy=True)

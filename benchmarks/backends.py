@@ -1,0 +1,77 @@
+"""Backends, cold caches, false alarms and conversion: python benchmarks/backends.py [CHECK ...]"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from common import BOTH, SCRATCH, Figure, corpus, loaderbench, publish, run_checks, summary
+from loaderbench.backends import BACKENDS
+from loaderbench.results import markdown, tables
+from loaderbench.results.notes import verdicts
+
+
+def table() -> Iterator[Figure]:
+    roots = {"the synthetic corpus": corpus("wav-npy")}
+    if public := os.environ.get("LOADERBENCH_TEST_DATA"):
+        roots["the spoken digits"] = Path(public, "digits")
+    for name, root in roots.items():
+        with tempfile.TemporaryDirectory(dir=SCRATCH) as work:
+            flags = ("--backend", "all", "--cache", "warm", "cold", "--num-workers", 0, "--max-samples", 1200)
+            result = loaderbench(root, *BOTH, *flags, "--max-seconds", 0, "--epochs", 4, "--work-dir", work)
+        worst = max(summary(case).resident_share or 0 for case in result.cases if case.cache == "cold")
+        what = f"Most resident before a cold epoch, nine backends, {name}"
+        yield Figure(what, "under 5%", f"{worst:.1%}", worst < 0.05)
+        if root == corpus("wav-npy"):
+            rows = tables.rows_of(result)
+            publish("backend-table", markdown.render([tables.throughput(rows), tables.storage(rows), *verdicts(rows)]))
+
+
+def false_alarms() -> Iterator[Figure]:
+    copies = [corpus(f"copy-{name}", samples=300) for name in "ab"]
+    sentences = [verdicts(tables.rows_of(loaderbench(*copies, *BOTH, "--num-workers", 0)))[0] for _ in range(20)]
+    ties = sum("no detectable difference" in sentence for sentence in sentences)
+    yield Figure("Two copies of a dataset: no detectable difference", "18 of 20 runs", f"{ties} of 20", ties >= 18)
+
+
+def _convert(root: Path, backend: str) -> tuple[float, float]:
+    """Seconds from start to exit, and peak memory."""
+    target = SCRATCH / "converted"
+    shutil.rmtree(target, ignore_errors=True)
+    began = time.perf_counter()
+    command = [
+        sys.executable,
+        "-m",
+        "loaderbench",
+        "convert",
+        str(root),
+        *BOTH,
+        "--backend",
+        backend,
+        "--to",
+        str(target),
+    ]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - began
+    if status:
+        raise RuntimeError(f"converting to {backend} failed")
+    shutil.rmtree(target)
+    return seconds, usage.ru_maxrss
+
+
+def conversion() -> Iterator[Figure]:
+    small, large = corpus("wav-npy-200", samples=200), corpus("wav-npy")
+    for backend in list(BACKENDS)[1:]:
+        (seconds, memory), (more_seconds, more_memory) = _convert(small, backend), _convert(large, backend)
+        measured = f"{more_memory / memory:.2f}x, {more_seconds / seconds:.1f}x"
+        met = more_memory <= 1.5 * memory and more_seconds <= 12 * seconds
+        yield Figure(f"Converting 2,000 against 200 samples to {backend}: memory, time", "1.5x, 12x", measured, met)
+
+
+if __name__ == "__main__":
+    sys.exit(run_checks("backends", [table, false_alarms, conversion]))

@@ -1,0 +1,189 @@
+"""One conformance test for every backend: the keys and tensors of ``files``."""
+
+import json
+import pickle
+import shutil
+import sys
+import weakref
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
+from loaderbench import DataError, DictArray, GenericDataset
+from loaderbench.backends import BACKENDS
+from loaderbench.backends.blocks import BlockCache
+from loaderbench.cli import main
+from loaderbench.payload import Tally
+
+STORES = list(BACKENDS)[1:]
+every_store = pytest.mark.parametrize("backend", STORES)
+pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed", "ignore:This DataLoader")
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stores")
+    root, names = awkward(folder / "files")
+    for backend in STORES:
+        flags = ["--backend", backend, "--to", str(folder / backend), "--missing", "keep", "--shard-bytes", "30000"]
+        assert main(["convert", str(root), "-a", *names, *flags, "--verify"]) == 0
+    return folder, names
+
+
+@every_store
+@pytest.mark.parametrize("options", [{"missing": "keep", "channels": "keep"}, {"sample_rate": 12000}])
+def test_the_same_samples_as_files(stores, backend, options):
+    folder, names = stores
+    for wanted in (names, ["text", "wavs"]):
+        expected = list(GenericDataset(folder / "files", wanted, **options))
+        dataset = GenericDataset(folder / backend, wanted, **options)
+        assert_equal(list(dataset), expected)
+        assert_equal(list(pickle.loads(pickle.dumps(dataset))), expected)
+
+
+@every_store
+def test_under_fork_with_handles_open_and_more_workers_than_shards(stores, backend):
+    folder, names = stores
+    dataset, expected = (GenericDataset(folder / name, names, missing="keep") for name in (backend, "files"))
+    next(iter(dataset))
+    loader = DataLoader(dataset, 1, num_workers=5, collate_fn=pickle.dumps, multiprocessing_context="fork")
+    assert_equal(sorted((pickle.loads(item)[0] for item in loader), key=lambda s: s["key"]), list(expected))
+
+
+class Whole(Dataset):
+    """Each item is all of a dataset, so that one spawned worker can try every backend."""
+
+    def __init__(self, datasets):
+        self.datasets = datasets
+
+    def __len__(self):
+        return len(self.datasets)
+
+    def __getitem__(self, index):
+        return pickle.dumps(list(self.datasets[index]))
+
+
+def test_under_spawn(stores):
+    folder, names = stores
+    datasets = [GenericDataset(folder / backend, names, missing="keep") for backend in BACKENDS]
+    expected = [list(dataset) for dataset in datasets][0]  # noqa: RUF015 (opens every handle)
+    for samples in DataLoader(Whole(datasets), 1, num_workers=1, multiprocessing_context="spawn"):
+        assert_equal(pickle.loads(samples[0]), expected)
+
+
+def test_two_ranks_deliver_the_same_tensors_once_from_every_backend(stores):
+    folder, names = stores
+    flags = ("--ranks", 2, "--num-workers", 2, "--batch-size", 2, "--epochs", 1, "--cache", "cold", "--missing", "keep")
+    command = (*LOADERBENCH, folder / "files", "-a", *names, "--backend", "all", "--transform", "transforms:digest")
+    status, result, output = launch(*command, *flags, "--max-seconds", 0)
+    assert status == 0 and [case["config"]["backend"] for case in result["cases"]] == list(BACKENDS), output
+    assert list(Counter(Path("digests.log").read_text().split()).values()) == [2 * len(BACKENDS)] * 21
+
+
+@every_store
+def test_a_sample_can_be_changed_without_changing_the_store(stores, backend):
+    dataset = GenericDataset(stores[0] / backend, ["wavs", "codes"], channels="keep")
+    before = pickle.dumps(list(dataset))
+    for sample in dataset:
+        sample["wavs"].fill_(7), sample["codes"].fill_(7)
+    assert_equal(list(dataset), pickle.loads(before))
+
+
+@every_store
+def test_a_damaged_or_newer_store_is_refused(stores, backend, tmp_path):
+    store = Path(shutil.copytree(stores[0] / backend, tmp_path / "store"))
+    largest = max((p for p in store.rglob("*") if p.is_file() and p.suffix != ".json"), key=lambda p: p.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-600])
+    with pytest.raises(DataError, match="damaged"):
+        list(GenericDataset(store, missing="keep"))
+    manifest = json.loads((store / "metadata.json").read_text())
+    for content, message in ((json.dumps(manifest | {"format_version": 2}), "Upgrade"), ("{", "damaged")):
+        (store / "metadata.json").write_text(content)
+        with pytest.raises(DataError, match=message):
+            GenericDataset(store)
+
+
+def test_the_formats_own_libraries_open_the_stores(stores, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    import datasets
+    import webdataset
+    from tensordict import TensorDict
+
+    folder, _ = stores
+    wav = (folder / "files/wavs/a.b.c.wav").read_bytes()
+    table = datasets.load_dataset(str(folder / "parquet"), split="train", cache_dir=str(tmp_path))
+    assert len(table) == 21 and table[list(table["key"]).index("a.b.c")]["wavs"]["bytes"] == wav
+    shards = sorted(map(str, (folder / "webdataset").glob("*.tar")))
+    samples = {sample["__key__"]: sample for sample in webdataset.WebDataset(shards, shardshuffle=False)}
+    assert len(samples) == 21 and samples["a%2Eb%2Ec"]["wavs.wav"] == wav
+    assert len(TensorDict.load_memmap(folder / "tensordict", mode="r")["0_offsets"]) == 22
+
+
+def test_a_stream_is_iterable_and_shuffles_by_epoch(stores):
+    dataset = GenericDataset(stores[0] / "webdataset", ["wavs"])
+    assert isinstance(dataset, IterableDataset)
+    orders = []
+    for epoch in (0, 0, 1):
+        dataset.set_epoch(epoch)
+        orders.append([sample["key"] for sample in dataset])
+    assert orders[0] == orders[1] != orders[2] and sorted(orders[2]) == dataset.keys.tolist()
+
+
+def test_the_cache_of_shards_is_bounded_in_bytes_and_by_memory():
+    for cache in (BlockCache(250, lambda: 10**9), BlockCache(10**9, lambda: 300)):
+        tally = Tally()
+        for number in (0, 1, 0, 2, 0, 1):
+            cache.get(number, 100, list, tally)
+        assert (tally.cache_hits, tally.cache_misses, cache.nbytes) == (2, 4, 200)
+
+
+def test_a_sample_does_not_keep_its_evicted_shard_alive(stores):
+    dataset = GenericDataset(stores[0] / "pt-shards", ["codes"])
+    source = dataset.index.source
+    source.cache_bytes = 0
+    sample = dataset[0]
+    cached = source.block_of(0, Tally())[0][0]["codes"]
+    assert cached.data_ptr() != sample["codes"].data_ptr()
+    storage = weakref.ref(cached.untyped_storage())
+    del cached
+    dataset[-1]
+    assert storage() is None
+
+
+def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path):
+    flags = ("--backend", "pt-shards", "--shard-bytes", 50000, "--shard-cache-bytes", 0, "--num-workers", 2)
+    _, result, _ = run(corpus(tmp_path / "d", 96), *QUICK, *flags, "--shard-shuffle", "local", "global")
+    local, scattered = (case["summary"] for case in result["cases"])
+    assert local["cache_hit_rate"] > 0.75 > 0.4 > scattered["cache_hit_rate"]
+    assert local["read_amplification"] < 1.6 < 3 < scattered["read_amplification"]
+    dataset = GenericDataset(result["cases"][0]["storage"]["path"])
+    rows = np.concatenate(list(dataset.batch_sampler(8)))
+    shards = np.searchsorted(dataset.index.source.blocks, rows, "right")
+    assert sorted(rows) == list(range(96)) != list(rows) and np.count_nonzero(np.diff(shards)) == shards.max() - 1
+
+
+def test_every_backend_is_verified_cold_even_with_workers_that_persist(run, data):
+    flags = ("--backend", "all", "--cache", "warm", "cold", "--num-workers", 1, "--persistent-workers")
+    status, result, output = run(data, *BOTH, *flags, "--epochs", 2)
+    assert status == 0 and "too little data to judge a shard format" in output
+    if result["cases"][0]["storage"]["file_system"] != "tmpfs":
+        assert [case["summary"]["cache_state"] for case in result["cases"]] == ["warm"] * 9 + ["cold"] * 9
+
+
+def test_a_missing_extra_is_a_skipped_row(run, data, monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    status, result, output = run(data, *QUICK, "--backend", "files", "hdf5")
+    assert status == 0 and result["cases"][1]["status"] == "skipped" and "pip install h5py" in output
+
+
+@pytest.mark.parametrize("ragged", [True, False])
+def test_dict_array_to_and_from_tensordict(ragged):
+    records = [{"key": f"k{i}", "n": i / 3, "deep": {"x": torch.ones(2, 1 + i * ragged)}} for i in range(3)]
+    tensordict = DictArray(records).to_tensordict()
+    assert tensordict.batch_size == (3,) and tensordict["n"].tolist() == [0, 1 / 3, 2 / 3]
+    assert_equal(DictArray.from_tensordict(tensordict).tolist(), records)
