@@ -1,7 +1,6 @@
 """Backends, cold caches, false alarms and conversion: python benchmarks/backends.py [CHECK ...]"""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -38,30 +37,33 @@ def false_alarms() -> Iterator[Figure]:
     yield Figure("Two copies of a dataset: no detectable difference", "18 of 20 runs", f"{ties} of 20", ties >= 18)
 
 
+# The peak is read in the child: getrusage would start from the size of the process that forked it.
+_REPORTING_PEAK = """
+import sys
+from loaderbench.cli import main
+assert main(sys.argv[1:]) == 0
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
 def _convert(root: Path, backend: str) -> tuple[float, float]:
     """Seconds from start to exit, and peak memory."""
-    target = SCRATCH / "converted"
-    shutil.rmtree(target, ignore_errors=True)
-    began = time.perf_counter()
-    command = [
-        sys.executable,
-        "-m",
-        "loaderbench",
-        "convert",
-        str(root),
-        *BOTH,
-        "--backend",
-        backend,
-        "--to",
-        str(target),
-    ]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - began
-    if status:
-        raise RuntimeError(f"converting to {backend} failed")
-    shutil.rmtree(target)
-    return seconds, usage.ru_maxrss
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as target:
+        command = [
+            sys.executable,
+            "-c",
+            _REPORTING_PEAK,
+            "convert",
+            str(root),
+            *BOTH,
+            "--backend",
+            backend,
+            "--to",
+            target,
+        ]
+        began = time.perf_counter()
+        output = subprocess.run(command, capture_output=True, check=True).stdout
+        return time.perf_counter() - began, int(output.split()[-1])
 
 
 def conversion() -> Iterator[Figure]:

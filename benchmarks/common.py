@@ -44,7 +44,7 @@ def loaderbench(*arguments: object, **options: Any) -> Result:
     """Run the command line as a user would."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "loaderbench", *map(str, arguments), "-o", f"{folder}/result.json"]
-        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **options.pop("env", {})}
+        environment = {**os.environ, "PYTHONPATH": f"{ROOT}/bench:{ROOT}/benchmarks", **options.pop("env", {})}
         done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
         if done.returncode:
             raise RuntimeError(done.stdout + done.stderr)

@@ -25,3 +25,14 @@ def delay_after_slow_start(sample: Any) -> Any:
         _started = True
         time.sleep(1)
     return delay(sample)
+
+
+def latency(sample: Any) -> Any:
+    time.sleep(0.01)
+    return sample
+
+
+def compute(sample: Any) -> Any:
+    """About 5 ms of Python, which holds the GIL."""
+    sum(number * number for number in range(100_000))
+    return sample

@@ -56,3 +56,31 @@ def digest(sample):
     with open("digests.log", "a") as log:
         log.write(hashlib.sha256(ascii(sample).encode()).hexdigest() + "\n")
     return {"key": sample["key"]}
+
+
+def large(sample):
+    return sample | {"big": torch.ones(2**16)}
+
+
+def lagging(sample):
+    """The first worker dawdles, so that the others' batches pile up in the main process."""
+    if (worker := torch.utils.data.get_worker_info()) and worker.id == 0:
+        time.sleep(0.1)
+    return sample
+
+
+_leaked = []
+
+
+def leak(sample):
+    _leaked.append(b"x" * 2**21)
+    return sample
+
+
+def loader(case, rank, world_size):
+    data = torch.utils.data.TensorDataset(torch.arange(400)[rank::world_size])
+    return torch.utils.data.DataLoader(data, case.batch_size, num_workers=case.num_workers)
+
+
+def generator(case, rank, world_size):
+    yield from [{"x": torch.ones(3, 2)}] * 10

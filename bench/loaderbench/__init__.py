@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from loaderbench.data.dataset import GenericDataset, load_tensor
     from loaderbench.errors import DataError
     from loaderbench.results.storage import load_result
+    from loaderbench.studies.benchmark import benchmark
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ __all__ = [
     "NamedTupleArray",
     "StringArray",
     "autocollate",
+    "benchmark",
     "load_result",
     "load_tensor",
     "pad_or_trim",
@@ -37,6 +39,7 @@ _HOMES = {
     "NamedTupleArray": "columns",
     "StringArray": "columns",
     "autocollate": "data.collate",
+    "benchmark": "studies.benchmark",
     "load_result": "results.storage",
     "load_tensor": "data.dataset",
     "pad_or_trim": "data.collate",

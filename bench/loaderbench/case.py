@@ -38,7 +38,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", True, ge=1)] = 2
     decoder: Annotated[
         Literal["stock", "fast"],
-        option("loader", "both are compared unless something else is swept", None, True),
+        option("loader", "run compares both unless something else is swept", None, True),
     ] = "fast"
     backend: Annotated[
         str,
@@ -46,7 +46,14 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
             "storage", "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5, parquet, or all", "NAME", True
         ),
     ] = "files"
-    engine: Annotated[Literal["torch"], option("loader", "what makes the batches", None, True)] = "torch"
+    loader: (
+        Annotated[
+            str,
+            option("loader", "your own: a function of (case, rank, world_size) that returns batches", "MOD:FUNC", True),
+        ]
+        | None
+    ) = None
+    engine: Annotated[Literal["torch", "loader"], option("loader", "what makes the batches", None, True)] = "torch"
     shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
     persistent_workers: Annotated[bool, option("loader", "keep workers between epochs")] = False
     start_method: (
@@ -94,6 +101,11 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     timeout: Annotated[
         float, option("launching", "give up on a case or a rank that makes no progress", "S", gt=0, le=_DAY)
     ] = 120.0
+
+    @property
+    def indexed(self) -> bool:
+        """Whether it has a dataset for us to list. A user's loader may come with none."""
+        return self.engine != "loader" or bool(self.data and self.annotations)
 
 
 def changed(case: Case, **changes: Any) -> Case:

@@ -19,6 +19,10 @@ class UsageError(ValueError):
     """An option or a workload file is wrong."""
 
 
+class Skipped(Exception):
+    """A case cannot run here. The message has the remedy."""
+
+
 class WriteError(RuntimeError):
     """A store or a result cannot be written."""
 
@@ -68,8 +72,10 @@ def some(names: Sequence[str], most: int = 3, total: int | None = None) -> str:
 def describe(error: BaseException) -> str:
     """One line for an error. Ours explain themselves; others need their type."""
     text = " ".join(" ".join([str(error), *getattr(error, "__notes__", [])]).split())
-    return (
-        text
-        if isinstance(error, DataError | UsageError | WorkerError | WriteError)
-        else f"{type(error).__name__}: {text}"
-    )
+    fewer = "or use fewer workers or a lower --prefetch-factor."
+    if ("Too many open files" in text or "ancdata" in text) and "ulimit" not in text:
+        text += f". Raise the open-file limit (ulimit -n), {fewer}"
+    elif "shared memory" in text.lower() and "--shm-size" not in text:
+        text += f". Enlarge /dev/shm (docker run --shm-size), {fewer}"
+    ours = isinstance(error, DataError | UsageError | WorkerError | WriteError | Skipped)
+    return text if ours else f"{type(error).__name__}: {text}"

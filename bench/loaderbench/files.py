@@ -3,6 +3,7 @@
 import errno
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from loaderbench.errors import Refused, check_size, unreadable
@@ -25,7 +26,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_whole(path: str, limit: int) -> bytes:
+def read_whole(path: str, limit: int, opened: Callable[[], object] | None = None) -> bytes:
     """Read a sample's file in four system calls, half of what ``open().read()`` makes."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -33,6 +34,8 @@ def read_whole(path: str, limit: int) -> bytes:
             size = os.fstat(descriptor).st_size
             # A double-precision WAV is twice its decoded size; the decoders apply the exact limit.
             check_size((size - 2**16) // 2, limit)
+            if opened:
+                opened()
             content = os.read(descriptor, size)
             while len(content) < size and (more := os.read(descriptor, size - len(content))):
                 content += more

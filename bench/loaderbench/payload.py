@@ -75,6 +75,9 @@ class Tally:
     audio_seconds: float = 0.0
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
+    largest_batch_bytes: int = 0
+    stages: dict[str, float] = field(default_factory=dict)  # seconds, where each stage is timed
+    staged_samples: int = 0
     # Files by the way they took ("fast", "library"), by repair ("repaired") and by rate ("16000 Hz").
     files: Counter[str] = field(default_factory=Counter)
     unreadable: list[str] = field(default_factory=list)
@@ -89,9 +92,21 @@ class Tally:
         self.audio_seconds += other.audio_seconds
         self.payload_bytes += other.payload_bytes
         self.padded_bytes += other.padded_bytes
+        self.largest_batch_bytes = max(self.largest_batch_bytes, other.padded_bytes)
+        self.staged_samples += other.staged_samples
+        for name, seconds in other.stages.items():
+            self.stages[name] = self.stages.get(name, 0.0) + seconds
         for name, count in other.files.items():
             self.files[name] += count
         self.unreadable += other.unreadable
+
+
+class Crew(NamedTuple):
+    """A loader's worker processes, as far as the machine's limits care."""
+
+    workers: int
+    prefetch: int
+    sharing: str  # one of torch's sharing strategies, or "ring"
 
 
 class Delivery(NamedTuple):

@@ -12,6 +12,9 @@ from loaderbench.errors import DataError, UsageError, printable, suggestion
 
 COMMANDS = {
     "run": "benchmark a dataset (the default command)",
+    "tune": "find num_workers, prefetch_factor and the limits that they need",
+    "diagnose": "say why loading is slow, and measure the remedies",
+    "memory": "show how an index grows in workers",
     "demo": "make a synthetic corpus and benchmark it",
     "convert": "repack a dataset into a storage backend",
     "report": "render or compare saved results",

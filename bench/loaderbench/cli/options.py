@@ -58,21 +58,28 @@ def _option(field: msgspec.structs.FieldInfo) -> Option:
 OPTIONS = {field.name: _option(field) for field in msgspec.structs.fields(Case)}
 
 
-def declare(parser: argparse.ArgumentParser, without: Collection[str] = (), sweeps: bool = True) -> None:
+def declare(
+    parser: argparse.ArgumentParser,
+    without: Collection[str] = (),
+    sweeps: bool = True,
+    defaults: dict[str, Any] | None = None,
+) -> None:
     groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(o.group for o in OPTIONS.values())}
     for option in OPTIONS.values():
         if option.name in without:
             continue
         several = (option.sweep and sweeps) or isinstance(option.kind, inspect.VarTupleType)
-        shown = "" if option.default in (None, "", ()) or option.name == "decoder" else f" (default: {option.default})"
+        default = (defaults or {}).get(option.name, option.default)
+        shown = "" if default in (None, "", ()) else f" (default: {default})"
+        text = option.text.partition(" (default")[0] if shown else option.text
         details: dict[str, Any] = {
-            "help": (option.text + shown).replace("%", "%%"),
+            "help": (text + shown).replace("%", "%%"),
             "default": argparse.SUPPRESS,
         }
         if isinstance(option.kind, inspect.BoolType):
             details["action"] = argparse.BooleanOptionalAction
         else:
-            choices = getattr(option.kind, "values", ())
+            choices = [value for value in getattr(option.kind, "values", ()) if value != "loader"]
             details["metavar"] = option.metavar or "{" + ",".join(choices) + "}"
             if several:
                 details |= {"nargs": "+", "action": "extend"}

@@ -28,6 +28,6 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     def measure(session: Any) -> None:
         from loaderbench.studies import runner
 
-        runner.measure(session, cases)
+        runner.sweep(session, cases)
 
     return study.conduct(parsed, cases, measure)

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 
 from loaderbench.case import Case
 from loaderbench.cli import complain
-from loaderbench.errors import DataError, UsageError, WriteError
+from loaderbench.errors import DataError, Skipped, UsageError, WriteError
 from loaderbench.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
 
 if TYPE_CHECKING:
+    from loaderbench.results.schema import Result
     from loaderbench.studies.session import Session
 
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -55,6 +56,14 @@ def _show(session: "Session", wide: bool) -> None:
         session.console.remark(f"Saved {session.output}")
 
 
+def _status(result: "Result") -> int:
+    statuses = {case.status for case in result.cases}
+    answered = {"tune": result.recommendation, "diagnose": result.diagnosis}.get(
+        result.command, statuses != {"skipped"}
+    )
+    return int("failed" in statuses or not answered)
+
+
 def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Session"], object]) -> int:
     """Run ``study`` on every rank, and return the exit status."""
     wanted = cases[0].ranks or 1
@@ -63,24 +72,23 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
 
-    from loaderbench.measure.ranks import Failure, RankLost, Ranks
+    from loaderbench.measure.ranks import Failure, RankLost, join
     from loaderbench.measure.watchdog import Stalled, abandon
     from loaderbench.studies.session import Session
 
     session = None
     try:
-        ranks = Ranks(cases[0].device, cases[0].timeout)
+        ranks = join(cases[0].device, cases[0].timeout)
         try:
             output = ranks.first("checking the output file", lambda: _output(parsed.output, cases))
             session = Session(ranks, output, parsed.command)
             study(session)
             session.result.complete = True
             session.save()
-            statuses = {case.status for case in session.result.cases}
-            status = int("failed" in statuses or statuses == {"skipped"})
+            status = _status(session.result)
             _show(session, parsed.wide)
-        except (Failure, WriteError, DataError, UsageError) as error:
-            status = 1 if isinstance(error, WriteError) or not getattr(error, "bad_input", True) else 2
+        except (Failure, Skipped, WriteError, DataError, UsageError) as error:
+            status = 1 if isinstance(error, WriteError | Skipped) or not getattr(error, "bad_input", True) else 2
             if session:
                 _show(session, parsed.wide)
             if ranks.leads_host:

@@ -1,5 +1,6 @@
 """Workload files: a run's options as YAML."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import yaml
 
 from loaderbench.cli.options import OPTIONS
 from loaderbench.errors import Refused, UsageError, suggestion
+from loaderbench.files import write_atomically
 from loaderbench.unicode import decode_text
 
 WORKLOAD_VERSION = 1
@@ -38,6 +40,19 @@ def _load(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise UsageError(f"{path} must hold 'option: value' lines, such as 'batch_size: 8'.")
     return content or {}
+
+
+def write_workload(path: Path, settings: dict[str, Any]) -> None:
+    """Paths are made absolute, so that the file works from any folder."""
+    content: dict[str, Any] = {"version": WORKLOAD_VERSION}
+    for name, value in settings.items():
+        value = value[0] if isinstance(value, list) else list(value) if isinstance(value, tuple) else value
+        is_path = name in ("data", "work_dir") or (name in ("transform", "loader") and ".py:" in value)
+        content[name] = os.path.abspath(os.path.expanduser(str(value))) if is_path and "://" not in value else value
+    try:
+        write_atomically(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Give --workload another file.") from None
 
 
 def read_workload(path: Path) -> dict[str, Any]:

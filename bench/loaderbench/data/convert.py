@@ -51,7 +51,7 @@ def in_parallel(work: Callable[[int], T], rows: Iterable[Any], jobs: int) -> Ite
             yield waiting.popleft().result()
 
 
-def _narrowed(sound: Sound) -> Sound:
+def narrowed(sound: Sound) -> Sound:
     """As int16, where that loses nothing."""
     if sound.samples.dtype == np.int16 or not np.all(np.abs(sound.samples) <= 1):
         return sound
@@ -90,7 +90,7 @@ class Conversion:
         if resampled:
             value = audio.conform(value, self.options)
         if lookup(self.backend).decoded:
-            return _narrowed(value) if isinstance(value, Sound) else value
+            return narrowed(value) if isinstance(value, Sound) else value
         if not resampled:
             return file
         content = io.BytesIO()

@@ -1,8 +1,22 @@
-"""How batches get made. An engine is a function from a Job to a Feed."""
+"""How batches get made. An engine is a function from a Job to a Feed; a user's loader is one too."""
 
 from collections.abc import Callable
 
+from loaderbench.case import Case
 from loaderbench.engines.feed import Feed, Job
+from loaderbench.engines.foreign import ForeignFeed
 from loaderbench.engines.torch_loader import TorchFeed
+from loaderbench.plugins import Plugin
 
-ENGINES: dict[str, Callable[[Job], Feed]] = {"torch": TorchFeed}
+Engine = Callable[[Job], Feed]
+
+
+def _users_loader(job: Job) -> Feed:
+    return ForeignFeed(job, lambda: Plugin(job.case.loader or "")(job.case, job.rank, job.world_size))
+
+
+ENGINES: dict[str, Engine] = {"torch": TorchFeed, "loader": _users_loader}
+
+
+def engine_for(case: Case) -> Engine:
+    return ENGINES[case.engine]

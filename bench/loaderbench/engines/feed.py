@@ -1,14 +1,16 @@
 """What the runner asks of an engine."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from loaderbench.case import Case
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.data.order import Order
-from loaderbench.payload import Array
+from loaderbench.payload import Array, Crew
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,13 @@ class Job:
     rank: int
     world_size: int
     dataset: GenericDataset
-    rows: Array  # the samples of this rank; no other rank has any of them
+    all_rows: Array  # over all ranks
     order: Order
+
+    @cached_property
+    def rows(self) -> Array:
+        """The samples of this rank; no other rank has any of them."""
+        return self.order.share(self.all_rows, self.rank, self.world_size)
 
     def batches(self, epoch: int, lanes: int = 1) -> list[Array]:
         """The rows of each batch. Cases with the same rows and seed get the same order."""
@@ -37,22 +44,43 @@ class Feed(ABC):
 
     round = 1  # batches that are made side by side
     lead = 1  # batches that hold the start-up
+    tail = 0  # batches at the end that may have been made before the clock started
+    crew = Crew(0, 0, "")
+    reads_own_rows = True
+    files: list[str] | None = None  # what it reads, if not the dataset's files
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.assigned: int | None = len(job.rows)
+        self.first: deque[Any] = deque()  # batches that ``start`` has received
+
+    def prepare(self) -> None:
+        """Do what is needed once, and may fail."""
+        return None
 
     @abstractmethod
     def start(self, epoch: int) -> float:
         """Start the workers, and return the seconds to the first batch. Nothing past the lead may be made."""
 
+    @abstractmethod
+    def batches(self) -> Iterator[Any]: ...
+
     def workers(self) -> list[int]:
         """The ids of its processes."""
         return []
 
-    @abstractmethod
-    def batches(self) -> Iterator[Any]: ...
-
-    @abstractmethod
     def stop(self) -> None:
         """End the epoch, so that no work spills into the next measurement."""
+        return None
 
-    @abstractmethod
+    def release(self) -> None:
+        """Have the workers unmap the dataset's files, which the page cache cannot drop otherwise."""
+        self.close()
+
     def close(self) -> None:
         """End the workers, whatever state they are in. ``start`` may follow."""
+        self.first.clear()
+
+    def _hand_over_first(self) -> Iterator[Any]:
+        while self.first:
+            yield self.first.popleft()

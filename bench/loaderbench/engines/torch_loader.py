@@ -1,12 +1,13 @@
 """The torch engine: a DataLoader, with its workers held after their first batch until the clock starts."""
 
+import contextlib
 import ctypes
 import multiprocessing
+import os
 import signal
 import sys
 import time
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -15,13 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import threadpoolctl
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.data.collate import collate
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.errors import WorkerError, describe
-from loaderbench.payload import Array, Delivery, Tally
+from loaderbench.payload import Array, Crew, Delivery, Tally
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,6 +32,14 @@ class _Order(NamedTuple):
     rows: list[int]
     lane: tuple[Array, int | None] | None  # with a worker's first batch: all its rows, and a seed for them
     held: bool  # a worker's second batch
+
+
+def _try_descriptors(batch: Any) -> None:
+    """Sending takes descriptors, in a thread where running out would hang the loader instead of raising."""
+    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        with contextlib.ExitStack() as taken:
+            for _ in range(6 + sum(2 - leaf.is_shared() for leaf in tree_leaves(batch) if torch.is_tensor(leaf))):
+                taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 class _Batches(Dataset[Any]):
@@ -46,7 +56,10 @@ class _Batches(Dataset[Any]):
             if order.lane:
                 self._dataset.index.source.close()  # shards cached in the last epoch would cost nothing now
                 self._load = self._dataset.reader(*order.lane)
-            return Delivery(collate(self._load(order.rows, tally), tally), tally)
+            batch = collate(self._load(order.rows, tally), tally)
+            if order.lane and self._gate:
+                _try_descriptors(batch)
+            return Delivery(batch, tally)
         except Exception as error:  # sent as a value, or torch would bury the message in a traceback
             return WorkerError(describe(error))
 
@@ -81,17 +94,18 @@ def _as_it_is(value: Any) -> Any:
 
 class TorchFeed(Feed):
     def __init__(self, job: Job) -> None:
-        self._job, self._workers = job, job.case.num_workers or 0
+        super().__init__(job)
+        self._workers = job.case.num_workers or 0
+        self.crew = Crew(self._workers, job.case.prefetch_factor, job.case.sharing_strategy or "")
         self.round = self.lead = max(self._workers, 1)
         self._orders = _Orders(job)
         self._gate: Any = None  # without it, workers would load ahead while the clock waits for the last one
-        self._first: deque[Delivery] = deque()
         self._running = False
         self._loader: DataLoader[Any] | None = None
         self._iterator: Any = None
 
     def _build(self) -> DataLoader[Any]:
-        case = self._job.case
+        case = self.job.case
         options: dict[str, Any] = {}
         if self._workers:
             context = multiprocessing.get_context(case.start_method)
@@ -104,19 +118,19 @@ class TorchFeed(Feed):
                 "persistent_workers": True,
             }
         return DataLoader(
-            _Batches(self._job.dataset, self._gate),
+            _Batches(self.job.dataset, self._gate),
             batch_size=None,
             sampler=self._orders,
             collate_fn=_as_it_is,
             num_workers=self._workers,
             pin_memory=case.pin_memory,
-            generator=torch.Generator().manual_seed(case.seed + self._job.rank),
+            generator=torch.Generator().manual_seed(case.seed + self.job.rank),
             **options,
         )
 
     def start(self, epoch: int) -> float:
-        torch.multiprocessing.set_sharing_strategy(self._job.case.sharing_strategy)
-        self._orders.pending, self._orders.epoch = self._job.batches(epoch, self.round), epoch
+        torch.multiprocessing.set_sharing_strategy(self.job.case.sharing_strategy)
+        self._orders.pending, self._orders.epoch = self.job.batches(epoch, self.round), epoch
         self._running, began, first_batch = True, time.perf_counter(), 0.0
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
@@ -124,7 +138,7 @@ class TorchFeed(Feed):
                 self._loader = self._build()
             self._iterator = iter(self._loader)
         for outcome in islice(self._iterator, self.lead):
-            self._first.append(_checked(outcome))
+            self.first.append(_checked(outcome))
             first_batch = first_batch or time.perf_counter() - began
         return first_batch
 
@@ -137,11 +151,10 @@ class TorchFeed(Feed):
 
     def batches(self) -> Iterator[Delivery]:
         # In training the workers load while the steps run, the steps of the first round included.
-        stepping = bool(self._job.case.step_time)
+        stepping = bool(self.job.case.step_time)
         if stepping:
             self._open_gate()
-        while self._first:
-            yield self._first.popleft()
+        yield from self._hand_over_first()
         if not stepping:
             self._open_gate()
         yield from map(_checked, self._iterator)
@@ -151,10 +164,12 @@ class TorchFeed(Feed):
         for _ in self._iterator:
             pass
         self._running = False
+        if not self.job.case.persistent_workers:
+            self.close()
 
     def close(self) -> None:
         workers = getattr(self._iterator, "_workers", [])
-        self._first.clear()
+        super().close()
         if self._running:  # they may be stuck, or waiting at the gate
             for worker in workers:
                 worker.terminate()

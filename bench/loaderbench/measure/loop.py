@@ -22,6 +22,7 @@ class Pace:
     step_time: float = 0.0
     accum_steps: int = 1
     reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
+    tail: int = 0  # batches at the end of a whole epoch that may have been made before the clock started
 
 
 @dataclass

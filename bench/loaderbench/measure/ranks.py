@@ -68,23 +68,30 @@ def _accelerator(device: str, timeout: float) -> Any:
         raise RankLost(f"The ranks did not find each other ({describe(error)[:200]}). Check the launch.") from None
 
 
+def join(device: str, timeout: float) -> "Ranks":
+    accelerator = _accelerator(device, timeout)
+    if accelerator.num_processes < launched_ranks():
+        raise UsageError(
+            f"The launcher started {launched_ranks()} ranks but accelerate sees {accelerator.num_processes}. "
+            "Launch with accelerate launch --multi_gpu, with torchrun, or with --ranks."
+        )
+    return Ranks(accelerator.device, timeout)
+
+
 class Ranks:
-    def __init__(self, device: str, timeout: float) -> None:
-        accelerator = _accelerator(device, timeout)
-        self.rank: int = accelerator.process_index
-        self.size: int = accelerator.num_processes
-        if self.size < launched_ranks():
-            raise UsageError(
-                f"The launcher started {launched_ranks()} ranks but accelerate sees {self.size}. "
-                "Launch with accelerate launch --multi_gpu, with torchrun, or with --ranks."
-            )
+    """``embedded`` is for use inside someone else's program, which is never ended and keeps its process group."""
+
+    def __init__(self, device: torch.device, timeout: float, embedded: bool = False) -> None:
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         # Several CPU ranks get "cpu:0", and a move there would copy every tensor.
-        self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
-        self._launcher = os.getppid() if {"LOCAL_RANK", "ACCELERATE_MIXED_PRECISION"} & set(os.environ) else None
+        self.device = torch.device("cpu") if device.type == "cpu" else device
+        self._embedded = embedded
+        launched = {"LOCAL_RANK", "ACCELERATE_MIXED_PRECISION"} & set(os.environ)
+        self._launcher = os.getppid() if launched and not embedded else None
         self._store: Any = dist.distributed_c10d._get_default_store() if self.size > 1 else None
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
         self.hosts = [""] * self.size
-        self.watchdog = Watchdog(timeout, f"Rank {self.rank}", self._pulse)
+        self.watchdog = Watchdog(timeout, None if embedded else f"Rank {self.rank}", self._pulse)
         self.hosts = self.gather(socket.gethostname())
         self.neighbours = [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
 
@@ -157,7 +164,9 @@ class Ranks:
         with contextlib.suppress(RankLost):
             self.any(False)
         self.watchdog.close()
-        if dist.is_initialized():
+        if self._embedded and self.size > 1:
+            dist.destroy_process_group(self._group)
+        elif not self._embedded and dist.is_initialized():
             dist.destroy_process_group()
 
     def _wait(self, work: Any) -> None:

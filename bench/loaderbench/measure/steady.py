@@ -15,6 +15,8 @@ def _window(trace: Trace, pace: Pace) -> slice:
     end = count - count % pace.round
     if end == count and trace.samples[-1] < max(trace.samples):
         end -= pace.round
+    if not trace.cut and end - pace.tail >= pace.lead + 2 * pace.round:
+        end -= pace.tail
     return slice(pace.lead, end)
 
 
@@ -71,6 +73,9 @@ def reduce(trace: Trace, pace: Pace, start_seconds: float = 0.0, assigned: int |
         audio_seconds=tally.audio_seconds,
         payload_bytes=tally.payload_bytes,
         padded_bytes=tally.padded_bytes,
+        consume_seconds=float(ends[-1] - waits.sum() - steps.sum() - syncs.sum() + trace.device_seconds),
+        stages=tally.stages,
+        staged_samples=tally.staged_samples,
         files=dict(tally.files),
         unreadable=len(tally.unreadable),
         wait_histogram=stats.histogram(waits[window.start :]) if steady else {},

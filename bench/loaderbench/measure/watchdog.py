@@ -32,15 +32,19 @@ def abandon(message: str, status: int) -> NoReturn:
 
 
 class Watchdog:
-    """A thread that raises Stalled in the main thread when ``watching`` sees no ``beat`` for too long."""
+    """A thread that raises Stalled in the main thread when ``watching`` sees no ``beat`` for too long.
 
-    def __init__(self, timeout: float, who: str, pulse: Callable[[], object]) -> None:
+    If the main thread does not answer, it ends the process in the name of ``who``, unless that is None.
+    """
+
+    def __init__(self, timeout: float, who: str | None, pulse: Callable[[], object]) -> None:
         self.timeout = timeout
         self._who, self._pulse = who, pulse
         self._doing: str | None = None
         self._allowed, self._last = timeout, time.monotonic()
         self._stop = threading.Event()
-        self._previous = signal.signal(signal.SIGUSR2, self._interrupt)
+        self._can_signal = threading.current_thread() is threading.main_thread()
+        self._previous = signal.signal(signal.SIGUSR2, self._interrupt) if self._can_signal else None
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -62,7 +66,8 @@ class Watchdog:
     def close(self) -> None:
         self._stop.set()
         self._thread.join(2)
-        signal.signal(signal.SIGUSR2, self._previous)
+        if self._can_signal:
+            signal.signal(signal.SIGUSR2, self._previous)
 
     def _overdue(self) -> float:
         return time.monotonic() - self._last - self._allowed - _PERIOD if self._doing else -1
@@ -81,7 +86,7 @@ class Watchdog:
     def _run(self) -> None:
         while not self._stop.wait(_PERIOD):
             self._pulse()
-            if self._overdue() > _GRACE:
+            if self._overdue() > _GRACE and self._who:
                 abandon(f"{self._who}: {self._message()}", 1)
-            elif self._overdue() > 0:
+            elif self._overdue() > 0 and self._can_signal:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)

@@ -13,9 +13,9 @@ def _point(x: float, row: Row) -> Point:
     return Point(x, summary.samples_per_s, summary.samples_per_s_ci95) if summary else Point(x, 0)
 
 
-def _against_workers(rows: list[Row]) -> list[Block]:
+def against_workers(rows: list[Row]) -> list[Block]:
     groups = defaultdict(list)
-    for row in rows:
+    for row in filter(lambda row: row.case.summary, rows):
         groups[changed(row.case.config, num_workers=0)].append(_point(row.case.config.num_workers or 0, row))
     if all(len({point.x for point in points}) < 2 for points in groups.values()):
         return []
@@ -34,9 +34,10 @@ def _waits(row: Row) -> Lines:
     return Lines(f"Batch waits: {row.label}", "seconds into the last epoch", "longest wait, ms", series, small=True)
 
 
-def charts(rows: list[Row]) -> list[Block]:
-    rows = [row for row in rows if row.case.summary]
-    if not rows:
-        return []
-    bars = Bars("Throughput with 95% intervals", "samples/s", [(row.label, _point(0, row)) for row in rows])
-    return [bars, *_against_workers(rows), *(chart for chart in map(_waits, rows) if chart.series)]
+def waits(rows: list[Row]) -> list[Block]:
+    return [chart for row in rows if row.case.summary and (chart := _waits(row)).series]
+
+
+def throughput_bars(rows: list[Row]) -> list[Block]:
+    bars = [(row.label, _point(0, row)) for row in rows if row.case.summary]
+    return [Bars("Throughput with 95% intervals", "samples/s", bars)] if bars else []

@@ -35,17 +35,19 @@ class Pair(NamedTuple):
 
 
 def _swept(result: Result) -> set[str]:
-    return {name for name in Case.__struct_fields__ if len({getattr(c.config, name) for c in result.cases}) > 1}
+    names = set(Case.__struct_fields__) - {"epochs", "max_seconds"}  # which tune adapts to its budget
+    return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
 
 def pairs(baseline: Named, other: Named) -> list[Pair]:
     """Cases match on the options that either run swept. Any other difference belongs to the set-up."""
     names = sorted(_swept(baseline.result) | _swept(other.result))
-    found = {tuple(getattr(case.config, name) for name in names): case for case in other.result.cases}
-    return [
-        Pair(row, found.get(tuple(getattr(row.case.config, name) for name in names)), other.name)
-        for row in rows_of(baseline.result)
-    ]
+
+    def identity(case: CaseResult) -> tuple[object, ...]:
+        return case.stage, *(getattr(case.config, name) for name in names)
+
+    found = {identity(case): case for case in other.result.cases}
+    return [Pair(row, found.get(identity(row.case)), other.name) for row in rows_of(baseline.result)]
 
 
 def _setup(result: Result, cases: list[CaseResult]) -> dict[str, str]:

@@ -27,6 +27,15 @@ def _estimate(name: str, estimate: Estimate | None) -> dict[str, float | None]:
 
 
 def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
+    if study := named.result.memory:
+        return [
+            {"result": named.name, "index": index.name, "rank": rank, "epoch_share": sample.share}
+            | {"process": f"worker {number - 1}" if number else "main", "pss_bytes": each.pss, "uss_bytes": each.uss}
+            for index in study.indexes
+            for rank, samples in enumerate(index.ranks)
+            for sample in samples
+            for number, each in enumerate([sample.main, *sample.workers])
+        ]
     rows = rows_of(named.result)
     first = next((row for row in rows if row.case.summary), None)
     against = {id(pair.after): pair.ratio for pair in pairs(baseline, named)} if baseline else {}
@@ -36,7 +45,7 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
         figures = msgspec.structs.asdict(summary) if summary else {}
         storage = msgspec.structs.asdict(case.storage) if case.storage else {}
         lines.append(
-            {"result": named.name, "case": row.label, "status": case.status, "error": case.error}
+            {"result": named.name, "case": row.label, "stage": case.stage, "status": case.status, "error": case.error}
             | _estimate(
                 "samples_per_s", Estimate(summary.samples_per_s, summary.samples_per_s_ci95) if summary else None
             )

@@ -19,12 +19,19 @@ def _short_roots(roots: set[str]) -> dict[str, str]:
 
 
 def labels(cases: Sequence[Case]) -> list[str]:
-    names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in _BARE)]
-    differing = [name for name in names if len({getattr(case, name) for case in cases}) > 1] or ["decoder"]
+    names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in (*_BARE, "loader"))]
     roots = _short_roots({case.data for case in cases})
 
-    def word(case: Case, name: str) -> str:
-        value = roots[case.data] if name == "data" else getattr(case, name)
-        return value if name in _BARE else f"{_SHORT.get(name, name)}={value}"
+    def value(case: Case, name: str) -> object:
+        if name == "engine":
+            return case.loader or case.engine
+        return roots[case.data] if name == "data" else getattr(case, name)
 
-    return [" ".join(word(case, name) for name in differing) for case in cases]
+    def word(case: Case, name: str) -> str:
+        return str(value(case, name)) if name in _BARE else f"{_SHORT.get(name, name)}={value(case, name)}"
+
+    differing = [name for name in names if len({value(case, name) for case in cases}) > 1]
+    return [
+        " ".join(word(case, name) for name in differing or ["decoder" if case.engine == "torch" else "engine"])
+        for case in cases
+    ]

@@ -12,7 +12,7 @@ UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 
 
 def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
-    if summary.projected:
+    if summary.projected and summary.epoch_seconds:
         subset = case.measured_samples != case.dataset_samples
         drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
         yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
@@ -78,6 +78,11 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
                 f"Rank {rank.rank} on {host} lags: {units.number(rank.samples_per_s)} samples/s against "
                 f"{units.number(best)} on the fastest rank. The slowest rank sets the time."
             )
+    if summary.worker_growth_bytes:
+        yield (
+            f"Each worker's memory kept growing, by {units.size(summary.worker_growth_bytes)} an epoch: a leak, or "
+            "Python objects being copied. loaderbench memory shows the second."
+        )
     if empty := [str(rank.rank) for rank in summary.ranks if not rank.samples]:
         yield f"No samples for rank {some(empty)}: there are more ranks than samples."
     if summary.utilization is not None and summary.utilization < UTILIZATION_MARK:

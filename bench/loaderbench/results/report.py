@@ -1,12 +1,15 @@
 """A result as a document."""
 
+from loaderbench.case import Case
 from loaderbench.errors import some
-from loaderbench.results import tables, units
-from loaderbench.results.charts import charts
+from loaderbench.results import charts, tables, units
 from loaderbench.results.compare import Named, comparison
+from loaderbench.results.diagnosis import diagnosis
 from loaderbench.results.document import Block, Heading, Notes
+from loaderbench.results.memory import memory
 from loaderbench.results.notes import notes, verdicts
-from loaderbench.results.schema import DatasetInfo, Result
+from loaderbench.results.schema import DatasetInfo, Environment, Result
+from loaderbench.results.tuning import tuning
 
 
 def describe_dataset(dataset: DatasetInfo) -> list[str]:
@@ -21,11 +24,9 @@ def describe_dataset(dataset: DatasetInfo) -> list[str]:
     return lines
 
 
-def describe_setup(result: Result) -> str:
-    environment = result.environment
+def describe_setup(environment: Environment, configs: list[Case]) -> str:
     hosts = {machine.host for machine in environment.ranks}
     devices = some(list(dict.fromkeys(machine.device for machine in environment.ranks)))
-    configs = [case.config for case in result.cases]
 
     def listed(values: list[int]) -> str:
         return "/".join(map(str, dict.fromkeys(values)))
@@ -38,21 +39,29 @@ def describe_setup(result: Result) -> str:
     )
 
 
-def document(result: Result, wide: bool = False) -> list[Block]:
+def _sweep(result: Result, wide: bool) -> list[Block]:
     rows = tables.rows_of(result)
-    blocks: list[Block] = [tables.throughput(rows)]
+    blocks: list[Block] = [tables.throughput(rows), *charts.throughput_bars(rows), *charts.against_workers(rows)]
     if len(result.datasets) > 1 or any(row.case.config.backend != "files" for row in rows):
         blocks.append(tables.storage(rows))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
-    blocks.append(Notes(notes(rows, result)))
-    return [*blocks, *verdicts(rows), *charts(rows)]
+    return [*blocks, Notes(notes(rows, result)), *verdicts(rows), *charts.waits(rows)]
+
+
+def document(result: Result, wide: bool = False) -> list[Block]:
+    if result.memory:
+        return memory(result.memory)
+    if result.command not in ("tune", "diagnose"):
+        return _sweep(result, wide)
+    rows = tables.rows_of(result, "confirm" if result.command == "tune" else "as given")
+    return [tables.ranks(rows, result)] * wide + (tuning(result) if result.command == "tune" else diagnosis(result))
 
 
 def _context(result: Result) -> Notes:
     environment = result.environment
     lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
-    lines += [describe_setup(result)] * bool(result.cases)
+    lines += [describe_setup(environment, [case.config for case in result.cases])] * bool(result.cases)
     lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
     return Notes(lines + result.warnings + ["The run did not finish."] * (not result.complete))
 

@@ -14,6 +14,7 @@ from loaderbench.payload import Found
 SCHEMA_VERSION = 1
 
 Interval = tuple[float, float]
+Bottleneck = Literal["storage", "decode", "transform", "collate", "transfer", "none"]
 
 
 class Machine(Struct, kw_only=True):
@@ -75,6 +76,12 @@ class RankEpoch(Struct, kw_only=True):
     wait_timeline: list[tuple[float, float]] = []  # (time, the longest wait in that stretch)
     cpu_cores: float = 0.0  # busy on average, workers included
     pss_bytes: int | None = None  # the most seen, workers included
+    worker_heaps: list[int] = []  # a worker's own memory, from the epoch's start to its end
+    open_files: int = 0  # the most seen in one process
+    shm_bytes: int = 0  # the most seen in use on its host
+    consume_seconds: float = 0.0  # copying batches to the device, or touching them
+    stages: dict[str, float] = {}  # from diagnose: "stage/annotation" -> the seconds that staged_samples took
+    staged_samples: int = 0
     resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
 
 
@@ -103,7 +110,7 @@ class Summary(Struct, kw_only=True):
     utilization: float | None
     bytes_per_s: float
     audio_seconds_per_s: float
-    epoch_seconds: float
+    epoch_seconds: float | None  # None for a capped loader of unknown length
     projected: bool  # epoch_seconds is scaled up from a capped epoch
     steady: bool
     first_batch_seconds: float
@@ -117,6 +124,7 @@ class Summary(Struct, kw_only=True):
     files: dict[str, int]  # in the last epoch
     cpu_cores: float
     peak_pss_bytes: int | None
+    worker_growth_bytes: int | None  # an epoch, where it keeps growing
     ranks: list[RankSummary]
 
 
@@ -135,14 +143,23 @@ class Storage(Struct, kw_only=True):
     conversion_seconds: float | None = None
 
 
+class Limits(Struct, kw_only=True):
+    """The most that a case may need, by the model in measure/limits.py."""
+
+    open_files: int  # in one process
+    shm_bytes: int  # on one host
+
+
 class CaseResult(Struct, kw_only=True):
     config: Case
+    stage: str = ""  # what tune or diagnose measured it for
     status: Literal["ok", "failed", "skipped"] = "skipped"
     error: str | None = "The run ended before this case was measured."
     dataset_samples: int | None = None
     measured_samples: int | None = None  # the subset that epochs draw from
     cache: Literal["warm", "cold"] | None = None  # what was aimed at
     storage: Storage | None = None
+    limits: Limits | None = None
     unreadable: list[str] = []
     epochs: list[Epoch] = []
     summary: Summary | None = None
@@ -150,6 +167,73 @@ class CaseResult(Struct, kw_only=True):
     @property
     def timed(self) -> list[Epoch]:
         return [epoch for epoch in self.epochs if not epoch.warmup]
+
+
+class Recommendation(Struct, kw_only=True):
+    num_workers: int
+    prefetch_factor: int
+    pin_memory: bool
+    open_files: int
+    shm_bytes: int
+    samples_per_s: float
+    utilization: float | None
+    target_utilization: float | None
+    meets_target: bool | None
+    more_workers_may_help: bool
+    case: int  # the place in `cases` of the runs that confirmed it
+    workload: str | None = None
+
+
+class Stage(Struct):
+    name: str
+    annotation: str
+    seconds: float  # a sample
+
+
+class Remedy(Struct):
+    name: str
+    how: str
+    gain: float
+    gain_ci95: Interval | None
+
+
+class Diagnosis(Struct, kw_only=True):
+    """Seconds are for one sample on one rank."""
+
+    bottleneck: Bottleneck
+    stages: list[Stage]
+    measured_seconds: float | None  # without workers: what the stages, less the hop, should add up to
+    ceiling_samples_per_s: float | None
+    preparation_stall_seconds: float | None
+    fetch_stall_seconds: float | None
+    remedies: list[Remedy]
+    gpus_projected: float | None
+
+
+class ProcessMemory(Struct):
+    pss: int
+    uss: int
+
+
+class MemorySample(Struct):
+    share: float  # of the epoch
+    main: ProcessMemory
+    workers: list[ProcessMemory]
+
+
+class IndexMemory(Struct, kw_only=True):
+    name: str
+    ranks: list[list[MemorySample]]
+    worker_growth_bytes: int  # the most that a worker's USS grew
+    projected_bytes: int
+
+
+class MemoryStudy(Struct, kw_only=True):
+    samples: int
+    start_method: str
+    indexes: list[IndexMemory]
+    projected_ranks: int
+    projected_workers: int
 
 
 class Result(Struct, kw_only=True):
@@ -161,4 +245,7 @@ class Result(Struct, kw_only=True):
     environment: Environment
     datasets: list[DatasetInfo] = []
     cases: list[CaseResult] = []
+    recommendation: Recommendation | None = None
+    diagnosis: Diagnosis | None = None
+    memory: MemoryStudy | None = None
     warnings: list[str] = []

@@ -8,6 +8,7 @@ from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Epoch, RankEpoch, RankSummary, Summary
 
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95
+_GROWTH_BYTES = 24e6
 _LAGGING_BELOW = 0.85  # of the other ranks' median rate
 
 
@@ -80,6 +81,20 @@ def _cache(case: CaseResult) -> tuple[str, float | None]:
     return "warm" if min(shares) > WARM_ABOVE else "not warm", min(shares)
 
 
+def _growth(case: CaseResult) -> int | None:
+    """What a worker gains in an epoch, if it does so in each and is not just filling its buffers at the start."""
+    if case.storage and case.storage.shards:  # its cache of shards is meant to grow
+        return None
+    for rank in range(len(case.epochs[0].ranks)):
+        series = [epoch.ranks[rank].worker_heaps for epoch in case.epochs]
+        gains = [heaps[-1] - heaps[0] if heaps else 0 for heaps in series]
+        longest = max(series, key=len)  # the warm-up is sampled throughout
+        levels_off = len(longest) > 3 and longest[-1] - longest[len(longest) // 2] < (longest[-1] - longest[0]) / 10
+        if min(gains) > _GROWTH_BYTES and not levels_off:
+            return int(median(gains))
+    return None
+
+
 def summarize(case: CaseResult) -> Summary:
     epochs = case.timed
     runs = [run for epoch in epochs for run in epoch.ranks]
@@ -88,10 +103,12 @@ def summarize(case: CaseResult) -> Summary:
     padded = sum(run.padded_bytes for run in runs)
     first_batch = median(max(run.first_batch_seconds for run in epoch.ranks) for epoch in epochs)
     projected = any(run.cut for run in runs) or case.measured_samples != case.dataset_samples
+    projected |= case.dataset_samples is None and bool(case.config.max_samples)
+    epoch_seconds: float | None
     if not projected:
         epoch_seconds = stats.mean([max(run.wall_seconds for run in epoch.ranks) for epoch in epochs]).value
     else:
-        epoch_seconds = first_batch + (case.dataset_samples or samples / len(epochs)) / rate.value
+        epoch_seconds = first_batch + case.dataset_samples / rate.value if case.dataset_samples else None
     ranks = [_rank_summary(rank, case) for rank in range(len(epochs[0].ranks))]
     waits = [run.wait_histogram for run in runs]
     cache_state, resident_share = _cache(case)
@@ -118,5 +135,6 @@ def summarize(case: CaseResult) -> Summary:
         files=dict(sum((Counter(run.files) for run in epochs[-1].ranks), Counter[str]())),
         cpu_cores=sum(rank.cpu_cores for rank in ranks),
         peak_pss_bytes=sum(rank.peak_pss_bytes or 0 for rank in ranks) or None,
+        worker_growth_bytes=_growth(case),
         ranks=ranks,
     )

@@ -16,12 +16,13 @@ class Row(NamedTuple):
     case: CaseResult
 
 
-def rows_of(result: Result) -> list[Row]:
+def rows_of(result: Result, stage: str | None = None) -> list[Row]:
     """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
-    several = len({case.config.data for case in result.cases}) > 1
+    cases = [case for case in result.cases if stage in (None, case.stage)]
+    several = len({case.config.data for case in cases}) > 1
     return [
         Row(label + " (copy)" * bool(several and case.storage and case.storage.copy), case)
-        for label, case in zip(labels([case.config for case in result.cases]), result.cases, strict=True)
+        for label, case in zip(labels([case.config for case in cases]), cases, strict=True)
     ]
 
 
@@ -38,7 +39,7 @@ def _cache(summary: Summary) -> str:
     return summary.cache_state + ("" if share is None else f" {share:.0%}")
 
 
-def throughput(rows: list[Row]) -> Table:
+def throughput(rows: list[Row], title: str = "Throughput") -> Table:
     first = next((row for row in rows if row.case.summary), None)
 
     def versus_first(row: Row) -> str:
@@ -48,7 +49,7 @@ def throughput(rows: list[Row]) -> Table:
         return f"{found.value:.2f}x" + "?" * (row is not first and not found.excludes(1))
 
     return tabulate(
-        "Throughput",
+        title,
         rows,
         {
             "case": lambda row: row.label,
@@ -58,8 +59,8 @@ def throughput(rows: list[Row]) -> Table:
             "util.": figure(lambda s: units.percent(s.utilization)),
             "MB/s\nread": figure(lambda s: units.number(s.bytes_per_s / 1e6 or None)),
             "audio\ns/s": figure(lambda s: units.number(s.audio_seconds_per_s or None)),
-            "epoch": figure(lambda s: "~" * s.projected + units.duration(s.epoch_seconds)),
-            "first\nbatch": figure(lambda s: units.duration(s.first_batch_seconds)),
+            "epoch": figure(lambda s: "~" * s.projected + units.duration(s.epoch_seconds) if s.epoch_seconds else NONE),
+            "first\nbatch": figure(lambda s: units.duration(s.first_batch_seconds or None)),
             "wait, ms\np50/p99": figure(
                 lambda s: f"{units.milliseconds(s.wait_p50)}/{units.milliseconds(s.wait_p99)}" if s.wait_p50 else NONE
             ),

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from loaderbench.backends import lookup
+from loaderbench.backends.files import FileSource
 from loaderbench.backends.store import Store
 from loaderbench.case import Case
+from loaderbench.columns import StringArray
 from loaderbench.data.index import Index, build_index
 from loaderbench.data.order import Order
 from loaderbench.payload import Array
@@ -69,3 +71,9 @@ def place(session: Session, case: Case, rows: Array) -> Placement:
     opened: list[Index] = []
     ranks.together(f"opening {folder}", lambda: opened.append(build_index(str(folder), (), "keep")))
     return Placement(opened[0], np.arange(len(opened[0].source.keys)), copy=True)
+
+
+def unknown_placement(session: Session, case: Case) -> Placement:
+    """A user's loader may read any sample of the dataset that was named for it, if one was."""
+    index = session.data(case).index if case.indexed else Index(FileSource("", StringArray(), {}), {})
+    return Placement(index, np.arange(len(index.source.keys)), copy=False)

@@ -39,7 +39,7 @@ def mount_of(paths: list[str]) -> tuple[str, str]:
 
 
 class Session:
-    def __init__(self, ranks: Ranks, output: Path, command: str) -> None:
+    def __init__(self, ranks: Ranks, output: Path | None, command: str) -> None:
         self.ranks, self.output = ranks, output
         self.console = Console(ranks.rank == 0)
         self._data: dict[tuple[object, ...], Data] = {}
@@ -127,12 +127,15 @@ class Session:
             return build_index(case.data, case.annotations, case.missing, tick), time.perf_counter() - began
 
     def save(self) -> None:
+        if (output := self.output) is None:
+            return
+
         def write() -> None:
             try:
-                save_result(self.result, self.output)
+                save_result(self.result, output)
             except OSError as error:
                 raise UsageError(
-                    f"Cannot write {printable(self.output)}: {error.strerror}. Make room, or give -o another file."
+                    f"Cannot write {printable(output)}: {error.strerror}. Make room, or give -o another file."
                 ) from None
 
         try:

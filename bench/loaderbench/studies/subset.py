@@ -19,11 +19,11 @@ _WARMING_SECONDS = 4.0
 _FITS_SHARE = 0.8  # of the available memory; the rest is for the workers
 
 
-def cache_for(case: Case, data: Data, session: Session) -> str:
+def cache_for(case: Case, session: Session) -> str:
     """``auto`` is what training would see from its second epoch on."""
-    if case.cache != "auto":
+    if case.cache != "auto" or not case.indexed:
         return case.cache
-    return "warm" if data.info.estimated_bytes < _FITS_SHARE * session.memory_available else "cold"
+    return "warm" if session.data(case).info.estimated_bytes < _FITS_SHARE * session.memory_available else "cold"
 
 
 def draw(source: Source, count: int, case: Case) -> Array:
@@ -65,7 +65,7 @@ def choose(session: Session, cases: list[Case]) -> dict[str, Array]:
         most = min(most, max(int(float(f"{fitting:.2g}")), ranks.size))
     drawn = {root: draw(data.index.source, most, case) for root, data in datasets.items()}
     for root, data in () if packed else datasets.items():
-        warm = any(cache_for(each, data, session) == "warm" for each in cases if each.data == root)
+        warm = any(cache_for(each, session) == "warm" for each in cases if each.data == root)
         seconds = max(_WARMING_SECONDS, case.max_seconds) / (1 if warm else 4)  # evicting recurs every epoch
         own = drawn[root][:most][ranks.rank :: ranks.size]
         work = partial(_affordable, session, data, own, warm, seconds)

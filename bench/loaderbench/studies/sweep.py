@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from loaderbench.backends import BACKENDS, lookup
-from loaderbench.case import Case
+from loaderbench.case import Case, changed
 from loaderbench.errors import UsageError
 
 # The first varies slowest, so that rows that are compared stand together.
@@ -17,21 +17,31 @@ _ORDER = (
     "num_workers",
     "prefetch_factor",
     "engine",
+    "loader",
     "decoder",
 )
 
 
 def expand(settings: dict[str, Any]) -> list[Case]:
     """Every combination of the settings that are lists. With nothing to compare, compare the decoders."""
-    if "data" not in settings:
+    if "data" not in settings and ("loader" not in settings or "engine" in settings):
         raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
     if "backend" in settings:
         names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
         settings = settings | {"backend": [name for name in names if lookup(name)]}
     swept = {name: list(dict.fromkeys(settings[name])) for name in _ORDER if name in settings}
-    if "decoder" not in swept and all(len(values) == 1 for values in swept.values()):
-        swept["decoder"] = ["stock", "fast"]
-    return [Case(**settings | dict(zip(swept, values, strict=True))) for values in itertools.product(*swept.values())]
+    makers: list[dict[str, Any]] = [
+        {"engine": engine, "loader": None} for engine in swept.pop("engine", []) if engine != "loader"
+    ]
+    makers += [{"engine": "loader", "loader": name} for name in swept.pop("loader", [])]
+    if not makers and "engine" in settings:
+        raise UsageError("Name your loader with --loader MOD:FUNC.")
+    if "decoder" not in swept and not makers and all(len(values) == 1 for values in swept.values()):
+        makers = [{"decoder": "stock"}, {"decoder": "fast"}]
+    combinations = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
+    cases = [Case(**settings | combination | maker) for combination in combinations for maker in makers or [{}]]
+    # A user's loader reads and decodes in its own way, so it has one row where ours would have several.
+    return list(dict.fromkeys(changed(c, backend="files", decoder="fast") if c.loader else c for c in cases))
 
 
 def single(settings: dict[str, Any], command: str) -> Case:

@@ -1,0 +1,34 @@
+"""Say why loading is slow, and measure what each remedy would gain.
+
+loaderbench diagnose /data -a wavs speech_tokens --num-workers 4 --step-time 0.15"""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from loaderbench.cli import options, study
+from loaderbench.errors import UsageError
+from loaderbench.studies.sweep import single
+
+if TYPE_CHECKING:
+    from loaderbench.studies.session import Session
+
+USAGE = "DATA -a NAME [NAME ...] [options]"
+_SHORTER = {"epochs": 3, "max_seconds": 1.0}  # it measures about ten cases
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.declare(parser, without=("loader", "engine"), sweeps=False, defaults=_SHORTER)
+    study.declare(parser)
+
+
+def execute(parsed: argparse.Namespace) -> int:
+    case = single(_SHORTER | options.settings(parsed), "diagnose")
+    if case.engine != "torch":
+        raise UsageError("diagnose takes a DataLoader over annotation folders apart. Leave out loader and engine.")
+
+    def work(session: "Session") -> None:
+        from loaderbench.studies.diagnose import diagnose
+
+        diagnose(session, case)
+
+    return study.conduct(parsed, [case], work)

@@ -1,0 +1,116 @@
+"""The report of ``diagnose``."""
+
+from loaderbench.results import stats, tables, units
+from loaderbench.results.charts import throughput_bars
+from loaderbench.results.document import Bars, Block, Notes, Point, Table, tabulate
+from loaderbench.results.notes import notes
+from loaderbench.results.schema import CaseResult, Diagnosis, Remedy, Result, Stage
+
+_FINDINGS = {
+    "storage": "opening and reading files",
+    "decode": "decoding and resampling",
+    "transform": "your transform; make it cheaper, run it once offline, or move it to the GPU",
+    "collate": "padding samples into batches",
+    "transfer": "moving batches between processes or to the device",
+}
+_NAMES = {"hop": "hop between processes", "device": "copy to the device"}
+_RUNS = ("as given", "warm", "cold", "replayed")
+
+
+def _name(stage: Stage) -> str:
+    return f"{_NAMES.get(stage.name, stage.name)} {stage.annotation}".strip()
+
+
+def _costs(found: Diagnosis) -> Table:
+    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
+    rows = [
+        [
+            _name(stage),
+            units.duration(stage.seconds),
+            units.percent(stage.seconds / total if stage.name != "hop" else None),
+        ]
+        for stage in found.stages
+    ]
+    hop = rows[-1:] if found.stages[-1].name == "hop" else []
+    sums = [
+        ["sum", units.duration(total), "100%"],
+        ["measured without workers", units.duration(found.measured_seconds), ""],
+    ]
+    return Table("What a sample costs", ["stage", "time", "share"], [*rows[: len(rows) - len(hop)], *sums, *hop])
+
+
+def _stalls(found: Diagnosis, given: CaseResult) -> Table:
+    batch = given.config.batch_size
+    ceiling = found.ceiling_samples_per_s and (given.config.ranks or 1) / found.ceiling_samples_per_s
+    parts = {
+        "the step itself (replayed)": ceiling,
+        "preparation stall (warm - replayed)": found.preparation_stall_seconds,
+        "fetch stall (cold - warm)": found.fetch_stall_seconds,
+    }
+    return Table(
+        "Where a batch's time goes",
+        ["part", "time"],
+        [[name, units.duration(each and each * batch)] for name, each in parts.items()],
+    )
+
+
+def _helps(remedy: Remedy) -> bool:
+    return remedy.gain > 1 and stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
+
+
+def _remedies(found: Diagnosis) -> Table:
+    def effect(remedy: Remedy) -> str:
+        detectable = stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
+        return "helps" if _helps(remedy) else "slower" if detectable else "none detectable"
+
+    return tabulate(
+        "Remedies, measured",
+        found.remedies,
+        {
+            "remedy": lambda remedy: remedy.name,
+            "gain (95% interval)": lambda remedy: units.times(stats.Estimate(remedy.gain, remedy.gain_ci95)),
+            "effect": effect,
+            "how": lambda remedy: remedy.how,
+        },
+    )
+
+
+def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
+    case, summary = given.config, given.summary
+    if found.bottleneck == "none":
+        utilization = units.percent(summary.utilization if summary else None)
+        sentence = f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
+    else:
+        sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
+        if best := next(filter(_helps, found.remedies), None):
+            sentence += f" The largest gain measured is {units.number(best.gain)}x, from {best.name}."
+    if found.gpus_projected is None:
+        return [sentence, "Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
+    demand = summary.bytes_per_s / summary.samples_per_s * case.batch_size / case.step_time if summary else 0
+    return [
+        sentence,
+        f"Projection, not measured: at a step of {units.duration(case.step_time)} this machine could feed about "
+        f"{float(f'{found.gpus_projected:.2g}'):,g} GPUs, given enough workers and "
+        f"{units.size(demand)}/s from storage for each.",
+    ]
+
+
+def diagnosis(result: Result) -> list[Block]:
+    found = result.diagnosis
+    rows = [tables.Row(case.stage, case) for case in result.cases]
+    if found is None:
+        return [tables.throughput(rows), Notes(notes(rows, result))]
+    given, remedies = result.cases[0], {remedy.name for remedy in found.remedies}
+    runs = [row for row in rows if row.label in _RUNS]
+    shown = [row for row in rows if row.label in remedies or row.label in _RUNS[:3] or not row.case.summary]
+    bars = [(_name(stage), Point(0, stage.seconds * 1e3)) for stage in found.stages]
+    return [
+        tables.throughput(runs),
+        _stalls(found, given),
+        _costs(found),
+        Bars("What a sample costs", "ms", bars),
+        _remedies(found),
+        *throughput_bars(shown),
+        Notes(notes(shown, result)),
+        *_conclusion(found, given),
+    ]

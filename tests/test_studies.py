@@ -1,0 +1,122 @@
+"""tune, diagnose, memory and the user's own loader. Planted costs are large enough that noise cannot flip them."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import loaderbench
+from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, two_ranks
+from loaderbench.cli import main
+from loaderbench.cli.workload import read_workload
+
+SHORT = (*BOTH, "--batch-size", 2, "--epochs", 2, "--max-seconds", 0.1)
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    return corpus(tmp_path_factory.mktemp("many"), 200, max_seconds=0.06)
+
+
+def renders(name="result.json"):
+    assert all(main(["report", name, name, "-o", f"out.{kind}"]) == 0 for kind in ("md", "csv", "html"))
+    return Path("out.html").read_text()
+
+
+def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
+    status, result, output = run("tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4, "--budget", 12)
+    advice = result["recommendation"]
+    assert status == 0 and advice["num_workers"] >= 3 and f"num_workers={advice['num_workers']}," in output
+    assert f"ulimit -n {advice['open_files']}" in output and "--shm-size=64m" in output
+    assert {case["stage"] for case in result["cases"]} == {"search", "confirm"} and "against workers" in renders()
+    assert read_workload(Path(advice["workload"]))["num_workers"] == [advice["num_workers"]]
+    assert run("--config", advice["workload"])[1]["cases"][0]["config"]["transform"] == "transforms:slow"
+
+
+def test_tune_stops_at_the_cheapest_setting_that_feeds_the_step_or_says_that_none_does(run, many):
+    advice = run("tune", many, *SHORT, "--step-time", 0.05, "--utilization", 0.5)[1]["recommendation"]
+    assert (advice["num_workers"], advice["meets_target"]) == (0, True)
+    _, result, output = run(
+        "tune", many, *SHORT, "--step-time", 0.001, "--transform", "transforms:slow", "--max-workers", 1
+    )
+    assert result["recommendation"]["meets_target"] is False and "No setting keeps utilization at 90%" in output
+
+
+def test_tune_takes_a_users_loader_on_two_ranks():
+    status, result, output = launch(
+        *two_ranks(), "-m", "loaderbench", "tune", "--loader", "transforms:loader", "--budget", 4, "--epochs", 2
+    )
+    assert status == 0 and result["recommendation"]["open_files"] > 16, output
+
+
+@pytest.mark.parametrize(
+    ("cause", "flags"),
+    [
+        ("transform", ("--transform", "transforms:slow")),
+        ("none", ("--step-time", 0.15)),
+        ("storage", ()),
+    ],
+)
+def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
+    def slow_open(path, *arguments, real=os.open):
+        time.sleep(0.005 * str(path).endswith(".wav"))
+        return real(path, *arguments)
+
+    if cause == "storage":
+        monkeypatch.setattr(
+            os, "open", lambda *arguments, real=os.open, **k: real(*arguments, **k) if k else slow_open(*arguments)
+        )
+    status, result, output = run("diagnose", data, *SHORT, "--num-workers", 0, *flags)
+    assert status == 0 and result["diagnosis"]["bottleneck"] == cause and f"Bottleneck: {cause}" in output
+    assert ("Projection, not measured" in output) == (cause == "none") and "What a sample costs" in renders()
+
+
+def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):
+    data = corpus(
+        tmp_path / "d", 32, annotations={"wavs": "flac", "speech_tokens": "npy"}, min_seconds=8, max_seconds=9
+    )
+    flags = ("--decoder", "stock", "--sample-rate", 12000, "--ranks", 2, "--work-dir", "work", "--num-workers", 0)
+    status, result, output = launch(*LOADERBENCH, "diagnose", data, *SHORT, *flags)
+    found = result["diagnosis"]
+    assert status == 0 and found["bottleneck"] == "decode", output
+    assert {"fast decoder", "repacking", "storing WAV", "storing at 12000 Hz"} < {r["name"] for r in found["remedies"]}
+    assert [r["gain"] for r in found["remedies"]] == sorted((r["gain"] for r in found["remedies"]), reverse=True)
+    assert {(s["name"], s["annotation"]) for s in found["stages"]} > {
+        ("open", "wavs"),
+        ("resample", "wavs"),
+        ("hop", ""),
+    }
+    assert not list(Path("work").glob("wav-*"))
+
+
+def test_memory_measures_both_indexes(run, data):
+    status, result, output = run("memory", "--samples", 50_000, "--num-workers", 2)
+    columnar, dicts = result["memory"]["indexes"]
+    assert status == 0 and dicts["worker_growth_bytes"] > columnar["worker_growth_bytes"]
+    assert len(dicts["ranks"][0][-1]["workers"]) == 2 and "Projection for 8 ranks" in output and "USS over" in renders()
+    assert run("memory", data, *BOTH, "--num-workers", 1)[1]["memory"]["samples"] == 21
+
+
+def test_run_warns_of_workers_that_keep_growing(run, data):
+    flags = (data, *QUICK, "--num-workers", 1, "--batch-size", 1)
+    assert "kept growing" in run(*flags, "--transform", "transforms:leak")[2] and "kept growing" not in run(*flags)[2]
+
+
+def test_a_users_loader_needs_no_folders_and_sits_beside_an_engine(run, data):
+    _, result, _ = run("--loader", "transforms:loader", "transforms:generator", "--num-workers", 0, 2, "--epochs", 2)
+    assert [case["epochs"][2]["samples"] for case in result["cases"]] == [400, 30, 400, 30]
+    assert result["cases"][0]["summary"]["cache_state"] == "unknown"
+    status, result, output = run(data, *QUICK, "--engine", "torch", "--loader", "transforms:loader")
+    assert status == 0 and "\ntransforms:loader " in output and result["cases"][1]["summary"]["cache_state"] == "warm"
+
+
+def test_benchmark_from_python(capsys):
+    result = loaderbench.benchmark(DataLoader(torch.ones(100, 2), 7, num_workers=1), epochs=2)
+    assert [epoch.samples for epoch in result.cases[0].epochs] == [100] * 3 and "samples/s" in capsys.readouterr().out
+    once = loaderbench.benchmark(iter([torch.ones(4)] * 5), quiet=True).cases[0]
+    assert [epoch.samples for epoch in once.epochs] == [20] and capsys.readouterr().out == ""
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        loaderbench.benchmark(1 / n for n in (1, 0))
