@@ -139,3 +139,24 @@ def test_public_format_files(public_data, decoder):
         np.testing.assert_array_equal(load_tensor(path, decoder=decoder).numpy(), np.load(path))
     for path in tensors:
         torch.testing.assert_close(load_tensor(path, decoder=decoder), dict(torch.load(path)), rtol=0, atol=0)
+
+
+@given(any_array.filter(lambda array: array.dtype.isnative), st.booleans())
+@settings(max_examples=200)
+def test_fast_pt_equals_torch_load(array, transposed):
+    tensor = torch.from_numpy(array.copy())
+    content = pt(tensor.transpose(0, -1) if transposed and array.ndim else tensor)
+    fast, tally = decoded(content, "a.pt")
+    assert_equal(fast, torch.load(io.BytesIO(content)))
+    if array.dtype.name in ("int64", "float32", "int16") and array.size and not transposed:
+        assert tally.files == {"fast": 1}
+
+
+@given(st.lists(st.tuples(st.integers(0, 1700), st.integers(0, 255)), min_size=1, max_size=2))
+@settings(max_examples=600)
+@pytest.mark.filterwarnings("ignore")
+def test_mutated_pt_files(edits):
+    content = bytearray(pt(torch.arange(6).reshape(2, 3)))
+    for at, byte in edits:
+        content[at % len(content)] = byte
+    assert_equal(*(outcome(bytes(content), "a.pt", decoder=name) for name in ("fast", "stock")))

@@ -27,7 +27,9 @@ def renders(name="result.json"):
 
 
 def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
-    status, result, output = run("tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4, "--budget", 12)
+    status, result, output = run(
+        "tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4, "--budget", 12
+    )
     advice = result["recommendation"]
     assert status == 0 and advice["num_workers"] >= 3 and f"num_workers={advice['num_workers']}," in output
     assert f"ulimit -n {advice['open_files']}" in output and "--shm-size=64m" in output

@@ -1,6 +1,7 @@
 """Functions that the tests name with --transform."""
 
 import hashlib
+import multiprocessing
 import os
 import signal
 import time
@@ -45,7 +46,7 @@ def stuck(sample):
 
 
 def kill_worker(sample):
-    if torch.utils.data.get_worker_info() and sample["key"] == "0000013":
+    if multiprocessing.parent_process() and sample["key"] == "0000013":
         os.kill(os.getpid(), signal.SIGKILL)
     return sample
 

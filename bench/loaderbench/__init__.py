@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from loaderbench.columns import DictArray, IntsArray, NamedTupleArray, StringArray
     from loaderbench.data.collate import autocollate, pad_or_trim
     from loaderbench.data.dataset import GenericDataset, load_tensor
+    from loaderbench.engines.direct.loader import DirectLoader
     from loaderbench.errors import DataError
     from loaderbench.results.storage import load_result
     from loaderbench.studies.benchmark import benchmark
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DataError",
     "DictArray",
+    "DirectLoader",
     "GenericDataset",
     "IntsArray",
     "NamedTupleArray",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "DataError": "errors",
     "DictArray": "columns",
+    "DirectLoader": "engines.direct.loader",
     "GenericDataset": "data.dataset",
     "IntsArray": "columns",
     "NamedTupleArray": "columns",

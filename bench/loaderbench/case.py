@@ -31,10 +31,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     )
 
     batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", True, ge=1)] = 8
-    num_workers: (
-        Annotated[int, option("loader", "per rank (default: a rank's CPUs less one, at most 16)", "N", True, ge=0)]
-        | None
-    ) = None
+    num_workers: Annotated[int, option("loader", "per rank (default: by a rank's CPUs)", "N", True, ge=0)] | None = None
     prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", True, ge=1)] = 2
     decoder: Annotated[
         Literal["stock", "fast"],
@@ -53,8 +50,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    engine: Annotated[Literal["torch", "loader"], option("loader", "what makes the batches", None, True)] = "torch"
+    engine: Annotated[
+        Literal["torch", "direct", "accelerate", "loader"],
+        option("loader", "what makes the batches; run adds direct unless something is swept", None, True),
+    ] = "torch"
     shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
+    bucket: Annotated[bool, option("loader", "make batches of similar length")] = False
     persistent_workers: Annotated[bool, option("loader", "keep workers between epochs")] = False
     start_method: (
         Annotated[Literal["fork", "spawn", "forkserver"], option("loader", "how workers start (default: Python's)")]

@@ -67,6 +67,7 @@ class Tally:
     """What it took to load some samples. It holds numbers and names, never tensors."""
 
     samples: int = 0
+    repeated: int = 0  # samples that an engine delivered a second time
     bytes_read: int = 0
     bytes_used: int = 0  # the part of bytes_read that the samples consist of
     read_seconds: float = 0.0
@@ -84,6 +85,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.samples += other.samples
+        self.repeated += other.repeated
         self.bytes_read += other.bytes_read
         self.bytes_used += other.bytes_used
         self.read_seconds += other.read_seconds

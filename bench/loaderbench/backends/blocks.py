@@ -19,15 +19,17 @@ from loaderbench.payload import DEFAULT_CACHE_BYTES, Array, Tally
 class BlockCache:
     """Least recently used, bounded in bytes. The block being read is kept whatever its size."""
 
-    def __init__(self, most_bytes: int, available: Callable[[], int] = lambda: machine.memory().available) -> None:
-        self._most_bytes, self._available = most_bytes, available
+    def __init__(
+        self, most_bytes: int, available: Callable[[], int] = lambda: machine.memory().available, readers: int = 1
+    ) -> None:
+        self._most_bytes, self._available, self._readers = most_bytes, available, readers
         self._blocks: OrderedDict[int, tuple[Any, int]] = OrderedDict()
         self.nbytes = 0
 
     def _budget(self) -> float:
         """All loading processes of the machine together keep to half of the memory that is not in use."""
         worker = get_worker_info()
-        readers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else 1)
+        readers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else self._readers)
         return min(self._most_bytes, (self._available() / readers + self.nbytes) / 2)
 
     def get(self, number: int, size: int, load: Callable[[], Any], tally: Tally) -> Any:
@@ -49,6 +51,7 @@ class BlockStore(IndexedStore):
     """Its layout has ``shards``: for each block, its ``file``, its number of ``samples`` and its ``bytes``."""
 
     cache_bytes = DEFAULT_CACHE_BYTES
+    readers = 1  # the workers of this rank, where they are not a DataLoader's
 
     def __init__(self, root: str, manifest: Manifest, names: list[str]) -> None:
         super().__init__(root, manifest, names)
@@ -63,7 +66,7 @@ class BlockStore(IndexedStore):
         return list(dict.fromkeys(self.path(self.shards[number]["file"]) for number in numbers))
 
     def connect(self) -> BlockCache:
-        return BlockCache(self.cache_bytes)
+        return BlockCache(self.cache_bytes, readers=max(self.readers, 1))
 
     def block_of(self, row: int, tally: Tally) -> tuple[Any, int]:
         """The block that holds ``row``, and the row's place in it."""

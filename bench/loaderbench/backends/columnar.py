@@ -19,6 +19,7 @@ import pickle
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,10 @@ class _PlainUnpickler(pickle.Unpickler):
         return complex
 
 
+def _shape(leaf: list[Any], index: Iterator[int]) -> list[int]:
+    return list(islice(index, leaf[2] if len(leaf) > 2 else 1))
+
+
 class ColumnarReader(IndexedStore):
     """``connect`` returns the flat arrays by name, as anything that slices to a NumPy array."""
 
@@ -119,6 +124,28 @@ class ColumnarReader(IndexedStore):
         """The dtypes of the arrays that hold the annotations asked for."""
         wanted = {str(number) for number in self.numbers.values()}
         return {name: dtype for name, dtype in self.manifest.layout["arrays"].items() if name.split("_")[0] in wanted}
+
+    def spans(self, row: int) -> Iterator[tuple[str, int, int]]:
+        """The array, start and length of each of a sample's leaves."""
+
+        def walk(structure: list[Any], index: Iterator[int]) -> Iterator[tuple[str, int, int]]:
+            if structure[0] in ("dict", "list", "tuple"):
+                for item in structure[1]:
+                    yield from walk(item[1] if structure[0] == "dict" else item, index)
+            else:
+                yield structure[1], next(index), math.prod(_shape(structure, index))
+
+        for _, structure, index in self._described(row):
+            yield from walk(structure, index)
+
+    def _described(self, row: int) -> Iterator[tuple[str, list[Any], Iterator[int]]]:
+        """Each annotation that the sample has, with its structure and its leaves' offsets and shapes."""
+        arrays, structures = self.open(), self.manifest.layout["structures"]
+        for name, number in self.numbers.items():
+            start, end = arrays[f"{number}_offsets"][row : row + 2].tolist()
+            if end > start:
+                index = iter(arrays[f"{number}_index"][start:end].tolist())
+                yield name, structures[next(index)], index
 
     def _build(self, structure: list[Any], index: Iterator[int], arrays: dict[str, Any], tally: Tally) -> Any:
         kind, content = structure[:2]
@@ -128,7 +155,7 @@ class ColumnarReader(IndexedStore):
             items = [self._build(item, index, arrays, tally) for item in content]
             return items if kind == "list" else tuple(items)
         start = next(index)
-        shape = [next(index) for _ in range(structure[2] if len(structure) > 2 else 1)]
+        shape = _shape(structure, index)
         values = arrays[content][start : start + math.prod(shape)]
         tally.bytes_read += values.nbytes
         tally.bytes_used += values.nbytes
@@ -146,10 +173,5 @@ class ColumnarReader(IndexedStore):
         return torch.from_numpy(owned).view(getattr(torch, structure[3]))
 
     def fetch(self, row: int, key: str, tally: Tally) -> Fields:
-        arrays, structures, fields = self.open(), self.manifest.layout["structures"], {}
-        for name, number in self.numbers.items():
-            start, end = arrays[f"{number}_offsets"][row : row + 2].tolist()
-            if end > start:
-                index = iter(arrays[f"{number}_index"][start:end].tolist())
-                fields[name] = self._build(structures[next(index)], index, arrays, tally)
-        return fields
+        arrays = self.open()
+        return {name: self._build(structure, index, arrays, tally) for name, structure, index in self._described(row)}

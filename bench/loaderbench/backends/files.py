@@ -60,6 +60,16 @@ class FileSource(RandomAccess):
     def files(self, rows: Array) -> list[str]:
         return [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
 
+    def sizes(self, rows: Array) -> Array:
+        def size(row: int) -> int:
+            try:
+                return os.stat(self.paths(row, self.keys[row])[name]).st_size
+            except (KeyError, OSError):
+                return 0
+
+        name = self.leading
+        return np.fromiter(map(size, rows.tolist()), np.int64, len(rows))
+
     def read(self, row: int, key: str, limit: int, tally: Tally) -> dict[str, Encoded]:
         fields = {}
         for name, path in self.paths(row, key).items():

@@ -13,7 +13,7 @@ from loaderbench.payload import Kind
 NAME = "metadata.json"
 STAGING = ".loaderbench-partial"
 KEYS = "keys.utf8"  # each key, then a NUL, which no file name holds
-PRESENT = "present.bool"  # a byte for each annotation of each sample; only where some are lacking
+SIZES = "sizes.int64"  # for each annotation of each sample: its source file's bytes, or -1 if it has none
 FORMAT_VERSION = 1
 _FORMAT = "loaderbench-store"
 

@@ -1,6 +1,8 @@
 """The columnar layout as raw files, mapped read-only."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 from pathlib import Path
 from typing import BinaryIO
@@ -9,6 +11,9 @@ import numpy as np
 
 from loaderbench.backends.columnar import ColumnarReader, ColumnarWriter
 from loaderbench.payload import Array, Kind
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Writer(ColumnarWriter):
@@ -36,3 +41,11 @@ class Reader(ColumnarReader):
             return np.asarray(np.memmap(path, dtype, "r")) if os.path.getsize(path) else np.empty(0, dtype)
 
         return {name: mapped(self.path(f"{name}.bin"), dtype) for name, dtype in self.arrays().items()}
+
+    def announce(self, row: int) -> bool:
+        arrays = self.open()
+        for name, start, count in self.spans(int(self.stored(row))):
+            address = arrays[name].ctypes.data + start * arrays[name].itemsize
+            inside = address % mmap.PAGESIZE
+            _madvise(address - inside, inside + count * arrays[name].itemsize, mmap.MADV_WILLNEED)
+        return True

@@ -31,6 +31,15 @@ class Source(ABC):
     def files(self, rows: Array) -> list[str]:
         """The files that reading ``rows`` touches."""
 
+    def sizes(self, rows: Array) -> Array:
+        """The bytes of each sample's source file for ``leading``: a stand-in for its length."""
+        raise NotImplementedError
+
+    @property
+    def leading(self) -> str:
+        """The annotation that decides a sample's length: the first audio one, or else the first."""
+        return min(self.kinds, key=lambda name: self.kinds[name] != "audio")
+
     def open(self) -> Any:
         """Open the handles now, so that the first read is not charged for it."""
         return None
@@ -43,6 +52,10 @@ class Source(ABC):
 class RandomAccess(Source):
     @abstractmethod
     def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields: ...
+
+    def announce(self, row: int) -> bool:
+        """Have the kernel start fetching a sample without waiting for it; False if this source cannot."""
+        return False
 
 
 class Stream(Source):

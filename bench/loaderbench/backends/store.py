@@ -52,12 +52,16 @@ class Store(Source):
             raise damaged(root, f"it has {len(ends):,} keys for {manifest.samples:,} samples")
         self.keys = StringArray.from_buffers(text[text != 0], np.append(0, ends - np.arange(len(ends))))
 
+    def _source_sizes(self) -> Array:
+        return np.fromfile(self.path(manifests.SIZES), "<i8").reshape(self.manifest.samples, -1)
+
     def presence(self) -> dict[str, Array]:
         """For each annotation, which samples have it."""
-        if manifests.PRESENT not in self.manifest.sizes:
-            return {name: np.ones(self.manifest.samples, bool) for name in self.kinds}
-        table = np.fromfile(Path(self.root, manifests.PRESENT), bool).reshape(self.manifest.samples, -1)
-        return {name: table[:, number] for name, number in self.numbers.items()}
+        table = self._source_sizes()
+        return {name: table[:, number] >= 0 for name, number in self.numbers.items()}
+
+    def sizes(self, rows: Array) -> Array:
+        return np.asarray(self._source_sizes()[self.stored(rows), self.numbers[self.leading]].clip(0))
 
     def keep(self, rows: Array) -> None:
         """Show only the sorted ``rows`` from now on."""

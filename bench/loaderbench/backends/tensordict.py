@@ -7,7 +7,6 @@ import torch
 from tensordict import TensorDict
 
 from loaderbench.backends import memmap
-from loaderbench.backends.columnar import ColumnarReader
 from loaderbench.payload import Array
 
 
@@ -23,7 +22,7 @@ class Writer(memmap.Writer):
         return super().finish()
 
 
-class Reader(ColumnarReader):
+class Reader(memmap.Reader):
     def files(self, rows: Array) -> list[str]:
         return [self.path(f"{name}.memmap") for name in self.arrays()]
 

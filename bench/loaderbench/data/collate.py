@@ -49,32 +49,12 @@ def collate(
     samples: Sequence[Any], tally: Tally, pad_value: float | Mapping[str, float] = 0, left: bool = False
 ) -> Any:
     """``autocollate`` that also adds the bytes before and after padding to ``tally``."""
-    samples = [sample for sample in samples if sample is not None]
-    if not samples:
-        return {"key": [], "shapes": {}}
-    batch, shapes = _Joiner(samples, tally, pad_value, left).join(samples, ())
-    if isinstance(batch, dict):
-        if "shapes" in batch:
-            raise DataError("A sample has a field 'shapes', which batches use themselves. Rename it.")
-        if isinstance(pad_value, Mapping) and (
-            unknown := [f for f in pad_value if f.split(".")[0] not in batch and f not in batch]
-        ):
-            raise DataError(f"pad_value names '{unknown[0]}', but the fields are {', '.join(map(str, batch))}.")
-        batch["shapes"] = shapes
-    return batch
+    return Joiner(samples, tally, pad_value, left).batch()
 
 
 def _absent(value: Any) -> bool:
     """Whether this is the empty field of a sample that lacks an annotation, which fits with any other."""
     return value is None or (isinstance(value, torch.Tensor) and value.shape == (0,))
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    if get_worker_info() is None or 0 in shape:
-        return torch.empty(shape, dtype=dtype)
-    # As default_collate does: built in shared memory, the batch leaves the worker without another copy.
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -91,11 +71,42 @@ def _common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
 
 
 @dataclass
-class _Joiner:
+class Joiner:
     samples: Sequence[Any]
     tally: Tally
     pad_value: float | Mapping[str, float]
     left: bool
+
+    def batch(self) -> Any:
+        samples = self.samples = [sample for sample in self.samples if sample is not None]
+        if not samples:
+            return {"key": [], "shapes": {}}
+        batch, shapes = self.join(samples, ())
+        if isinstance(batch, dict):
+            if "shapes" in batch:
+                raise DataError("A sample has a field 'shapes', which batches use themselves. Rename it.")
+            if isinstance(self.pad_value, Mapping) and (
+                unknown := [f for f in self.pad_value if f.split(".")[0] not in batch and f not in batch]
+            ):
+                raise DataError(f"pad_value names '{unknown[0]}', but the fields are {', '.join(map(str, batch))}.")
+            batch["shapes"] = shapes
+        return batch
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        if get_worker_info() is None or 0 in shape:
+            return torch.empty(shape, dtype=dtype)
+        # As default_collate does: built in shared memory, the batch leaves the worker without another copy.
+        storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+        return torch.empty(0, dtype=dtype).set_(storage).view(shape)
+
+    def pad_row(self, batch: Any, row: int, shape: Sequence[int], full: Sequence[int], fill: float) -> tuple[Any, ...]:
+        """Write the padding around a sample of ``shape``, and return the index of the room left for it."""
+        region: tuple[Any, ...] = (row,)
+        for size, most in zip(shape, full, strict=True):
+            if size < most:
+                batch[(*region, slice(most - size) if self.left else slice(size, None))] = fill
+            region += (slice(most - size, None) if self.left else slice(size),)
+        return region
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
         """One field of all samples, joined, and its shapes (None where it holds no array)."""
@@ -134,8 +145,8 @@ class _Joiner:
             rows = self._promoted(rows, dtype, values, path)
         full = tuple(map(max, zip(*shapes, strict=True)))
         ragged = len(rows) < len(values) or any(shape != full for shape in shapes)
-        fill = self._fill_value(path, dtype) if ragged else 0
-        batch = _allocate((len(values), *full), dtype)
+        fill = self.fill_value(path, dtype) if ragged else 0
+        batch = self.allocate((len(values), *full), dtype)
         # NumPy's slicing is several times cheaper than torch's, and starts no threads.
         plain = dtype not in _NOT_IN_NUMPY
         target: Any = batch.numpy() if plain else batch
@@ -145,11 +156,7 @@ class _Joiner:
                 target[row] = fill
                 continue
             tensor = rows[row]
-            region: tuple[Any, ...] = (row,)
-            for size, most in zip(tensor.shape, full, strict=True):
-                if size < most:
-                    target[(*region, slice(most - size) if self.left else slice(size, None))] = fill
-                region += (slice(most - size, None) if self.left else slice(size),)
+            region = self.pad_row(target, row, tensor.shape, full, fill)
             target[region] = tensor.numpy(force=True) if plain else tensor.detach()
             sizes[row] = tensor.shape
         self.tally.payload_bytes += sum(map(math.prod, shapes)) * dtype.itemsize
@@ -170,7 +177,7 @@ class _Joiner:
                 raise self._mismatch(path, "dtypes, and no one dtype holds all their values", kinds)
         return promoted
 
-    def _fill_value(self, path: tuple[Any, ...], dtype: torch.dtype) -> float:
+    def fill_value(self, path: tuple[Any, ...], dtype: torch.dtype) -> float:
         fill = self.pad_value
         if isinstance(fill, Mapping):
             fill = fill.get(_dotted(path), fill.get(path[0], 0) if path else 0)

@@ -97,30 +97,32 @@ class Conversion:
         soundfile.write(content, value.samples.T, value.rate, "FLOAT", format="WAV")
         return Encoded(content.getvalue(), ".wav")
 
-    def _load(self, row: int) -> tuple[str, Fields | DataError]:
+    def _load(self, row: int) -> tuple[str, Fields | DataError, list[int]]:
+        """The key, the sample in its stored form, and the size of each source file."""
         key = self.source.keys[row]
         try:
             files = self.source.read(row, key, self.options.max_sample_bytes, Tally())
-            return key, {name: self._stored_form(file) for name, file in files.items()}
+            sizes = [len(files[name].content) if name in files else -1 for name in self.source.kinds]
+            return key, {name: self._stored_form(file) for name, file in files.items()}, sizes
         except DataError as error:
-            return key, error
+            return key, error, []
 
     def estimated_bytes(self) -> int:
         probed = self.rows[np.linspace(0, len(self.rows) - 1, min(len(self.rows), _PROBED_SAMPLES)).astype(int)]
-        sizes = [size_of(fields) for _, fields in map(self._load, probed.tolist()) if isinstance(fields, dict)]
+        sizes = [size_of(fields) for _, fields, _ in map(self._load, probed.tolist()) if isinstance(fields, dict)]
         return int((sum(sizes) / max(len(sizes), 1) + _OVERHEAD_A_SAMPLE) * len(self.rows))
 
     def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick) -> Manifest:
         backend = implementation(self.backend)
         began, kinds = time.perf_counter(), self.source.kinds
-        samples, unreadable, complete = 0, [], True
+        samples, unreadable = 0, []
         writer: StoreWriter = backend.Writer(folder, kinds, self.shard_bytes)
         with (
             contextlib.closing(writer),
             (folder / manifests.KEYS).open("wb") as keys,
-            (folder / manifests.PRESENT).open("wb") as present,
+            (folder / manifests.SIZES).open("wb") as all_sizes,
         ):
-            for key, fields in in_parallel(self._load, self.rows, jobs):
+            for key, fields, sizes in in_parallel(self._load, self.rows, jobs):
                 tick(1)
                 if isinstance(fields, DataError):
                     if self.on_error == "fail":
@@ -129,13 +131,11 @@ class Conversion:
                     continue
                 writer.add(key, fields)
                 keys.write(key.encode("utf-8", "surrogatepass") + b"\0")
-                present.write(bytes(name in fields for name in kinds))
-                samples, complete = samples + 1, complete and len(fields) == len(kinds)
+                all_sizes.write(np.array(sizes, "<i8").tobytes())
+                samples += 1
             if not samples:
                 raise DataError(f"No sample could be read. {unreadable[0]}")
             layout = writer.finish()
-        if complete:
-            (folder / manifests.PRESENT).unlink()
         count, total = 1, 0
         for path in staging.files_below(folder):
             count, total = count + 1, total + path.stat().st_size

@@ -98,6 +98,7 @@ class GenericDataset(Dataset[Any]):
         self.index, self.options, self.transform, self.on_error = index, options, transform, on_error
         self._kinds = index.source.kinds
         self._rates: set[str] = set()
+        self._decode = decode  # the direct engine puts off the last copy
 
     @property
     def keys(self) -> StringArray:
@@ -112,9 +113,9 @@ class GenericDataset(Dataset[Any]):
         self._warn(tally)
         return samples[0] if samples else None
 
-    def batch_sampler(self, batch_size: int, num_workers: int = 0, seed: int = 0) -> BatchSampler:
+    def batch_sampler(self, batch_size: int, num_workers: int = 0, seed: int = 0, bucket: bool = False) -> BatchSampler:
         """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once."""
-        return BatchSampler(Order.of(self.index.source), len(self), batch_size, num_workers, seed)
+        return BatchSampler(Order.of(self.index.source, bucket=bucket), len(self), batch_size, num_workers, seed)
 
     def _warn(self, tally: Tally) -> None:
         for problem in tally.unreadable:
@@ -152,7 +153,7 @@ class GenericDataset(Dataset[Any]):
                 sample: Sample = {"key": key}
                 for name, kind in self._kinds.items():
                     if name in fields:
-                        sample[name] = decode(fields[name], self.options, tally, key)
+                        sample[name] = self._decode(fields[name], self.options, tally, key)
                     else:
                         sample[name] = "" if kind == "text" else torch.empty(0)
             except DataError as error:

@@ -33,8 +33,7 @@ def _blamed(error: Exception, name: str) -> DataError:
     return unreadable(name, error if isinstance(error, Refused) else f"it is damaged ({describe(error)[:200]})")
 
 
-def parse(file: Encoded, options: Options, tally: Tally) -> Any:
-    """What a file holds: a Sound at its own rate, a tensor, a container of tensors, or a string."""
+def _parse_lazily(file: Encoded, options: Options, tally: Tally) -> Any:
     try:
         decoder = DECODERS[last_suffix(file.name)]
         if not file.content and decoder is not _text:
@@ -44,15 +43,32 @@ def parse(file: Encoded, options: Options, tally: Tally) -> Any:
         raise _blamed(error, file.name) from error
 
 
-def decode(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
-    """The value that a sample gets, from a file or from what a backend stored decoded."""
-    if isinstance(stored, Encoded):
-        stored, name = parse(stored, options, tally), stored.name
-    if not isinstance(stored, Sound):
+def parse(file: Encoded, options: Options, tally: Tally) -> Any:
+    """What a file holds: a Sound at its own rate, a tensor, a container of tensors, or a string."""
+    value = _parse_lazily(file, options, tally)
+    return value if isinstance(value, Sound) else finish(value)
+
+
+def decode_lazily(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
+    """``decode`` short of its last copy: a Sound or a NumPy array may still be a view of what was read."""
+    if type(stored) is Encoded:
+        stored, name = _parse_lazily(stored, options, tally), stored.name
+    if type(stored) is not Sound:
         return stored
     tally.files[f"{stored.rate} Hz"] += 1
     tally.audio_seconds += stored.samples.shape[-1] / stored.rate
     try:
-        return torch.from_numpy(np.ascontiguousarray(to_float(audio.conform(stored, options).samples)))
+        return audio.conform(stored, options)
     except Refused as error:
         raise _blamed(error, name) from None
+
+
+def finish(value: Any) -> Any:
+    if type(value) is Sound:
+        return torch.from_numpy(np.ascontiguousarray(to_float(value.samples)))
+    return npy.to_tensor(value) if type(value) is np.ndarray else value
+
+
+def decode(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
+    """The value that a sample gets, from a file or from what a backend stored decoded."""
+    return finish(decode_lazily(stored, options, tally, name))

@@ -1,5 +1,6 @@
 """NumPy's npy and npz files to tensors."""
 
+import functools
 import io
 import math
 import re
@@ -14,7 +15,7 @@ from loaderbench.errors import Refused, check_size
 from loaderbench.payload import Array, Tally
 
 MAGIC = b"\x93NUMPY"
-_WIDER: dict[np.dtype[Any], np.dtype[Any]] = {np.dtype("u2"): np.dtype("i4"), np.dtype("u4"): np.dtype("i8")}
+WIDER: dict[np.dtype[Any], np.dtype[Any]] = {np.dtype("u2"): np.dtype("i4"), np.dtype("u4"): np.dtype("i8")}
 _PLAIN = {
     dtype.str.encode(): dtype
     for dtype in map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<u4", "<i8", "<f2", "<f4", "<f8"))
@@ -31,24 +32,31 @@ def to_tensor(array: Array) -> torch.Tensor:
     if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
         raise Refused(f"no tensor can hold its dtype {dtype}; save it as plain numbers")
     dtype = np.dtype(dtype.str[1:])
-    return torch.from_numpy(array.astype(_WIDER.get(dtype, dtype), "C", copy=not array.flags.writeable))
+    return torch.from_numpy(array.astype(WIDER.get(dtype, dtype), "C", copy=not array.flags.writeable))
 
 
 def _decoded_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
     return math.prod(shape) * dtype.itemsize * (2 if dtype.kind == "u" and dtype.itemsize in (2, 4) else 1)
 
 
+@functools.lru_cache(4096)
+def _plain_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int, int] | None:
+    """The dtype, the shape, and the stored and decoded sizes."""
+    found = header[:8] == MAGIC + b"\1\0" and _HEADER.fullmatch(header, 10)
+    if not found or (dtype := _PLAIN.get(found[1])) is None:
+        return None
+    shape = tuple(map(int, found[2].replace(b",", b" ").split()))
+    return dtype, shape, math.prod(shape) * dtype.itemsize, _decoded_size(shape, dtype)
+
+
 def read_plain(content: bytes, limit: int) -> Array | None:
     """View a little-endian, C-ordered array under the header that np.save writes; else None."""
     start = 10 + int.from_bytes(content[8:10], "little")
-    header = content[:8] == MAGIC + b"\1\0" and start <= 4096 and _HEADER.fullmatch(content, 10, start)
-    if not header or (dtype := _PLAIN.get(header[1])) is None:
+    layout = _plain_layout(content[:start]) if start <= 256 else None
+    if layout is None or not 0 < layout[2] == len(content) - start:
         return None
-    shape = tuple(map(int, header[2].replace(b",", b" ").split()))
-    if not 0 < math.prod(shape) * dtype.itemsize == len(content) - start:
-        return None
-    check_size(_decoded_size(shape, dtype), limit)
-    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+    check_size(layout[3], limit)
+    return np.ndarray(layout[1], layout[0], content, start)
 
 
 def _checked_size(file: Any, file_size: int) -> int:
@@ -69,7 +77,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     array = read_plain(content, limit)
     if options.decoder == "fast" and array is not None:
         tally.files["fast"] += 1
-        return to_tensor(array)
+        return array
     value: Any
     if content.startswith(MAGIC):
         if array is None:  # or stock would parse a plain header twice, and look slower than np.load is

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from loaderbench.decoders import pt_plain
 from loaderbench.decoders.npy import to_tensor
 from loaderbench.decoders.options import Options
 from loaderbench.errors import Refused, check_size
@@ -68,6 +69,10 @@ def _tidy(value: Any, budget: list[int], limit: int) -> Any:
 
 def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
+    if options.decoder == "fast" and (array := pt_plain.read(content)) is not None:
+        check_size(array.nbytes, limit)
+        tally.files["fast"] += 1
+        return array
     if content.startswith(b"PK") and len(content) * _DEFLATE_RATIO > limit:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             check_size(sum(m.file_size for m in archive.infolist() if "/data/" in m.filename), limit)

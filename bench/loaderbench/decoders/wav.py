@@ -1,5 +1,6 @@
 """WAV headers: the fast path for plain files, and the repair of a wrong data size."""
 
+import functools
 import struct
 from typing import Any, NamedTuple
 
@@ -91,26 +92,38 @@ def without_tags(content: bytes) -> bytes:
     return content if at < 0 else content[:at] + b"JUNK" + content[at + 4 :]
 
 
-def read_plain(content: bytes, limit: int) -> Sound | None:
-    """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
-    data = find_data(content)
-    if data is None or content[:4] != b"RIFF" or len(data.format) not in (16, 18, 40):
+@functools.lru_cache(64)
+def _plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
+    """The dtype, channels and rate of a "fmt " chunk that is consistent, and of a kind that we read."""
+    if len(body) not in (16, 18, 40):
         return None
-    tag, channels, rate, byte_rate, frame_bytes, bits = _FORMAT.unpack_from(data.format)
-    if tag == _EXTENSIBLE and data.format[26:] == _GUID_TAIL:
-        tag = int.from_bytes(data.format[24:26], "little")
+    tag, channels, rate, byte_rate, frame_bytes, bits = _FORMAT.unpack_from(body)
+    if tag == _EXTENSIBLE and body[26:] == _GUID_TAIL:
+        tag = int.from_bytes(body[24:26], "little")
     dtype = _DTYPES.get((tag, bits))
     if dtype is None or not 0 < channels <= 8 or frame_bytes != channels * dtype.itemsize:
         return None
-    if rate == 0 or byte_rate != rate * frame_bytes or data.size % frame_bytes:
+    return (dtype, channels, rate) if 0 < byte_rate == rate * frame_bytes else None
+
+
+def read_plain(content: bytes, limit: int) -> Sound | None:
+    """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
+    if content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data":  # as nearly every file has it
+        start, size, body = 44, int.from_bytes(content[40:44], "little"), content[20:36]
+    elif data := find_data(content):
+        start, size, body = data.start, data.size, data.format[:41]
+    else:
         return None
-    if not 0 < data.size <= len(content) - data.start:
+    if content[:4] != b"RIFF" or (found := _plain_format(body)) is None:
         return None
-    check_size(data.size // dtype.itemsize * 4, limit)
-    samples = np.frombuffer(content, dtype, data.size // dtype.itemsize, data.start)
-    if bits == 32:
+    dtype, channels, rate = found
+    if not 0 < size <= len(content) - start or size % (channels * dtype.itemsize):
+        return None
+    check_size(size // dtype.itemsize * 4, limit)
+    samples = np.frombuffer(content, dtype, size // dtype.itemsize, start)
+    if dtype.itemsize == 4:
         samples = samples.astype(np.float32)
-        if tag == _PCM:
+        if dtype.kind == "i":
             samples *= np.float32(2**-31)
         elif not np.isfinite(samples).all():
             return None

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from loaderbench.case import Case
+from loaderbench.engines.direct.feed import DirectFeed
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.engines.foreign import ForeignFeed
+from loaderbench.engines.prepared import PreparedFeed
 from loaderbench.engines.torch_loader import TorchFeed
 from loaderbench.plugins import Plugin
 
@@ -15,7 +17,12 @@ def _users_loader(job: Job) -> Feed:
     return ForeignFeed(job, lambda: Plugin(job.case.loader or "")(job.case, job.rank, job.world_size))
 
 
-ENGINES: dict[str, Engine] = {"torch": TorchFeed, "loader": _users_loader}
+ENGINES: dict[str, Engine] = {
+    "torch": TorchFeed,
+    "direct": DirectFeed,
+    "accelerate": PreparedFeed,
+    "loader": _users_loader,
+}
 
 
 def engine_for(case: Case) -> Engine:

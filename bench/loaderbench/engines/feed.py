@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -29,14 +29,21 @@ class Job:
         """The samples of this rank; no other rank has any of them."""
         return self.order.share(self.all_rows, self.rank, self.world_size)
 
+    def _shuffled(self, epoch: int) -> Array:
+        return self.order.shuffled(self.rows, self.case.seed, epoch, self.rank) if self.case.shuffle else self.rows
+
     def batches(self, epoch: int, lanes: int = 1) -> list[Array]:
         """The rows of each batch. Cases with the same rows and seed get the same order."""
-        rows = self.order.shuffled(self.rows, self.case.seed, epoch, self.rank) if self.case.shuffle else self.rows
-        return self.order.batches(rows, self.case.batch_size, lanes)
+        seed = hash((self.case.seed, epoch)) if self.case.shuffle else None
+        return self.order.batches(self._shuffled(epoch), self.case.batch_size, lanes, seed)
+
+    def padding_saved(self, epoch: int) -> float | None:
+        lengths = self.order.lengths
+        return lengths.saving(self._shuffled(epoch), self.case.batch_size) if lengths and len(self.rows) else None
 
     def buffer_seed(self, epoch: int, lane: int) -> int | None:
         """For a stream's shuffle buffer."""
-        return hash((self.case.seed, epoch, self.rank, lane)) if self.case.shuffle else None
+        return hash((self.case.seed, epoch, self.rank, lane)) if self.case.shuffle and self.order.buffered else None
 
 
 class Feed(ABC):
@@ -84,3 +91,14 @@ class Feed(ABC):
     def _hand_over_first(self) -> Iterator[Any]:
         while self.first:
             yield self.first.popleft()
+
+    def _first_round(self, let_go: Callable[[], object]) -> Iterator[Any]:
+        """Hand over the first round, and let the held workers go as the clock starts.
+
+        With a step time they go before it, since in training they load while its steps run.
+        """
+        if self.job.case.step_time:
+            let_go()
+        yield from self._hand_over_first()
+        if not self.job.case.step_time:
+            let_go()

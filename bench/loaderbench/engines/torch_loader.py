@@ -1,11 +1,8 @@
 """The torch engine: a DataLoader, with its workers held after their first batch until the clock starts."""
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
-import signal
-import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -14,7 +11,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import threadpoolctl
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
@@ -22,10 +18,9 @@ from torch.utils.data import DataLoader, Dataset
 from loaderbench.data.collate import collate
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.engines.feed import Feed, Job
+from loaderbench.engines.processes import as_it_is, start_worker
 from loaderbench.errors import WorkerError, describe
 from loaderbench.payload import Array, Crew, Delivery, Tally
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Order(NamedTuple):
@@ -81,17 +76,6 @@ class _Orders:
             yield _Order(rows.tolist(), lane, self._workers <= number < 2 * self._workers)
 
 
-def start_worker(strategy: str, worker: int) -> None:
-    torch.multiprocessing.set_sharing_strategy(strategy)  # spawned workers do not inherit it
-    threadpoolctl.threadpool_limits(1)  # torch limits its own threads, but not those of BLAS and OpenMP
-    if sys.platform == "linux":  # die with the parent, even in the middle of a read
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _as_it_is(value: Any) -> Any:
-    return value
-
-
 class TorchFeed(Feed):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -121,7 +105,7 @@ class TorchFeed(Feed):
             _Batches(self.job.dataset, self._gate),
             batch_size=None,
             sampler=self._orders,
-            collate_fn=_as_it_is,
+            collate_fn=as_it_is,
             num_workers=self._workers,
             pin_memory=case.pin_memory,
             generator=torch.Generator().manual_seed(case.seed + self.job.rank),
@@ -150,13 +134,7 @@ class TorchFeed(Feed):
             self._gate.release()
 
     def batches(self) -> Iterator[Delivery]:
-        # In training the workers load while the steps run, the steps of the first round included.
-        stepping = bool(self.job.case.step_time)
-        if stepping:
-            self._open_gate()
-        yield from self._hand_over_first()
-        if not stepping:
-            self._open_gate()
+        yield from self._first_round(self._open_gate)
         yield from map(_checked, self._iterator)
 
     def stop(self) -> None:

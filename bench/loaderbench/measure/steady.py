@@ -63,6 +63,7 @@ def reduce(trace: Trace, pace: Pace, start_seconds: float = 0.0, assigned: int |
         steady=steady,
         cut=trace.cut and samples + len(tally.unreadable) != assigned,
         assigned=assigned,
+        repeated=tally.repeated,
         batches=len(ends),
         utilization=float(steps[window].sum() / timed) if len(steps) > 1 else None,
         sync_seconds=float(syncs[window].sum() * scale),

@@ -36,6 +36,10 @@ class Pair(NamedTuple):
 
 def _swept(result: Result) -> set[str]:
     names = set(Case.__struct_fields__) - {"epochs", "max_seconds"}  # which tune adapts to its budget
+    if len({(case.config.engine, case.config.num_workers) for case in result.cases}) == len(
+        {case.config.engine for case in result.cases}
+    ):
+        names.remove("num_workers")  # each engine's default, which differs between machines
     return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
 

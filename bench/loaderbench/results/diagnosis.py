@@ -1,6 +1,6 @@
 """The report of ``diagnose``."""
 
-from loaderbench.results import stats, tables, units
+from loaderbench.results import snippets, stats, tables, units
 from loaderbench.results.charts import throughput_bars
 from loaderbench.results.document import Bars, Block, Notes, Point, Table, tabulate
 from loaderbench.results.notes import notes
@@ -95,6 +95,14 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
     ]
 
 
+def _direct_lines(found: Diagnosis, result: Result) -> list[Block]:
+    helping = {remedy.name for remedy in found.remedies if _helps(remedy)}
+    for case in result.cases:
+        if case.config.engine == "direct" and case.stage in helping:
+            return ["To put the direct engine in a training script:", snippets.direct_loader(case.config)]
+    return []
+
+
 def diagnosis(result: Result) -> list[Block]:
     found = result.diagnosis
     rows = [tables.Row(case.stage, case) for case in result.cases]
@@ -112,5 +120,6 @@ def diagnosis(result: Result) -> list[Block]:
         _remedies(found),
         *throughput_bars(shown),
         Notes(notes(shown, result)),
+        *_direct_lines(found, result),
         *_conclusion(found, given),
     ]

@@ -31,6 +31,11 @@ def labels(cases: Sequence[Case]) -> list[str]:
         return str(value(case, name)) if name in _BARE else f"{_SHORT.get(name, name)}={value(case, name)}"
 
     differing = [name for name in names if len({value(case, name) for case in cases}) > 1]
+    # Each engine has its own default for the workers, which is not worth a word unless they are swept too.
+    if "num_workers" in differing and len({(c.engine, c.num_workers) for c in cases}) == len({c.engine for c in cases}):
+        differing.remove("num_workers")
+    if differing == ["engine", "decoder"] and all(c.decoder == "fast" for c in cases if c.engine != "torch"):
+        return [str(value(case, "decoder" if case.engine == "torch" else "engine")) for case in cases]
     return [
         " ".join(word(case, name) for name in differing or ["decoder" if case.engine == "torch" else "engine"])
         for case in cases

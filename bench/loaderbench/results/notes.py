@@ -22,6 +22,10 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
         yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
+    if summary.repeated:
+        yield f"accelerate repeated {summary.repeated:,} samples an epoch to even out the ranks; they are not counted."
+    if summary.padding_saved is not None:
+        yield "Batches hold samples of similar length; their saving in bytes is estimated from file sizes."
     if case.unreadable:
         yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}, all in the JSON. {case.unreadable[0]}"
     if repaired := summary.files.get("repaired"):

@@ -31,11 +31,14 @@ def describe_setup(environment: Environment, configs: list[Case]) -> str:
     def listed(values: list[int]) -> str:
         return "/".join(map(str, dict.fromkeys(values)))
 
+    by_engine = {c.engine: listed([d.num_workers or 0 for d in configs if d.engine == c.engine]) for c in configs}
+    differ = len(set(by_engine.values())) > 1
+    workers = ", ".join(dict.fromkeys(f"{counts} ({name})" if differ else counts for name, counts in by_engine.items()))
     return (
         f"{units.counted(environment.world_size, 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
         f"batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total; "
-        f"workers a rank: {listed([c.num_workers or 0 for c in configs])}"
+        f"workers a rank: {workers}"
     )
 
 

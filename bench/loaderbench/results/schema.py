@@ -59,7 +59,9 @@ class RankEpoch(Struct, kw_only=True):
     steady: bool = True  # False where the epoch was too short to leave start-up out
     cut: bool = False  # stopped by --max-seconds
     assigned: int | None = None  # the samples it would have delivered uncut, where that is known
+    repeated: int = 0  # delivered on top of `samples`, by accelerate evening out the ranks
     batches: int = 0
+    padding_saved: float | None = None  # the share by which --bucket shrinks batches, judged by file sizes
     utilization: float | None = None
     sync_seconds: float = 0.0  # the part of `seconds` spent waiting for other ranks
     bytes_read: int = 0  # asked of the storage
@@ -117,6 +119,8 @@ class Summary(Struct, kw_only=True):
     wait_p50: float | None
     wait_p99: float | None
     padding_share: float | None
+    padding_saved: float | None
+    repeated: int  # in the last epoch
     read_amplification: float | None
     cache_hit_rate: float | None
     cache_state: str
@@ -181,6 +185,7 @@ class Recommendation(Struct, kw_only=True):
     meets_target: bool | None
     more_workers_may_help: bool
     case: int  # the place in `cases` of the runs that confirmed it
+    direct_case: int | None = None  # and of the direct engine, measured beside them
     workload: str | None = None
 
 

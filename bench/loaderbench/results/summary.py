@@ -128,6 +128,8 @@ def summarize(case: CaseResult) -> Summary:
         wait_p50=stats.percentile(waits, 0.5),
         wait_p99=stats.percentile(waits, 0.99),
         padding_share=1 - sum(run.payload_bytes for run in runs) / padded if padded else None,
+        padding_saved=_mean(run.padding_saved for run in runs),
+        repeated=sum(run.repeated for run in epochs[-1].ranks),
         read_amplification=fetched / used if used else None,
         cache_hit_rate=sum(run.cache_hits for run in runs) / lookups if lookups else None,
         cache_state=cache_state,

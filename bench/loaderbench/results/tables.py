@@ -65,6 +65,7 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
                 lambda s: f"{units.milliseconds(s.wait_p50)}/{units.milliseconds(s.wait_p99)}" if s.wait_p50 else NONE
             ),
             "pad": figure(lambda s: units.percent(s.padding_share)),
+            "bucket\nsaves": figure(lambda s: NONE if s.padding_saved is None else f"~{s.padding_saved:.0%}"),
             "cache": figure(_cache),
         },
     )

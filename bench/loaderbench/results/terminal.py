@@ -1,5 +1,6 @@
 """A document as text for a terminal."""
 
+import re
 import shutil
 import textwrap
 
@@ -11,13 +12,15 @@ from loaderbench.results.document import Block, Code, Heading, Notes, Table
 
 def _grid(columns: list[list[str]], header_lines: int, gap: str) -> str:
     widths = [max(map(cell_len, column)) for column in columns]
+    # Figures align on the right, words on the left.
+    words = [
+        at == 0 or not any(re.match(r"~?-?\d", cell) for cell in column[header_lines:])
+        for at, column in enumerate(columns)
+    ]
     lines = []
     for cells in zip(*columns, strict=True):
         padding = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
-        aligned = [
-            cells[0] + padding[0],
-            *(pad + cell for pad, cell in zip(padding[1:], cells[1:], strict=True)),
-        ]
+        aligned = [cell + pad if left else pad + cell for cell, pad, left in zip(cells, padding, words, strict=True)]
         lines.append(gap.join(aligned).rstrip())
     lines.insert(header_lines, gap.join("-" * width for width in widths))
     return "\n".join(line for line in lines if line)

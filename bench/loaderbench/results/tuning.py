@@ -2,11 +2,12 @@
 
 import shlex
 
-from loaderbench.results import tables, units
+from loaderbench.results import snippets, stats, tables, units
 from loaderbench.results.charts import against_workers, throughput_bars, waits
 from loaderbench.results.document import Block, Code, Notes, Table, tabulate
 from loaderbench.results.notes import notes
 from loaderbench.results.schema import CaseResult, Limits, Recommendation, Result
+from loaderbench.results.summary import rates
 
 
 def _search(cases: list[CaseResult]) -> Block:
@@ -70,12 +71,15 @@ def _reason(advice: Recommendation) -> str:
     )
 
 
-def _arguments(advice: Recommendation, case: CaseResult) -> Code:
-    arguments = [f"batch_size={case.config.batch_size}", f"num_workers={advice.num_workers}"]
-    if advice.num_workers:
-        arguments += [f"prefetch_factor={advice.prefetch_factor}", "persistent_workers=True"]
-    arguments += ["pin_memory=True"] * advice.pin_memory
-    return Code([f"DataLoader(dataset, {', '.join(arguments)}, ...)"])
+def _alternative(advice: Recommendation, result: Result) -> list[Block]:
+    """The direct engine, where it is faster and the DataLoader is not fast enough already."""
+    if advice.direct_case is None or advice.meets_target:
+        return []
+    ours, theirs = result.cases[advice.direct_case], result.cases[advice.case]
+    gain = stats.ratio(rates(ours), rates(theirs), paired=True)
+    if gain.value < 1 or not gain.excludes(1):
+        return []
+    return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours.config)]
 
 
 def tuning(result: Result) -> list[Block]:
@@ -91,7 +95,9 @@ def tuning(result: Result) -> list[Block]:
     blocks.append(Notes(remarks))
     if advice:
         case = result.cases[advice.case]
-        blocks += [_reason(advice), _arguments(advice, case), *_limits(advice, case, result)]
+        lines = snippets.direct_loader if case.config.engine == "direct" else snippets.data_loader
+        blocks += [_reason(advice), lines(case.config), *_limits(advice, case, result)]
         if advice.workload:
             blocks.append(Code([f"loaderbench --config {shlex.quote(advice.workload)}"]))
+        blocks += _alternative(advice, result)
     return [*blocks, *against_workers(searched), *throughput_bars(confirmed), *waits(confirmed)]

@@ -125,6 +125,8 @@ def _add_remedies(
             add(f"{count} workers", f"--num-workers {count}", num_workers=count)
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
+    crew = max(machine.default_workers("direct", runner.session.cpus), workers)
+    add("the direct engine", "DirectLoader (--engine direct)", engine="direct", decoder="fast", num_workers=crew)
     if not isinstance(source, FileSource):
         return records
     add("repacking", "loaderbench convert --backend memmap", backend="memmap")

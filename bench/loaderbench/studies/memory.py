@@ -15,7 +15,7 @@ from loaderbench.backends.files import FileSource, Locations
 from loaderbench.case import Case
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.engines.torch_loader import start_worker
+from loaderbench.engines.processes import start_worker
 from loaderbench.errors import UsageError
 from loaderbench.measure import limits
 from loaderbench.measure.usage import footprint

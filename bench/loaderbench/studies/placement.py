@@ -28,7 +28,7 @@ class Placement:
     copy: bool
 
     def order(self, case: Case) -> Order:
-        return Order.of(self.index.source, local=case.shard_shuffle == "local")
+        return Order.of(self.index.source, case.shard_shuffle == "local", case.bucket and case.engine != "loader")
 
     def describe(self, case: Case) -> Storage:
         source = self.index.source

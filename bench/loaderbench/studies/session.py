@@ -23,8 +23,6 @@ from loaderbench.results.schema import DatasetInfo, Result
 from loaderbench.results.storage import save_result
 from loaderbench.studies.console import Console
 
-_MOST_DEFAULT_WORKERS = 16
-
 
 @dataclass(frozen=True)
 class Data:
@@ -74,8 +72,7 @@ class Session:
                 f"--ranks {case.ranks} was asked for, but the launcher started {self.ranks.size}. "
                 "Change one of the two, or leave --ranks out."
             )
-        # One CPU is left for the rank itself, which receives the batches and drives the device.
-        workers = min(max(int(self.cpus + 1e-6) - 1, 0), _MOST_DEFAULT_WORKERS)
+        workers = machine.default_workers(case.engine, self.cpus)
         return changed(
             case,
             ranks=self.ranks.size,

@@ -23,7 +23,7 @@ _ORDER = (
 
 
 def expand(settings: dict[str, Any]) -> list[Case]:
-    """Every combination of the settings that are lists. With nothing to compare, compare the decoders."""
+    """Every combination of the settings that are lists. With nothing to compare: stock, fast and direct."""
     if "data" not in settings and ("loader" not in settings or "engine" in settings):
         raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
     if "backend" in settings:
@@ -37,7 +37,7 @@ def expand(settings: dict[str, Any]) -> list[Case]:
     if not makers and "engine" in settings:
         raise UsageError("Name your loader with --loader MOD:FUNC.")
     if "decoder" not in swept and not makers and all(len(values) == 1 for values in swept.values()):
-        makers = [{"decoder": "stock"}, {"decoder": "fast"}]
+        makers = [{"decoder": "stock"}, {"decoder": "fast"}, {"decoder": "fast", "engine": "direct"}]
     combinations = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
     cases = [Case(**settings | combination | maker) for combination in combinations for maker in makers or [{}]]
     # A user's loader reads and decodes in its own way, so it has one row where ours would have several.

@@ -160,6 +160,7 @@ class Trial:
         run = steady.reduce(trace, pace, self._start_seconds, feed.assigned)
         run.rank, run.first_batch_seconds = ranks.rank, self._first_batch_seconds
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
+        run.padding_saved = self.job.padding_saved(number)
         run.open_files = usage.peak_open_files
         if (free := self.session.result.environment.ranks[ranks.rank].shm_bytes) and usage.least_shm_free is not None:
             run.shm_bytes = max(0, free - usage.least_shm_free)

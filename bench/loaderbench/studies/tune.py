@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from loaderbench import machine
 from loaderbench.case import Case, changed
 from loaderbench.measure import limits
 from loaderbench.results.schema import CaseResult, Recommendation
@@ -141,14 +142,21 @@ def tune(session: Session, case: Case, goal: Goal) -> None:
         search = _Search(runner, goal, began)
         if not (finalists := search.run()):
             return
+        rivals = []
+        if case.engine == "torch":  # the direct engine, with as many workers as the waiting called for
+            workers = max(machine.default_workers("direct", session.cpus), finalists[0].workers)
+            rivals = [changed(search.case, engine="direct", decoder="fast", num_workers=workers)]
         # The search's own figures are biased, since it picked the luckiest. Fresh runs decide.
         left = max(1 - search.spent(), 0) * goal.budget
-        turns = len(finalists) * (case.epochs + 1)
+        turns = (len(finalists) + len(rivals)) * (case.epochs + 1)
         seconds = min(max(0.6 * left / turns, 0.1), case.max_seconds or goal.budget)
         fresh = {each: runner.add(search.case_for(each, max_seconds=seconds), "confirm") for each in finalists}
-        runner.interleave(list(fresh.values()), "Confirming")
+        direct = [runner.add(changed(rival, epochs=case.epochs, max_seconds=seconds), "confirm") for rival in rivals]
+        runner.interleave([*fresh.values(), *direct], "Confirming")
         if winners := search.pick(fresh):
-            session.result.recommendation = _recommend(fresh[winners[0]], search)
+            advice = session.result.recommendation = _recommend(fresh[winners[0]], search)
+            if advice and direct and direct[0].summary:
+                advice.direct_case = session.result.cases.index(direct[0])
 
 
 def _recommend(record: CaseResult, search: _Search) -> Recommendation | None:

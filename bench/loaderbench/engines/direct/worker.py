@@ -1,0 +1,125 @@
+"""What a worker does: follow its plan for the epoch, a batch for each slot that it is offered."""
+
+import copy
+import ctypes
+import dataclasses
+import pickle
+import random
+import signal
+import traceback
+from collections import deque
+from collections.abc import Iterable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from loaderbench.backends.blocks import BlockStore
+from loaderbench.backends.source import RandomAccess
+from loaderbench.data.dataset import GenericDataset, StreamedDataset
+from loaderbench.decoders import decode_lazily
+from loaderbench.engines.direct.assemble import SlotJoiner
+from loaderbench.engines.direct.readahead import ReadAhead
+from loaderbench.engines.direct.slot import Slot
+from loaderbench.engines.processes import settle_in
+from loaderbench.errors import DataError, WorkerError, describe
+from loaderbench.payload import Array, Tally
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Plan(NamedTuple):
+    """One worker's part of an epoch. An empty one makes it let go of the dataset's files."""
+
+    batches: list[Array]
+    seed: int = 0  # for the random numbers of a transform
+    buffer_seed: int | None = None
+
+
+class Made(NamedTuple):
+    message: bytes
+    used: int
+    tally: Tally
+
+
+class Maker:
+    def __init__(self, dataset: Any, pad_value: float | Mapping[str, float], left: bool, workers: int) -> None:
+        self._dataset, self._pad_value, self._left, self._workers = dataset, pad_value, left, workers
+        # A dataset whose __getitem__ is not ours must be asked for its samples.
+        self._ours = type(dataset).__getitem__ in (GenericDataset.__getitem__, StreamedDataset.__getitem__)
+        self._ahead: ReadAhead | None = None
+
+    def follow(self, plan: Plan) -> None:
+        self._plan, self._batches, self._load = plan, deque(plan.batches), None
+        if self._ahead:
+            self._ahead.close()
+        if self._ours:
+            self._dataset.index.source.close()
+
+    def _reader(self) -> Any:
+        if not self._ours:
+            return self._ask
+        dataset, rows = copy.copy(self._dataset), np.concatenate(self._plan.batches)
+        source = dataset.index.source
+        if isinstance(source, BlockStore):
+            source.readers = self._workers
+        source.open()
+        if isinstance(source, RandomAccess) and source.blocks is None:
+            self._ahead = ReadAhead(source, rows)
+            dataset.index = dataclasses.replace(dataset.index, source=self._ahead)
+        if not dataset.transform:
+            dataset._decode = decode_lazily
+        return dataset.reader(rows, self._plan.buffer_seed)
+
+    def _ask(self, rows: Iterable[int], tally: Tally) -> list[Any]:
+        samples = [sample for row in rows if (sample := self._dataset[row]) is not None]
+        tally.samples += len(samples)
+        return samples
+
+    def make(self, slot: Slot) -> Made:
+        load = self._load = self._load or self._reader()
+        tally = Tally()
+        joiner = SlotJoiner(load(self._batches.popleft().tolist(), tally), tally, self._pad_value, self._left)
+        joiner.lazy = self._ours and not self._dataset.transform
+        return Made(joiner.fill(slot), slot.used, tally)
+
+
+def _sendable(error: Exception) -> Exception:
+    if not isinstance(error, DataError):
+        error.worker_traceback = "".join(traceback.format_exception(error))  # type: ignore[attr-defined]
+    try:
+        sent: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return WorkerError(describe(error))
+    return sent
+
+
+def serve(maker: Maker, slots: list[Slot], line: Connection, other_end: Connection | None, tied: bool) -> None:
+    """A worker's life. A request is a Plan, which it confirms, or the number of a slot to fill."""
+    if other_end:
+        other_end.close()  # a forked copy would keep the line open after the training process has gone
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the training process's to handle
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    torch.set_num_threads(1)
+    settle_in(tied)
+    # By default glibc hands a batch's files back to the kernel, and each page is faulted in again for the next.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+    try:
+        while (request := pickle.loads(line.recv_bytes())) is not None:
+            answer: Made | Exception | None = None
+            try:
+                if isinstance(request, Plan):
+                    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                        seed(request.seed)
+                    maker.follow(request)
+                else:
+                    answer = maker.make(slots[request])
+            except Exception as error:
+                answer = _sendable(error)
+            line.send_bytes(pickle.dumps(answer))
+    except (EOFError, OSError):
+        pass

@@ -1,0 +1,210 @@
+import gc
+import os
+import pickle
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, Subset
+
+import transforms
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
+from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
+from loaderbench.backends import BACKENDS
+from loaderbench.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return GenericDataset(corpus(tmp_path_factory.mktemp("direct"), 41), BOTH[1:])
+
+
+def stock(dataset, size, **padding):
+    samples = list(dataset)
+    return [autocollate(samples[start : start + size], **padding) for start in range(0, len(samples), size)]
+
+
+def keys(loader):
+    return [batch["key"] for batch in loader]
+
+
+def children():
+    return {child.pid for child in psutil.Process().children()}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_equal_batches_from_every_backend(tmp_path, backend):
+    root, names = awkward(tmp_path / "files")
+    if backend != "files":
+        flags = ["--backend", backend, "--to", backend, "--missing", "keep", "--shard-bytes", "30000"]
+        assert main(["convert", str(root), "-a", *names, *flags]) == 0
+    for workers, options, padding in [
+        (0, {"channels": "keep"}, {"pad_value": {"wavs": -1}, "left": True}),
+        (2, {"sample_rate": 8000}, {}),
+    ]:
+        expected, ours = (GenericDataset(name, names, missing="keep", **options) for name in ("files", backend))
+        assert_equal(list(DirectLoader(ours, 4, num_workers=workers, **padding)), stock(expected, 4, **padding))
+    for bucket in (False, True):
+        shares = [DirectLoader(ours, 2, True, num_workers=2, rank=r, world_size=2, bucket=bucket) for r in (0, 1)]
+        assert sorted(key for share in shares for batch in keys(share) for key in batch) == ours.keys.tolist()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_equal_to_a_data_loader_with_a_transform(data, method):
+    dataset = GenericDataset(data, BOTH[1:], transform=transforms.many_tensors)
+    with DirectLoader(dataset, 8, num_workers=1, multiprocessing_context=method) as loader:
+        assert_equal(list(loader), list(DataLoader(dataset, 8, collate_fn=autocollate)))
+
+
+def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
+    subset = Subset(dataset, [5, 3, 1])
+    assert_equal(list(DirectLoader(subset, 2, num_workers=1)), stock(subset, 2))
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+@pytest.mark.parametrize(
+    "hold",
+    [lambda wavs: wavs, lambda wavs: wavs[0, 5:], lambda wavs: wavs.numpy()[1:], lambda wavs: wavs.detach().data],
+)
+def test_what_is_held_is_never_overwritten(dataset, workers, hold):
+    loader = DirectLoader(dataset, 2, num_workers=workers)
+    held = [hold(batch["wavs"]) for batch in loader]
+    for batch in loader:
+        batch["wavs"].fill_(9)
+    loader.close()
+    for ours, batch in zip(held, stock(dataset, 2), strict=True):
+        np.testing.assert_array_equal(ours, hold(batch["wavs"]))
+
+
+def test_buffers_are_reused_and_their_padding_is_rewritten(dataset):
+    loader, addresses = DirectLoader(dataset, 4, num_workers=1), []
+    for _ in range(4):
+        for batch, expected in zip(loader, stock(dataset, 4), strict=True):
+            assert_equal(batch, expected)
+            addresses.append(batch["wavs"].fill_(9).data_ptr())
+    assert len(set(addresses[-22:])) <= 8
+    assert_equal(pickle.loads(pickle.dumps(batch["shapes"])), expected["shapes"])
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch_alone(dataset):
+    one, other = (DirectLoader(dataset, 4, True, num_workers=workers, seed=3) for workers in (0, 2))
+    first, second = keys(one), keys(one)
+    other.set_epoch(1)
+    assert first != second == keys(other) == keys(other)
+    assert first != keys(DirectLoader(dataset, 4, True, num_workers=0))
+
+
+@given(st.integers(1, 14), st.integers(1, 4), st.integers(1, 4), st.booleans(), st.booleans())
+@settings(max_examples=150)
+def test_sharding(samples, size, world, drop_last, equal):
+    options = {"num_workers": 0, "world_size": world, "drop_last": drop_last, "equal_steps": equal}
+    loaders = [
+        DirectLoader([{"key": str(i)} for i in range(samples)], size, True, rank=r, **options) for r in range(world)
+    ]
+    shares = list(map(keys, loaders))
+    seen = [key for share in shares for batch in share for key in batch]
+    assert list(map(len, loaders)) == list(map(len, shares)) and all(batch for share in shares for batch in share)
+    assert not equal or len(set(map(len, shares))) == 1
+    if drop_last:
+        assert len(set(seen)) == len(seen) == size * sum(map(len, shares)) > samples - size * world - world
+    else:
+        assert len(set(seen)) == samples and (len(seen) == samples or (equal and (size == 1 or samples < world)))
+
+
+def test_errors_carry_the_files_name_and_the_loader_recovers(data):
+    dataset, good = GenericDataset(data, BOTH[1:]), (data / "wavs/0000009.wav").read_bytes()
+    loader = DirectLoader(dataset, 4, num_workers=2)
+    (data / "wavs/0000009.wav").write_bytes(b"junk")
+    with pytest.raises(DataError, match=r"0000009\.wav"):
+        list(loader)
+    with pytest.warns(UserWarning, match=r"0000009\.wav"):
+        assert sum(map(len, keys(DirectLoader(GenericDataset(data, BOTH[1:], on_error="skip"), 4)))) == 20
+    (data / "wavs/0000009.wav").write_bytes(good)
+    assert len(list(loader)) == 6
+
+
+@pytest.mark.parametrize(
+    ("transform", "error", "message"),
+    [
+        (transforms.broken, KeyError, "0000000"),
+        (transforms.kill_worker, RuntimeError, "signal 9"),
+        (transforms.stuck, TimeoutError, "stuck"),
+    ],
+)
+def test_a_failing_worker_raises_and_leaves_no_process(data, transform, error, message):
+    before = children()
+    with pytest.raises(error, match=message):
+        list(
+            DirectLoader(
+                GenericDataset(data, BOTH[1:], transform=transform),
+                4,
+                num_workers=2,
+                timeout=1 if error is TimeoutError else 60,
+            )
+        )
+    assert children() <= before
+
+
+def test_nothing_is_left_after_a_break_or_many_epochs(dataset):
+    gc.collect()
+    before = children(), psutil.Process().num_fds()
+    loader = DirectLoader(dataset, 2, num_workers=2)
+    for _ in loader:
+        break
+    assert children() <= before[0]
+    counts = [(len(keys(loader)), psutil.Process().num_fds()) for _ in range(20)]
+    assert counts[10] == counts[-1] and len(list(zip(loader, loader, strict=True))) == 21
+    del loader, _
+    assert children() <= before[0] and psutil.Process().num_fds() <= before[1]
+
+
+def test_slow_reads_overlap(dataset, monkeypatch):
+    threads = set()
+
+    def slow_open(path, flags, real=os.open):
+        threads.add(threading.get_ident())
+        time.sleep(0.005)
+        return real(path, flags)
+
+    expected = stock(dataset, 8)
+    monkeypatch.setattr(os, "open", slow_open)
+    assert_equal(list(DirectLoader(dataset, 8, num_workers=0)), expected)
+    assert len(threads) > 4
+
+
+def test_workers_draw_their_own_random_numbers(data):
+    dataset = GenericDataset(data, ["wavs"], transform=lambda _: {"x": [np.random.rand(), torch.rand(1).item()]})
+    loader = DirectLoader(dataset, 1, num_workers=2)
+    assert len({number for _ in range(2) for batch in loader for number in batch["x"][0]}) == 84
+
+
+def test_buckets_save_padding_in_both_engines(run, tmp_path):
+    flags = (corpus(tmp_path / "d", 200), *QUICK, "--engine", "torch", "direct", "--max-seconds", 0)
+    plain, (_, bucketed, output) = run(*flags)[1], run(*flags, "--bucket")
+    for before, after in zip(*([case["summary"] for case in r["cases"]] for r in (plain, bucketed)), strict=True):
+        assert after["padding_share"] < 0.05 < 0.3 < before["padding_share"] and "saves" in output
+        assert after["padding_saved"] == pytest.approx(
+            1 - (1 - before["padding_share"]) / (1 - after["padding_share"]), abs=0.02
+        )
+
+
+def test_a_plain_run_shows_the_direct_row(run, data):
+    output = run(data, *BOTH, "--epochs", 1)[2]
+    assert all(f"\n{name} " in output for name in ("stock", "fast", "direct"))
+
+
+def test_two_ranks_under_each_engine_and_what_accelerate_repeats(data):
+    flags = ("--ranks", 2, "--engine", "direct", "accelerate", "--num-workers", 0, 1)
+    status, result, output = launch(*LOADERBENCH, data, *QUICK, *flags)
+    assert status == 0 and "accelerate repeated 11 samples" in output, output
+    assert [(case["epochs"][2]["samples"], case["summary"]["repeated"]) for case in result["cases"]] == [
+        (21, 0),
+        (21, 11),
+    ] * 2

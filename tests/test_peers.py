@@ -1,0 +1,20 @@
+import pytest
+
+from helpers import BOTH, assert_equal, corpus
+from loaderbench import GenericDataset, autocollate, peers
+from loaderbench.case import Case
+
+LIBRARIES = {"huggingface": "datasets", "nodes": "torchdata"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", peers.NAMES)
+@pytest.mark.parametrize(("formats", "rate", "workers"), [(("wav", "npy"), None, 0), (("flac", "pt"), 24000, 2)])
+def test_a_peer_delivers_our_tensors_once(tmp_path, name, formats, rate, workers):
+    pytest.importorskip(LIBRARIES.get(name, name))
+    data = corpus(tmp_path / "data", 21, annotations=dict(zip(BOTH[1:], formats, strict=True)))
+    ours = {sample["key"]: sample for sample in GenericDataset(data, BOTH[1:], sample_rate=rate)}
+    case = Case(data=str(data), annotations=BOTH[1:], sample_rate=rate, num_workers=workers, batch_size=4)
+    batches = list(getattr(peers, name)(case, 0, 1))
+    assert sorted(key for batch in batches for key in batch["key"]) == list(ours)
+    assert_equal(batches, [autocollate([ours[key] for key in batch["key"]]) for batch in batches])
