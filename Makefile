@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo install test lint
+.PHONY: bench demo install test lint
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
@@ -25,3 +25,7 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[litdata]'
+	$(BIN)/python benchmarks/engines.py

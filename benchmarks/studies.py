@@ -28,10 +28,10 @@ def tune() -> Iterator[Figure]:
     }.items():
         data = (tiny_corpus(2000), *BOTH, *work, "--engine", "torch")
         began = time.perf_counter()
-        sweep = ("--num-workers", 0, 1, 2, 4, 6, 8, 16, 24, 32, "--prefetch-factor", 1, 2, 4)
-        grid = loaderbench(*data, *sweep, "--epochs", 3, "--max-seconds", 0.5)
+        sweep = ("--num-workers", 0, 1, 2, 4, 8, 16, 32, "--prefetch-factor", 1, 2, 4)
+        grid = loaderbench(*data, *sweep, "--epochs", 2, "--max-seconds", 0.5)
         grid_seconds, began = time.perf_counter() - began, time.perf_counter()
-        advice = loaderbench("tune", *data, "--budget", grid_seconds / 4, "--max-workers", 32).recommendation
+        advice = loaderbench("tune", *data, "--budget", grid_seconds / 5, "--max-workers", 32).recommendation
         share = (time.perf_counter() - began) / grid_seconds
         assert advice is not None
         top = max(grid.cases, key=lambda case: summary(case).samples_per_s).config

@@ -49,6 +49,9 @@ def test_a_sweep_reads_the_same_samples_in_every_case(run, data, tmp_path):
     "flags",
     [
         ("--num-workers", 0),
+        ("--num-workers", 2, "--engine", "direct", "--cache", "cold"),
+        ("--num-workers", 0, "--engine", "direct", "--backend", "memmap", "--cache", "cold"),
+        ("--num-workers", 1, "--engine", "accelerate"),
         ("--num-workers", 2, "--persistent-workers"),
         ("--num-workers", 2, "--sharing-strategy", "file_system", "--prefetch-factor", 1),
         ("--num-workers", 1, "--start-method", "spawn", "--persistent-workers"),

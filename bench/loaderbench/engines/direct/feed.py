@@ -36,7 +36,7 @@ class DirectFeed(Feed):
     def batches(self) -> Iterator[Delivery]:
         if self._ring:
             yield from self._first_round(self._ring.open_up)
-            yield from self._ring
+            yield from islice(self._ring, None)  # a bare "yield from" would close the ring when an epoch is cut
 
     def workers(self) -> list[int]:
         return self._ring.pids() if self._ring else []
