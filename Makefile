@@ -27,5 +27,5 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[litdata]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,litdata]'
 	$(BIN)/python benchmarks/engines.py
