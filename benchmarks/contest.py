@@ -8,6 +8,7 @@ import msgspec
 
 from loaderbench.case import Case, changed
 from loaderbench.measure.ranks import join
+from loaderbench.results.schema import CaseResult
 from loaderbench.studies.runner import Runner
 from loaderbench.studies.session import Session
 
@@ -36,32 +37,41 @@ def contenders(peers: list[str], ranks: int, cache: str) -> dict[str, dict[str, 
 
 def _counts(name: str, ranks: int, cache: str) -> tuple[int, ...]:
     if name in THREADED:
-        return (1, 2) if cache == "warm" else (2, 8) if ranks == 1 else (1, 4)
+        return (1, 2) if cache == "warm" else (4, 16) if ranks == 1 else (2, 8)
     return (0, 2) if ranks == 1 else (0, 1)
+
+
+def _rate(record: CaseResult) -> float:
+    return record.summary.samples_per_s if record.summary else 0
 
 
 def main(output: Path, base: Case, peers: list[str]) -> None:
     ranks = join("cpu", 120)
-    session = Session(ranks, output, "run")
+    session = Session(ranks, None, "run")
     session.console.speaks = False
     with Runner(session, [changed(base, decoder="stock")]) as runner:
         for cache in ("warm", "cold"):
-            finalists = []
+            rows = {}
             for name, changes in contenders(peers, ranks.size, cache).items():
-                case = changed(base, cache=cache, **changes)
-                counts = [case.num_workers] if "num_workers" in changes else _counts(name, ranks.size, cache)
-                tried = [runner.add(changed(case, num_workers=count), name) for count in counts]
-                for record in tried if len(tried) > 1 else ():
-                    # The direct engine's buffers are new in its first epoch, so it alone needs a warm-up.
-                    for number in range(case.engine != "direct", 2):
-                        runner.epoch(record, number)
-                    runner.rest(record)
-                best = max(tried, key=lambda record: record.summary.samples_per_s if record.summary else 0)
-                for record in tried:
-                    record.epochs.clear()
-                    record.stage = name if record is best else "search"
-                finalists.append(best)
-            runner.interleave(finalists)
+                counts = [0] if "num_workers" in changes else _counts(name, ranks.size, cache)
+                rows[name] = [
+                    runner.add(changed(base, **{"cache": cache, "num_workers": n} | changes), name) for n in counts
+                ]
+            for number in range(base.epochs + 1):
+                for record in [record for records in rows.values() for record in records][:: -1 if number % 2 else 1]:
+                    runner.epoch(record, number)
+                # A row's slower setting drops out when it is plainly behind, and at the latest after two epochs.
+                for name, records in rows.items():
+                    best = max(map(_rate, records))
+                    rows[name] = [r for r in records if _rate(r) >= best * (0.6 if number < 2 else 1)]
+                    for record in records:
+                        if not any(record is kept for kept in rows[name]):
+                            record.stage = "search"
+                            runner.rest(record)
+            for records in rows.values():
+                runner.rest(records[0])
+    session.output = output
+    session.save()
     ranks.close()
 
 

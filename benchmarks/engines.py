@@ -76,7 +76,7 @@ def _table(columns: dict[str, dict[str, list[float]]]) -> str:
 def _measure(workload: str, data: Path, annotations: tuple[str, ...] = BOTH[1:], rate: int | None = None) -> Rows:
     """Publish the workload's table, and return its rows on one rank."""
     work = str(SCRATCH / "work")
-    case = Case(data=str(data), annotations=annotations, sample_rate=rate, epochs=4, max_seconds=0.25, work_dir=work)
+    case = Case(data=str(data), annotations=annotations, sample_rate=rate, epochs=4, max_seconds=0.2, work_dir=work)
     names = [name for name in peers.NAMES if find_spec(_LIBRARIES.get(name, name))]
     names = [name for name in names if name != "lhotse" or "wavs" in annotations]
     _check_tensors(case, names)
@@ -108,7 +108,7 @@ def _fastest(rows: Rows, names: tuple[str, ...]) -> CaseResult:
 
 
 def wav() -> Iterator[Figure]:
-    rows = _measure("WAV + npy", corpus("wav-npy"))
+    rows = _measure("WAV + npy", corpus("wav-npy-1200", samples=1200))
     direct = rows["direct", "warm"]
     yield _against("WAV + npy, warm: direct against the best stock DataLoader", 4, direct, rows["stock", "warm"])
     yield _against(
@@ -124,7 +124,9 @@ def wav() -> Iterator[Figure]:
 
 
 def flac() -> Iterator[Figure]:
-    rows = _measure("FLAC + pt", corpus("flac-pt", samples=800, annotations={"wavs": "flac", "speech_tokens": "pt"}))
+    rows = _measure(
+        "FLAC + pt", corpus("flac-pt-400", samples=400, annotations={"wavs": "flac", "speech_tokens": "pt"})
+    )
     direct = rows["direct", "warm"]
     yield _against("FLAC + pt: direct on two cores against one", 1.6, direct, rows["direct on one core", "warm"])
     yield _against("The same against the fastest peer ({})", 1, direct, _fastest(rows, peers.NAMES))
@@ -133,7 +135,7 @@ def flac() -> Iterator[Figure]:
 def tokens() -> Iterator[Figure]:
     rows = _measure(
         "Tokens only, from .pt files",
-        corpus("tokens", samples=5000, annotations={"speech_tokens": "pt"}),
+        corpus("tokens-2000", samples=2000, annotations={"speech_tokens": "pt"}),
         ("speech_tokens",),
     )
     yield _against(
@@ -142,7 +144,7 @@ def tokens() -> Iterator[Figure]:
 
 
 def resampled() -> Iterator[Figure]:
-    _measure("WAV resampled from 16 to 24 kHz", corpus("wav-npy-800", samples=800), rate=24000)
+    _measure("WAV resampled from 16 to 24 kHz", corpus("copy-a", samples=300), rate=24000)
     yield from ()
 
 

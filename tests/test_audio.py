@@ -50,7 +50,7 @@ def test_chunks_around_the_data_stay_on_the_fast_path(before, after):
     content = riff_chunk(b"RIFF", plain[8:36] + extra[0] + plain[36:] + extra[1])
     value, tally = decoded(content, "a.wav", channels="keep")
     assert_equal(value, reference(plain))
-    assert (tally.files["fast"], tally.files["library"]) == (1, 0)
+    assert "fast" in tally.files and "library" not in tally.files
 
 
 @DECODERS

@@ -1,9 +1,9 @@
 """What passes between backends, decoders and the timing loop."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,8 +62,7 @@ def to_float(samples: Array) -> Array:
     return samples
 
 
-@dataclass
-class Tally:
+class Tally(msgspec.Struct):
     """What it took to load some samples. It holds numbers and names, never tensors."""
 
     samples: int = 0
@@ -77,11 +76,14 @@ class Tally:
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
     largest_batch_bytes: int = 0
-    stages: dict[str, float] = field(default_factory=dict)  # seconds, where each stage is timed
+    stages: dict[str, float] = {}  # seconds, where each stage is timed
     staged_samples: int = 0
     # Files by the way they took ("fast", "library"), by repair ("repaired") and by rate ("16000 Hz").
-    files: Counter[str] = field(default_factory=Counter)
-    unreadable: list[str] = field(default_factory=list)
+    files: dict[str, int] = {}
+    unreadable: list[str] = []
+
+    def count(self, name: str, files: int = 1) -> None:
+        self.files[name] = self.files.get(name, 0) + files
 
     def add(self, other: "Tally") -> None:
         self.samples += other.samples
@@ -99,7 +101,7 @@ class Tally:
         for name, seconds in other.stages.items():
             self.stages[name] = self.stages.get(name, 0.0) + seconds
         for name, count in other.files.items():
-            self.files[name] += count
+            self.count(name, count)
         self.unreadable += other.unreadable
 
 

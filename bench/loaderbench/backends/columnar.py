@@ -31,6 +31,7 @@ from loaderbench.backends.store import IndexedStore, StoreWriter
 from loaderbench.errors import DataError
 from loaderbench.payload import Array, Kind, Sound, Tally
 
+_AS_NUMPY = {(name, np.dtype(name).char) for name in ("int16", "int32", "int64", "float16", "float32", "float64")}
 _MOST_ARRAYS = 200  # each is an open file
 
 
@@ -147,7 +148,9 @@ class ColumnarReader(IndexedStore):
                 index = iter(arrays[f"{number}_index"][start:end].tolist())
                 yield name, structures[next(index)], index
 
-    def _build(self, structure: list[Any], index: Iterator[int], arrays: dict[str, Any], tally: Tally) -> Any:
+    def _build(
+        self, structure: list[Any], index: Iterator[int], arrays: dict[str, Any], tally: Tally, top: bool = False
+    ) -> Any:
         kind, content = structure[:2]
         if kind == "dict":
             return {key: self._build(item, index, arrays, tally) for key, item in content}
@@ -163,15 +166,39 @@ class ColumnarReader(IndexedStore):
             return values.tobytes().decode("utf-8", "surrogatepass")
         if kind == "plain":
             return _PlainUnpickler(io.BytesIO(values.tobytes())).load()
-        if kind == "sound" and values.dtype == np.int16:
-            # Scaling to float will copy it. Fetching its pages here keeps that time with the reading.
-            values[:: mmap.PAGESIZE // 2].copy()
-            return Sound(values.reshape(shape), structure[3])
-        owned = (values if values.flags.owndata else values.copy()).reshape(shape)
         if kind == "sound":
-            return Sound(owned, structure[3])
+            # Fetching its pages here keeps that time with the reading, not with the copy that follows.
+            values[:: mmap.PAGESIZE // values.itemsize].copy()
+            return Sound(values.reshape(shape), structure[3])
+        if top and (structure[3], values.dtype.char) in _AS_NUMPY:
+            return values.reshape(shape)
+        owned = (values if values.flags.owndata else values.copy()).reshape(shape)
         return torch.from_numpy(owned).view(getattr(torch, structure[3]))
 
     def fetch(self, row: int, key: str, tally: Tally) -> Fields:
         arrays = self.open()
-        return {name: self._build(structure, index, arrays, tally) for name, structure, index in self._described(row)}
+        return {
+            name: self._build(structure, index, arrays, tally, True) for name, structure, index in self._described(row)
+        }
+
+    def views(self, rows: Array, tally: Tally) -> dict[str, list[Any]] | None:
+        """A batch at once, as a Sound or an array for each sample of each annotation; None if any is more than that."""
+        arrays, structures, columns, size = self.open(), self.manifest.layout["structures"], {}, 0
+        stored = self.stored(rows).tolist()
+        for name, number in self.numbers.items():
+            offsets, index, column = arrays[f"{number}_offsets"], arrays[f"{number}_index"], list[Any]()
+            for row in stored:
+                if not (entry := index[offsets[row] : offsets[row + 1]].tolist()):
+                    return None
+                kind, array, *details = structures[entry[0]]
+                if kind not in ("sound", "tensor"):
+                    return None
+                values = arrays[array][entry[1] : entry[1] + math.prod(entry[2:])].reshape(entry[2:])
+                if kind == "tensor" and (details[1], values.dtype.char) not in _AS_NUMPY:
+                    return None
+                column.append(Sound(values, details[1]) if kind == "sound" else values)
+                size += values.nbytes
+            columns[name] = column
+        tally.bytes_read += size
+        tally.bytes_used += size
+        return columns

@@ -70,6 +70,18 @@ class FileSource(RandomAccess):
         name = self.leading
         return np.fromiter(map(size, rows.tolist()), np.int64, len(rows))
 
+    def announce(self, row: int) -> bool:
+        for path in self.paths(row, self.keys[row]).values():
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                return False  # reading it will say what is wrong
+        return True
+
     def read(self, row: int, key: str, limit: int, tally: Tally) -> dict[str, Encoded]:
         fields = {}
         for name, path in self.paths(row, key).items():

@@ -28,4 +28,7 @@ class Reader(memmap.Reader):
 
     def connect(self) -> dict[str, Array]:
         mapped: Any = TensorDict.load_memmap(self.root, mode="r")
-        return {name: mapped[name].as_subclass(torch.Tensor).numpy() for name in self.arrays()}
+        arrays = {name: mapped[name].as_subclass(torch.Tensor).numpy() for name in self.arrays()}
+        for array in arrays.values():
+            array.flags.writeable = False  # which tells those who get a slice to copy it
+        return arrays

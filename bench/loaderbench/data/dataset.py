@@ -120,7 +120,7 @@ class GenericDataset(Dataset[Any]):
     def _warn(self, tally: Tally) -> None:
         for problem in tally.unreadable:
             warnings.warn(problem, stacklevel=3)
-        if tally.files["repaired"]:
+        if "repaired" in tally.files:
             warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=3)
         rates = {name for name in tally.files if name.endswith(" Hz")}
         if not rates <= self._rates and not self.options.sample_rate:
@@ -244,6 +244,6 @@ def load_tensor(
         value = decode(Encoded(read_whole(name, max_sample_bytes), name), options, tally)
     except DataError as error:
         raise DataError(error.cause) from error.__cause__
-    if tally.files["repaired"]:
+    if "repaired" in tally.files:
         warnings.warn(f"{printable(name)} has a wrong data size; the frames present were loaded.", stacklevel=2)
     return value

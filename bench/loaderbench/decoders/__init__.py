@@ -55,7 +55,7 @@ def decode_lazily(stored: Any, options: Options, tally: Tally, name: str = "a sa
         stored, name = _parse_lazily(stored, options, tally), stored.name
     if type(stored) is not Sound:
         return stored
-    tally.files[f"{stored.rate} Hz"] += 1
+    tally.count(f"{stored.rate} Hz")
     tally.audio_seconds += stored.samples.shape[-1] / stored.rate
     try:
         return audio.conform(stored, options)
@@ -65,7 +65,7 @@ def decode_lazily(stored: Any, options: Options, tally: Tally, name: str = "a sa
 
 def finish(value: Any) -> Any:
     if type(value) is Sound:
-        return torch.from_numpy(np.ascontiguousarray(to_float(value.samples)))
+        return torch.from_numpy(np.require(to_float(value.samples), requirements="CW"))
     return npy.to_tensor(value) if type(value) is np.ndarray else value
 
 

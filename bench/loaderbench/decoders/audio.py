@@ -97,7 +97,7 @@ def _through_library(content: bytes, options: Options, tally: Tally) -> Sound:
         reason = error.error_string.strip().rstrip(".") or "the stream is damaged"
         raise Refused(f"libsndfile cannot decode it ({reason}); re-encode it as 16-bit WAV or FLAC") from None
     if fixed:
-        tally.files["repaired"] += 1
+        tally.count("repaired")
     return sound
 
 
@@ -105,7 +105,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Sound:
     sound = wav.read_plain(content, options.max_sample_bytes) if options.decoder == "fast" else None
     way = "library" if sound is None else "fast"
     sound = sound or _through_library(content, options, tally)
-    tally.files[way] += 1
+    tally.count(way)
     return sound
 
 

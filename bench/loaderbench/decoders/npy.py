@@ -76,7 +76,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
     array = read_plain(content, limit)
     if options.decoder == "fast" and array is not None:
-        tally.files["fast"] += 1
+        tally.count("fast")
         return array
     value: Any
     if content.startswith(MAGIC):
@@ -87,7 +87,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         value = _load_archive(content, limit)
     else:
         raise Refused("it is not an npy or npz file; write it with np.save")
-    tally.files["library"] += 1
+    tally.count("library")
     return value
 
 

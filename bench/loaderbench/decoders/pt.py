@@ -71,7 +71,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
     if options.decoder == "fast" and (array := pt_plain.read(content)) is not None:
         check_size(array.nbytes, limit)
-        tally.files["fast"] += 1
+        tally.count("fast")
         return array
     if content.startswith(b"PK") and len(content) * _DEFLATE_RATIO > limit:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -82,5 +82,5 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"loading it would run code ({named[1]})" if named else "it cannot be loaded safely"
         raise Refused(f"{cause}; save plain tensors with torch.save's default pickle protocol") from None
-    tally.files["library"] += 1
+    tally.count("library")
     return value

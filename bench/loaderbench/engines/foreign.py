@@ -1,5 +1,6 @@
 """A loader that someone else built: any iterable of batches."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
@@ -75,6 +76,7 @@ class ForeignFeed(Feed):
         if isinstance(self._loader, Iterator):  # it can be gone through only once
             self._loader = None
         self._iterator = iter(())
+        gc.collect(1)  # an iterator in a reference cycle would keep its workers running and its files mapped
 
     def close(self) -> None:
         super().close()

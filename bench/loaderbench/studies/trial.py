@@ -63,7 +63,7 @@ class Trial:
 
     def check_fit(self) -> None:
         """Before any worker starts. What a transform or a foreign loader delivers is checked at its first round."""
-        needs = self.session.ranks.together("loading the first samples", self._probe)
+        needs = self.session.ranks.together("loading the first samples", self._probe, _SPAWN_SECONDS)
         crew, unseen = self.feed.crew, self.case.transform or self.case.engine == "loader"
         headroom = _TENSORS_ALLOWED_FOR * crew.workers * (crew.prefetch + 1) if unseen else 0
         self.record.limits = fit.require(self.session, needs, headroom)

@@ -4,6 +4,7 @@ loader.py     DirectLoader: which samples, in what order
 ring.py       the workers, and which buffer is whose
 worker.py     what a worker does with a request
 assemble.py   samples into a buffer
-readahead.py  overlapping the reads of slow storage
+kernel.py     the inner loop for PCM16
+    readahead.py  overlapping the reads of slow storage
 slot.py       one buffer
 """

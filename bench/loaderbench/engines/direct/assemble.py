@@ -13,6 +13,7 @@ import torch
 from loaderbench.data.collate import Joiner
 from loaderbench.decoders import finish
 from loaderbench.decoders.npy import WIDER
+from loaderbench.engines.direct.kernel import scale_and_pad
 from loaderbench.engines.direct.slot import Place, Slot
 from loaderbench.payload import Array, Sound
 
@@ -82,11 +83,15 @@ class SlotJoiner(Joiner):
         full = tuple(map(max, zip(*shapes, strict=True)))
         fill = self.fill_value(path, _torch_dtype(dtype)) if len(set(shapes)) > 1 else 0
         batch, place = self._array((len(arrays), *full), dtype)
+        usual = scale and len(full) == 1 and not fill and not self.left
         for row, array in enumerate(arrays):
+            if usual and array.dtype == _INT16 and array.flags.c_contiguous:
+                scale_and_pad()(array, batch[row])
+                continue
             target = batch[(*self.pad_row(batch, row, array.shape, full, fill), ...)]
             target[...] = array
             if scale and array.dtype == _INT16:
-                target *= _SCALE  # in a second pass, while it is in the CPU's cache: faster than one that casts
+                target *= _SCALE
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)
         sizes[...] = shapes
         self.tally.payload_bytes += sum(array.size for array in arrays) * dtype.itemsize

@@ -20,13 +20,16 @@ class DirectFeed(Feed):
         self.round = self.lead = max(self.crew.workers, 1)
         self._ring: Ring | None = None
 
+    def prepare(self) -> None:
+        self._maker = Maker(self.job.dataset, 0, False, self.crew.workers)
+
     def start(self, epoch: int) -> float:
         job, case, (workers, prefetch, _) = self.job, self.job.case, self.crew
         batches = job.batches(epoch, self.round)
         began, first_batch = time.perf_counter(), 0.0
         if self._ring is None:
             context = multiprocessing.get_context(case.start_method)
-            self._ring = Ring(Maker(job.dataset, 0, False, workers), workers, prefetch, context, case.pin_memory)
+            self._ring = Ring(self._maker, workers, prefetch, context, case.pin_memory)
         self._ring.begin(batches, hash((case.seed, epoch, job.rank)), case.shuffle and job.order.buffered)
         for delivery in islice(self._ring, self.lead):
             self.first.append(delivery)
@@ -43,10 +46,11 @@ class DirectFeed(Feed):
 
     def stop(self) -> None:
         if self._ring:
-            self._ring.drain()
+            self._ring.drain(let_go=self.job.dataset.index.source.blocks is not None)  # cached shards would be free
 
     def release(self) -> None:
-        """``stop`` has had the workers unmap the files already."""
+        if self._ring:
+            self._ring.drain(let_go=True)
 
     def close(self) -> None:
         super().close()

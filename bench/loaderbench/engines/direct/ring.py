@@ -52,7 +52,7 @@ class _Lane:
             self.free.append(number)
 
     def close(self) -> None:
-        self.maker.follow(Plan([]))
+        self.maker.follow(Plan([], let_go=True))
 
 
 class _WorkerLane(_Lane):
@@ -171,13 +171,14 @@ class Ring:
             lane.ask(self._depth)
         return Delivery(batch, made.tally)
 
-    def drain(self) -> None:
-        """End an epoch early, keeping the workers. They let go of the dataset's files."""
+    def drain(self, let_go: bool) -> None:
+        """End an epoch early, keeping the workers."""
         for lane in self._lanes:
             while lane.filling:
                 lane.receive(self._timeout)
                 lane.free.append(lane.filling.popleft())
-        self.begin([], 0, False)
+            lane.send(Plan([], let_go=let_go))
+            lane.receive(self._timeout)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy, which owns nothing

@@ -15,26 +15,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from loaderbench.backends import memmap
 from loaderbench.backends.blocks import BlockStore
 from loaderbench.backends.source import RandomAccess
 from loaderbench.data.dataset import GenericDataset, StreamedDataset
 from loaderbench.decoders import decode_lazily
 from loaderbench.engines.direct.assemble import SlotJoiner
-from loaderbench.engines.direct.readahead import ReadAhead
+from loaderbench.engines.direct.kernel import scale_and_pad
+from loaderbench.engines.direct.readahead import ReadAhead, waits
 from loaderbench.engines.direct.slot import Slot
 from loaderbench.engines.processes import settle_in
 from loaderbench.errors import DataError, WorkerError, describe
-from loaderbench.payload import Array, Tally
+from loaderbench.payload import Array, Sound, Tally
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Plan(NamedTuple):
-    """One worker's part of an epoch. An empty one makes it let go of the dataset's files."""
+    """One worker's part of an epoch."""
 
     batches: list[Array]
     seed: int = 0  # for the random numbers of a transform
     buffer_seed: int | None = None
+    let_go: bool = False  # first unmap the dataset's files, and forget its cached shards
 
 
 class Made(NamedTuple):
@@ -49,18 +52,23 @@ class Maker:
         # A dataset whose __getitem__ is not ours must be asked for its samples.
         self._ours = type(dataset).__getitem__ in (GenericDataset.__getitem__, StreamedDataset.__getitem__)
         self._ahead: ReadAhead | None = None
+        if self._ours and not dataset.transform and "audio" in dataset.index.source.kinds.values():
+            scale_and_pad()
 
     def follow(self, plan: Plan) -> None:
         self._plan, self._batches, self._load = plan, deque(plan.batches), None
+        self._mapped = (
+            self._ours and not self._dataset.transform and isinstance(self._dataset.index.source, memmap.Reader)
+        )
         if self._ahead:
             self._ahead.close()
-        if self._ours:
+        if self._ours and plan.let_go:
             self._dataset.index.source.close()
 
     def _reader(self) -> Any:
         if not self._ours:
             return self._ask
-        dataset, rows = copy.copy(self._dataset), np.concatenate(self._plan.batches)
+        dataset, rows = copy.copy(self._dataset), np.concatenate(self._batches)
         source = dataset.index.source
         if isinstance(source, BlockStore):
             source.readers = self._workers
@@ -77,12 +85,39 @@ class Maker:
         tally.samples += len(samples)
         return samples
 
-    def make(self, slot: Slot) -> Made:
-        load = self._load = self._load or self._reader()
-        tally = Tally()
-        joiner = SlotJoiner(load(self._batches.popleft().tolist(), tally), tally, self._pad_value, self._left)
+    def _from_views(self, slot: Slot, rows: Array) -> Made | None:
+        """From a cached memory map, fetching a sample at a time would cost as much as copying it."""
+        source, options, tally, before = self._dataset.index.source, self._dataset.options, Tally(), waits()
+        if (columns := source.views(rows, tally)) is None:
+            return None
+        keys = [source.keys._item(row) for row in rows.tolist()]
+        try:
+            for name, column in columns.items():
+                if type(column[0]) is Sound:
+                    columns[name] = [decode_lazily(sound, options, tally) for sound in column]
+        except DataError:
+            return None  # for the usual way to name or skip
+        tally.samples = len(keys)
+        samples = [
+            dict(zip(("key", *columns), values, strict=True)) for values in zip(keys, *columns.values(), strict=True)
+        ]
+        made = self._filled(slot, samples, tally)
+        self._mapped = waits() - before < len(keys) // 2 + 1  # else it is cold, and reading ahead pays more
+        return made
+
+    def _filled(self, slot: Slot, samples: list[Any], tally: Tally) -> Made:
+        joiner = SlotJoiner(samples, tally, self._pad_value, self._left)
         joiner.lazy = self._ours and not self._dataset.transform
         return Made(joiner.fill(slot), slot.used, tally)
+
+    def make(self, slot: Slot) -> Made:
+        if self._mapped and (made := self._from_views(slot, self._batches[0])):
+            self._batches.popleft()
+            return made
+        self._mapped = False
+        load, tally = self._load or self._reader(), Tally()
+        self._load = load
+        return self._filled(slot, load(self._batches.popleft().tolist(), tally), tally)
 
 
 def _sendable(error: Exception) -> Exception:
