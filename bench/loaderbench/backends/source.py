@@ -7,8 +7,8 @@ from typing import Any
 from loaderbench.columns import StringArray
 from loaderbench.payload import Array, Kind, Tally
 
-# A sample as stored. Each value is an Encoded file or, from a backend that stores decoded, a string, tensors
-# that the caller owns, or a Sound or NumPy array, either of which may be a read-only view. An annotation that the sample lacks is left out.
+# A sample as stored. Each value is an Encoded file or, from a backend that stores decoded, a string, tensors that
+# the caller owns, or a Sound or NumPy array that may be a read-only view. A lacking annotation is left out.
 Fields = dict[str, Any]
 
 

@@ -65,7 +65,7 @@ def decode_lazily(stored: Any, options: Options, tally: Tally, name: str = "a sa
 
 def finish(value: Any) -> Any:
     if type(value) is Sound:
-        return torch.from_numpy(np.require(to_float(value.samples), requirements="CW"))
+        return torch.from_numpy(np.require(to_float(value.samples), requirements=("C", "W")))
     return npy.to_tensor(value) if type(value) is np.ndarray else value
 
 
