@@ -8,6 +8,7 @@ import msgspec
 
 from loaderbench.case import Case, changed
 from loaderbench.measure.ranks import join
+from loaderbench.measure.usage import Usage
 from loaderbench.results.schema import CaseResult
 from loaderbench.studies.runner import Runner
 from loaderbench.studies.session import Session
@@ -46,6 +47,7 @@ def _rate(record: CaseResult) -> float:
 
 
 def main(output: Path, base: Case, peers: list[str]) -> None:
+    Usage.sample = lambda self: None  # type: ignore[method-assign]  # memory is not compared, and is slow to read
     ranks = join("cpu", 120)
     session = Session(ranks, None, "run")
     session.console.speaks = False
