@@ -2,10 +2,10 @@
 
 import io
 import json
-import socket
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from loaderbench.data.synth import Recipe, synthesize
 from loaderbench.decoders import decode
 from loaderbench.decoders.options import Options
 from loaderbench.payload import Encoded, Tally
+from object_store import free_port
 
 ROOT = Path(__file__).parent.parent
 BOTH = ("-a", "wavs", "speech_tokens")
@@ -90,12 +91,6 @@ def assert_equal(actual, expected):
         assert actual == expected
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 LOADERBENCH = [sys.executable, "-m", "loaderbench"]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 
@@ -132,3 +127,14 @@ def awkward(root):
             files[f"text/{key}.txt"] = ("déjà " * (i % 4)).encode("utf-16")
         files[f"codes/{key}.npy"] = npy(np.arange(3 * i, dtype=["u2", "f4"][i % 2]).reshape(3, i))
     return write(root, files), ["wavs", "Extra.v2", "text", "codes"]
+
+
+def wait_for(condition, process, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_measured(path="launched.json"):
+    return Path(path).exists() and any(case["summary"] for case in json.loads(Path(path).read_text())["cases"])

@@ -2,9 +2,11 @@ import os
 import pickle
 import unicodedata
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from helpers import audio, noise, npy, write
 from loaderbench import DataError, GenericDataset
@@ -119,3 +121,21 @@ def test_a_machine_that_cannot_see_the_files_says_so(data):
     data.rename(data.with_name("unmounted"))
     with pytest.raises(DataError, match=r"Rank 1 on .* cannot see .*0000000\.wav"):
         check_views([here, view_of(index)])
+
+
+def test_a_saved_index_is_reused_mapped_and_rebuilt_when_stale(tmp_path, monkeypatch):
+    root = texts(tmp_path / "root", "x/s/a.txt", "x/e\u0301.txt")
+    expected = list(GenericDataset(root, ["x"], index="saved"))
+    with monkeypatch.context() as patch:
+        patch.setattr("loaderbench.data.index.scan", None)
+        reused = GenericDataset(root, ["x"], index="saved")
+    assert list(DataLoader(reused, None, num_workers=1, multiprocessing_context="spawn")) == list(reused) == expected
+    assert any(region.path.endswith("/saved") for region in psutil.Process().memory_maps())
+    texts(root, "x/s/b.txt")
+    with pytest.warns(UserWarning, match="is stale"):
+        assert len(GenericDataset(root, ["x"], index="saved")) == 3
+    os.truncate("saved", os.path.getsize("saved") - 200)
+    with pytest.warns(UserWarning, match="is damaged"):
+        assert len(GenericDataset(root, ["x"], index="saved")) == 3
+    with pytest.raises(DataError, match="is not an index"):
+        GenericDataset(root, ["x"], index=texts(tmp_path, "notes") / "notes")

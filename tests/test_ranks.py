@@ -1,11 +1,14 @@
 """Several real ranks on loopback."""
 
+import json
+import re
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
-from helpers import ACCELERATE, LOADERBENCH, QUICK, ROOT, corpus, free_port, launch, two_ranks
+from helpers import ACCELERATE, LOADERBENCH, QUICK, ROOT, corpus, launch, two_ranks
+from object_store import free_port
 
 
 def test_two_ranks_deliver_each_sample_exactly_once(data):
@@ -64,3 +67,36 @@ def test_a_training_script_shares_one_index(data):
     Path("train.py").write_text(SCRIPT)
     subprocess.run([*map(str, two_ranks()), "train.py", data], check=True, timeout=120)
     assert len({key for rank in "01" for key in Path(f"keys{rank}").read_text().split()}) == 21
+
+
+def two_machines(first, second, *flags):
+    """Two launches on loopback: the first's saved result, and what both printed."""
+    port, launches = free_port(), []
+    for machine, root in enumerate((first, second)):
+        command = [*ACCELERATE, "--config_file", ROOT / "configs/accelerate/multi-node.yaml", "--num_processes", 2]
+        command += ["--machine_rank", machine, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+        command += ["-m", "loaderbench", root, *QUICK, *flags, "-o", "both.json"]
+        launches.append(
+            subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        )
+    output = "".join(launched.communicate(timeout=100)[0] for launched in launches)
+    return json.loads(Path("both.json").read_text()) if Path("both.json").exists() else None, output
+
+
+def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(data):
+    flags = ("--backend", "files", "memmap", "--cache", "cold", "--index", "i", "--batch-size", 1, "--num-workers", 0)
+    result, output = two_machines(data, data, *flags, "--transform", "transforms:slow_on_rank_one")
+    assert "2 ranks on 2 hosts" in output and len(list(Path("cache").glob("*/stores/memmap-*"))) == 1, output
+    assert [case["epochs"][1]["samples"] for case in result["cases"]] == [21, 21]
+    assert re.search(r"memmap +\S+/1 +1 .* rank 1", output.split("Hosts")[1])
+
+
+def test_machines_that_see_different_data_are_an_error(data, tmp_path):
+    result, output = two_machines(data, corpus(tmp_path / "more", 22))
+    assert result is None and "It sees 22 samples" in output and "'0000021'" in output
+
+
+def test_several_rank_counts_give_a_scaling_table(data):
+    status, result, output = launch(*LOADERBENCH, data, *QUICK, "--ranks", 2, 1, "--num-workers", 0, "--batch-size", 1)
+    assert status == 0 and result["complete"] and output.count("Throughput") == 1 and "efficiency" in output, output
+    assert [len(case["epochs"][1]["ranks"]) for case in result["cases"]] == [1, 2]

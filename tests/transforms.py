@@ -85,3 +85,15 @@ def loader(case, rank, world_size):
 
 def generator(case, rank, world_size):
     yield from [{"x": torch.ones(3, 2)}] * 10
+
+
+def fault(sample):
+    """Once the file "armed" exists, do on one rank what FAULT names."""
+    rank, name = os.environ["FAULT"].split()
+    if _rank() == int(rank) and os.path.exists("armed"):
+        if name == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif name == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(0.005)
+    return sample

@@ -16,11 +16,16 @@ def option(group: str, text: str, metavar: str | None = None, sweep: bool = Fals
 class Case(msgspec.Struct, frozen=True, kw_only=True):
     """A default of None is filled in from the machine or means "off"; a saved result has what was used."""
 
-    data: Annotated[str, option("data", "dataset roots, each holding annotation folders", "DATA", True)] = ""
+    data: Annotated[
+        str, option("data", "folders or URLs that hold the annotation folders, or stores", "DATA", True)
+    ] = ""
     annotations: Annotated[
         tuple[str, ...],
         option("data", "each NAME[=GLOB][:SUFFIX]: the folders whose names start with NAME", "NAME"),
     ] = ()
+    index: (
+        Annotated[str, option("data", "keep the listing of the folders in this file, and reuse it", "FILE")] | None
+    ) = None
     missing: Annotated[Literal["drop", "fail", "keep"], option("data", "a sample that lacks an annotation")] = "drop"
     on_error: Annotated[Literal["fail", "skip"], option("data", "a file that cannot be read")] = "fail"
     sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1000)] | None = None
@@ -95,7 +100,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     accum_steps: Annotated[int, option("measuring", "batches between rank syncs, with --step-time", "N", ge=1)] = 1
 
     ranks: (
-        Annotated[int, option("launching", "start this many ranks here; under a launcher, require them", "N", ge=1)]
+        Annotated[
+            int, option("launching", "start this many ranks here; under a launcher, require them", "N", True, ge=1)
+        ]
         | None
     ) = None
     device: Annotated[Literal["auto", "cpu", "cuda"], option("launching", "where batches go")] = "auto"

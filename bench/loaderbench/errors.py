@@ -15,6 +15,10 @@ class DataError(ValueError):
         return str(self).removesuffix(_OR_SKIP)
 
 
+class StorageError(DataError):
+    """A server is out of reach. That is no fault of a file, so it is never skipped."""
+
+
 class UsageError(ValueError):
     """An option or a workload file is wrong."""
 

@@ -6,19 +6,21 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from loaderbench import remote
 from loaderbench.errors import Refused, check_size, unreadable
+from loaderbench.payload import Tally
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     """Replace ``path``, so that a reader or a crash finds either the old content or the new."""
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():  # such as /dev/null, which a rename would destroy
-        path.write_bytes(content)
+        path.write_bytes(b"".join(parts))
         return
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -26,9 +28,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_whole(path: str, limit: int, opened: Callable[[], object] | None = None) -> bytes:
+def read_whole(path: str, limit: int, tally: Tally | None = None, opened: Callable[[], object] | None = None) -> bytes:
     """Read a sample's file in four system calls, half of what ``open().read()`` makes."""
     try:
+        if path[0] != "/" and remote.is_url(path):
+            return remote.read(path, tally, limit=2 * limit + 2**16)
         descriptor = os.open(path, os.O_RDONLY)
         try:
             size = os.fstat(descriptor).st_size
@@ -48,3 +52,29 @@ def read_whole(path: str, limit: int, opened: Callable[[], object] | None = None
         if error.errno in (errno.EMFILE, errno.ENFILE):  # no fault of the file, so never to be skipped
             raise
         raise unreadable(path, error.strerror) from None
+
+
+def read_bytes(path: str) -> bytes:
+    """A local file or an object; OSError if it is not there."""
+    return remote.read(path) if remote.is_url(path) else Path(path).read_bytes()
+
+
+def stamps(paths: list[str]) -> list[tuple[int, str] | None]:
+    """Each file's size and a mark that changes when it does; None for one that is not there."""
+
+    def stamp(path: str) -> tuple[int, str] | None:
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}"
+
+    return remote.stamps(paths) if paths and remote.is_url(paths[0]) else list(map(stamp, paths))
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    """The size of each file directly in a folder or below a URL."""
+    if remote.is_url(folder):
+        return {name: size for page in remote.listing(folder) for name, size in page}
+    with os.scandir(folder) as entries:
+        return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}

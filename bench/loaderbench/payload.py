@@ -72,6 +72,8 @@ class Tally(msgspec.Struct):
     read_seconds: float = 0.0
     cache_hits: int = 0  # of a cache of shards
     cache_misses: int = 0
+    request_seconds: list[float] = []  # each request to a server, retries included
+    retries: int = 0
     audio_seconds: float = 0.0
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
@@ -102,6 +104,8 @@ class Tally(msgspec.Struct):
             self.stages[name] = self.stages.get(name, 0.0) + seconds
         for name, count in other.files.items():
             self.count(name, count)
+        self.request_seconds += other.request_seconds
+        self.retries += other.retries
         self.unreadable += other.unreadable
 
 

@@ -12,18 +12,19 @@ class Backend(NamedTuple):
     module: str
     decoded: bool = False  # it stores arrays, not the files' bytes
     library: str | None = None  # what its pip extra, which has the backend's name, installs
+    remote: bool = False  # it can be read from object storage
 
 
 BACKENDS = {
-    "files": Backend("files"),
-    "pt": Backend("pt", decoded=True),
-    "pt-shards": Backend("pt_shards", decoded=True),
+    "files": Backend("files", remote=True),
+    "pt": Backend("pt", decoded=True, remote=True),
+    "pt-shards": Backend("pt_shards", decoded=True, remote=True),
     "memmap": Backend("memmap", decoded=True),
     "tensordict": Backend("tensordict", decoded=True, library="tensordict"),
-    "webdataset": Backend("webdataset", library="webdataset"),
+    "webdataset": Backend("webdataset", library="webdataset", remote=True),
     "lmdb": Backend("lmdb", library="lmdb"),
     "hdf5": Backend("hdf5", decoded=True, library="h5py"),
-    "parquet": Backend("parquet", library="pyarrow"),
+    "parquet": Backend("parquet", library="pyarrow", remote=True),
 }
 
 
@@ -41,6 +42,16 @@ def not_installed(name: str) -> str | None:
     if library is None or find_spec(library):
         return None
     return f"The {name} backend needs the extra loaderbench[{name}]: pip install {library}"
+
+
+def not_remote(name: str) -> str | None:
+    """What to tell the user if the backend does not suit object storage."""
+    suited = ", ".join(other for other, backend in BACKENDS.items() if backend.remote)
+    return (
+        None
+        if lookup(name).remote
+        else f"It maps or seeks in local files, so it does not suit a URL. These do: {suited}."
+    )
 
 
 def implementation(name: str) -> ModuleType:

@@ -59,7 +59,7 @@ class BlockStore(IndexedStore):
         self.blocks = self._starts = offsets_of(np.array([shard["samples"] for shard in self.shards]))
 
     @abstractmethod
-    def load_block(self, shard: dict[str, Any]) -> Any: ...
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any: ...
 
     def files(self, rows: Array) -> list[str]:
         numbers = np.unique(np.searchsorted(self._starts, self.stored(rows), "right") - 1)
@@ -72,5 +72,5 @@ class BlockStore(IndexedStore):
         """The block that holds ``row``, and the row's place in it."""
         number = int(self._starts.searchsorted(row, "right")) - 1
         shard = self.shards[number]
-        block = self.open().get(number, shard["bytes"], lambda: self.load_block(shard), tally)
+        block = self.open().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
         return block, row - self._starts.item(number)

@@ -8,7 +8,7 @@ import numpy as np
 from loaderbench.backends.source import RandomAccess
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.files import read_whole
+from loaderbench.files import read_whole, stamps
 from loaderbench.payload import Array, Encoded, Kind, Tally
 
 
@@ -61,14 +61,12 @@ class FileSource(RandomAccess):
         return [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
 
     def sizes(self, rows: Array) -> Array:
-        def size(row: int) -> int:
-            try:
-                return os.stat(self.paths(row, self.keys[row])[name]).st_size
-            except (KeyError, OSError):
-                return 0
-
-        name = self.leading
-        return np.fromiter(map(size, rows.tolist()), np.int64, len(rows))
+        name, sizes = self.leading, np.zeros(len(rows), np.int64)
+        paths = {
+            at: path for at, row in enumerate(rows.tolist()) if (path := self.paths(row, self.keys[row]).get(name))
+        }
+        sizes[list(paths)] = [stamp[0] if stamp else 0 for stamp in stamps(list(paths.values()))]
+        return sizes
 
     def announce(self, row: int) -> bool:
         for path in self.paths(row, self.keys[row]).values():
@@ -85,7 +83,7 @@ class FileSource(RandomAccess):
     def read(self, row: int, key: str, limit: int, tally: Tally) -> dict[str, Encoded]:
         fields = {}
         for name, path in self.paths(row, key).items():
-            fields[name] = Encoded(read_whole(path, limit), path)
+            fields[name] = Encoded(read_whole(path, limit, tally), path)
             tally.bytes_read += len(fields[name].content)
             tally.bytes_used += len(fields[name].content)
         return fields

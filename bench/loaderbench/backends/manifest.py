@@ -1,13 +1,13 @@
 """A store's metadata.json. It is written last, so a folder that has one is complete."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from loaderbench.errors import DataError, printable
+from loaderbench.files import read_bytes, stamps
 from loaderbench.payload import Kind
 
 NAME = "metadata.json"
@@ -35,7 +35,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def damaged(root: object, cause: object) -> DataError:
-    return DataError(printable(f"The store {root} is damaged: {cause}. Convert the dataset again."))
+    return DataError(printable(f"The store {root} is damaged: {cause}. Remove it and convert again."))
 
 
 def parse(content: bytes | None, root: object, has_keys: bool) -> Manifest | None:
@@ -59,11 +59,14 @@ def parse(content: bytes | None, root: object, has_keys: bool) -> Manifest | Non
         raise damaged(root, f"{NAME}: {error}") from None
 
 
-def read(root: Path) -> Manifest | None:
+def read(root: str | Path) -> Manifest | None:
+    def has(name: str) -> bool:
+        return stamps([f"{root}/{name}"]) != [None]
+
     try:
-        content = (root / NAME).read_bytes()
+        content = read_bytes(f"{root}/{NAME}")
     except OSError:
         content = None
-    if content is None and os.path.isdir(root / STAGING):
+    if content is None and has(STAGING):
         raise DataError(f"The conversion into {printable(root)} has not finished. Let it end, or run it again.")
-    return parse(content, root, os.path.exists(root / KEYS))
+    return parse(content, root, has(KEYS))

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from loaderbench import remote
 from loaderbench.backends.blocks import BlockStore
 from loaderbench.backends.source import Fields
 from loaderbench.backends.store import StoreWriter
@@ -68,8 +69,9 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockStore):
-    def load_block(self, shard: dict[str, Any]) -> Any:
-        with pq.ParquetFile(self.path(shard["file"]), pre_buffer=False) as file:
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+        source = self.file(shard["file"], tally) if remote.is_url(self.root) else self.path(shard["file"])
+        with pq.ParquetFile(source, pre_buffer=False) as file:
             return file.read_row_group(shard["group"], list(map(_utf8, self.kinds)), use_threads=False)
 
     def fetch(self, row: int, key: str, tally: Tally) -> Fields:

@@ -41,7 +41,7 @@ class Reader(IndexedStore):
         return [self.path(_name(row)) for row in self.stored(rows).tolist()]
 
     def fetch(self, row: int, key: str, tally: Tally) -> Fields:
-        content = read_whole(self.path(_name(row)), sys.maxsize)
+        content = read_whole(self.path(_name(row)), sys.maxsize, tally)
         fields = tensors.from_record(tensors.load(io.BytesIO(content)), self.kinds)
         tally.bytes_read += len(content)
         tally.bytes_used += tensors.size_of(fields)

@@ -1,10 +1,12 @@
 """Many samples in each torch.save file."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from loaderbench import remote
 from loaderbench.backends import tensors
 from loaderbench.backends.blocks import BlockStore
 from loaderbench.backends.source import Fields
@@ -41,8 +43,9 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockStore):
-    def load_block(self, shard: dict[str, Any]) -> Any:
-        return tensors.load(self.path(shard["file"]))
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+        path = self.path(shard["file"])
+        return tensors.load(io.BytesIO(remote.read(path, tally)) if remote.is_url(path) else path)
 
     def fetch(self, row: int, key: str, tally: Tally) -> Fields:
         records, at = self.block_of(row, tally)

@@ -1,17 +1,20 @@
 """What all converted datasets share: the manifest, the keys, and handles that stay in one process."""
 
+import io
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from loaderbench import remote
 from loaderbench.backends import manifest as manifests
 from loaderbench.backends.manifest import Manifest, damaged
 from loaderbench.backends.source import Fields, RandomAccess, Source
 from loaderbench.columns import StringArray
 from loaderbench.errors import DataError, describe, unreadable
+from loaderbench.files import read_bytes, sizes_in
 from loaderbench.payload import Array, Encoded, Kind, Tally
 
 
@@ -40,20 +43,20 @@ class Store(Source):
         self.numbers = {name: list(manifest.annotations).index(name) for name in names}
         self._handles: tuple[int, Any] | None = None
         self._kept: Array | None = None
+        present = sizes_in(root)
         for name, size in manifest.sizes.items():
-            path = Path(root, name)
-            if (found := path.stat().st_size if path.is_file() else None) != size:
+            if (found := present.get(name)) != size:
                 raise damaged(
                     root, f"{name} is missing" if found is None else f"{name} has {found:,} of {size:,} bytes"
                 )
-        text = np.fromfile(Path(root, manifests.KEYS), np.uint8)
+        text = np.frombuffer(read_bytes(self.path(manifests.KEYS)), np.uint8)
         ends = np.flatnonzero(text == 0)
         if len(ends) != manifest.samples:
             raise damaged(root, f"it has {len(ends):,} keys for {manifest.samples:,} samples")
         self.keys = StringArray.from_buffers(text[text != 0], np.append(0, ends - np.arange(len(ends))))
 
     def _source_sizes(self) -> Array:
-        return np.fromfile(self.path(manifests.SIZES), "<i8").reshape(self.manifest.samples, -1)
+        return np.frombuffer(read_bytes(self.path(manifests.SIZES)), "<i8").reshape(self.manifest.samples, -1)
 
     def presence(self) -> dict[str, Array]:
         """For each annotation, which samples have it."""
@@ -74,6 +77,12 @@ class Store(Source):
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
+
+    def file(self, name: str, tally: Tally, buffer_bytes: int = 2**16) -> BinaryIO:
+        """One of the store's files, open for reading. Requests to a server are added to ``tally``."""
+        if not remote.is_url(self.root):
+            return open(self.path(name), "rb")
+        return io.BufferedReader(remote.RangeReader(self.path(name), self.manifest.sizes[name], tally), buffer_bytes)
 
     def encoded(self, content: bytes, key: str, name: str, suffix: str) -> Encoded:
         return Encoded(content, f"{self.root}: {name}/{key}{suffix}")

@@ -21,10 +21,12 @@ from loaderbench.backends.manifest import Manifest, damaged
 from loaderbench.backends.source import Fields, Stream
 from loaderbench.backends.store import Store, StoreWriter
 from loaderbench.columns.ragged import offsets_of
-from loaderbench.errors import describe
+from loaderbench.errors import StorageError, describe
+from loaderbench.files import read_bytes
 from loaderbench.payload import Array, Kind, Tally, last_suffix
 
 _OFFSETS = "offsets.int64"
+_REQUEST_BYTES = 8 * 2**20
 _BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 256 * 2**20  # of the shuffle buffer, whichever is less
 
 
@@ -85,14 +87,15 @@ class Reader(Store, Stream):
         return [self.path(self._shards[number]) for number in np.unique(self._shard_of(self.stored(rows)))]
 
     def connect(self) -> Array:
-        return np.fromfile(self.path(_OFFSETS), "<i8")
+        return np.frombuffer(read_bytes(self.path(_OFFSETS)), "<i8")
 
     def _run(self, rows: Array, tally: Tally) -> Iterator[tuple[int, Fields]]:
         """Rows that follow each other in one shard."""
         first = self.stored(rows[0])
         name = self._shards[self._shard_of(first)]
         try:
-            with open(self.path(name), "rb") as file:
+            expected = 2 * len(rows) * self.manifest.bytes // self.manifest.samples
+            with self.file(name, tally, min(expected + 2**14, _REQUEST_BYTES)) as file:
                 position = file.seek(self.open()[first])
                 samples = islice(group_by_keys(tar_file_expander([{"url": name, "stream": file}])), len(rows))
                 for row, sample in zip(rows.tolist(), samples, strict=True):
@@ -109,6 +112,8 @@ class Reader(Store, Stream):
                     }
                     tally.bytes_used += sum(len(field.content) for field in fields.values())
                     yield row, fields
+        except StorageError as error:  # the library has appended to its arguments
+            raise StorageError(str(error.args[0]).partition(" @ <")[0]) from None
         except (OSError, ValueError, tarfile.TarError) as error:
             raise damaged(self.root, f"{name}: {describe(error)[:200]}") from None
 

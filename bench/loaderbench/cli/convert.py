@@ -5,9 +5,8 @@
 With --sample-rate, audio is stored resampled."""
 
 import argparse
-from pathlib import Path
 
-from loaderbench import machine
+from loaderbench import remote
 from loaderbench.backends import BACKENDS, implementation
 from loaderbench.cli import complain, options
 from loaderbench.errors import DataError, UsageError, WriteError
@@ -15,13 +14,23 @@ from loaderbench.measure.launch import launched_ranks
 from loaderbench.studies.sweep import single
 
 USAGE = "DATA -a NAME [NAME ...] --backend NAME --to DIR [options]"
-_TAKEN = ("data", "annotations", "missing", "on_error", "sample_rate", "channels", "max_sample_bytes", "shard_bytes")
+_TAKEN = (
+    "data",
+    "annotations",
+    "index",
+    "missing",
+    "on_error",
+    "sample_rate",
+    "channels",
+    "max_sample_bytes",
+    "shard_bytes",
+)
 _STORES = [name for name in BACKENDS if name != "files"]
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", default=argparse.SUPPRESS, help=", ".join(_STORES))
-    parser.add_argument("--to", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--to", required=True, metavar="DIR", help="a new or empty folder, or a URL")
     parser.add_argument("--verify", action="store_true", help="read every sample back and compare it with its source")
     parser.add_argument("--jobs", type=int, metavar="N", help="threads that read and decode (default: the CPUs)")
     options.declare(parser, without=[name for name in options.OPTIONS if name not in _TAKEN], sweeps=False)
@@ -44,8 +53,7 @@ def execute(parsed: argparse.Namespace) -> int:
     console = Console()
     index = index_folders(case, console)
     try:
-        jobs = parsed.jobs or machine.usable_cpus()
-        manifest = convert_all(index, case, parsed.to, jobs, parsed.verify, console)
+        manifest = convert_all(index, case, remote.absolute(parsed.to), parsed.jobs, parsed.verify, console)
     except (DataError, WriteError) as error:
         complain(error)
         return 1

@@ -26,7 +26,7 @@ def execute(parsed: argparse.Namespace) -> int:
     if case.engine != "torch":
         raise UsageError("diagnose takes a DataLoader over annotation folders apart. Leave out loader and engine.")
 
-    def work(session: "Session") -> None:
+    def work(session: "Session", _: object) -> None:
         from loaderbench.studies.diagnose import diagnose
 
         diagnose(session, case)

@@ -37,7 +37,7 @@ def execute(parsed: argparse.Namespace) -> int:
     ):
         raise UsageError("--samples, --num-workers, --project-ranks and --project-workers must be 1 or more.")
 
-    def work(session: "Session") -> None:
+    def work(session: "Session", _: object) -> None:
         from loaderbench.studies.memory import study_memory
 
         study_memory(session, case, parsed.samples, parsed.project_ranks, parsed.project_workers)

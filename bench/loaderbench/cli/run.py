@@ -16,6 +16,7 @@ USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
 def declare(parser: argparse.ArgumentParser) -> None:
     options.declare(parser)
     study.declare(parser)
+    parser.add_argument("--resume", action="store_true", help="finish the interrupted run that -o names")
 
 
 def execute(parsed: argparse.Namespace) -> int:
@@ -25,7 +26,7 @@ def execute(parsed: argparse.Namespace) -> int:
 def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     cases = expand(settings)
 
-    def measure(session: Any) -> None:
+    def measure(session: Any, cases: Any) -> None:
         from loaderbench.studies import runner
 
         runner.sweep(session, cases)

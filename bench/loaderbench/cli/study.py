@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loaderbench.case import Case
-from loaderbench.cli import complain
+from loaderbench.cli import complain, scaling
 from loaderbench.errors import DataError, Skipped, UsageError, WriteError
 from loaderbench.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
+from loaderbench.results.storage import load_result
 
 if TYPE_CHECKING:
     from loaderbench.results.schema import Result
@@ -23,6 +24,7 @@ _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(resume=False)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/run-TIME.json)"
     )
@@ -51,7 +53,11 @@ def _show(session: "Session", wide: bool) -> None:
     from loaderbench.results.report import document
     from loaderbench.results.terminal import render
 
-    if session.ranks.rank == 0 and (session.result.complete or any(case.summary for case in session.result.cases)):
+    if (
+        session.ranks.rank == 0
+        and scaling.PART not in os.environ
+        and (session.result.complete or any(case.summary for case in session.result.cases))
+    ):
         print("\n" + render(document(session.result, wide)), end="", flush=True)
         session.console.remark(f"Saved {session.output}")
 
@@ -64,11 +70,19 @@ def _status(result: "Result") -> int:
     return int("failed" in statuses or not answered)
 
 
-def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Session"], object]) -> int:
+def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Session", list[Case]], object]) -> int:
     """Run ``study`` on every rank, and return the exit status."""
-    wanted = cases[0].ranks or 1
-    if wanted > 1 and launched_ranks() == 1 and RENDEZVOUS not in os.environ:
-        return run_ranks(wanted, parsed.arguments)
+    counts, part = list(dict.fromkeys(case.ranks or 1 for case in cases)), os.environ.get(scaling.PART)
+    if parsed.resume and not (parsed.output and parsed.output.is_file()):
+        raise UsageError("--resume needs -o with the result that the interrupted run saved, and that run's options.")
+    if part:
+        cases = [case for case in cases if case.ranks == launched_ranks()]
+    elif len(counts) > 1 and launched_ranks() > 1:
+        raise UsageError("Several values of --ranks need a launch each. Start loaderbench without a launcher.")
+    elif len(counts) > 1:
+        return scaling.scale(parsed, counts, _output(parsed.output, cases))
+    elif counts[0] > 1 and launched_ranks() == 1 and RENDEZVOUS not in os.environ:
+        return run_ranks(counts[0], parsed.arguments)
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
 
@@ -82,7 +96,9 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
         try:
             output = ranks.first("checking the output file", lambda: _output(parsed.output, cases))
             session = Session(ranks, output, parsed.command)
-            study(session)
+            if part == "more" or parsed.resume:
+                session.resume(ranks.first("opening the result", lambda: load_result(output)))
+            study(session, cases)
             session.result.complete = True
             session.save()
             status = _status(session.result)

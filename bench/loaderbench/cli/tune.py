@@ -35,7 +35,7 @@ def execute(parsed: argparse.Namespace) -> int:
             "Give --budget in seconds, --utilization as a share such as 0.9, and --max-workers of 0 or more."
         )
 
-    def work(session: "Session") -> None:
+    def work(session: "Session", _: object) -> None:
         from loaderbench.studies.tune import Goal, tune
 
         tune(session, case, Goal(parsed.budget, parsed.utilization, parsed.max_workers))

@@ -47,7 +47,7 @@ def write_workload(path: Path, settings: dict[str, Any]) -> None:
     content: dict[str, Any] = {"version": WORKLOAD_VERSION}
     for name, value in settings.items():
         value = value[0] if isinstance(value, list) else list(value) if isinstance(value, tuple) else value
-        is_path = name in ("data", "work_dir") or (name in ("transform", "loader") and ".py:" in value)
+        is_path = name in ("data", "work_dir", "index") or (name in ("transform", "loader") and ".py:" in value)
         content[name] = os.path.abspath(os.path.expanduser(str(value))) if is_path and "://" not in value else value
     try:
         write_atomically(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())

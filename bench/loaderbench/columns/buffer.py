@@ -1,5 +1,6 @@
 """A growable flat array that workers share under every start method."""
 
+import os
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -52,3 +53,21 @@ class Buffer:
 
 def _attach(shared: Any, dtype: np.dtype[Any]) -> Buffer:
     return Buffer(shared.numpy().view(dtype))
+
+
+class MappedBuffer(Buffer):
+    """Part of a file, which a spawned worker maps too. ``identity`` is the file's path and inode."""
+
+    def __init__(self, array: Array, identity: tuple[str, int], offset: int) -> None:
+        super().__init__(array)
+        self._where = identity, offset
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (path, inode), offset = self._where
+        if get_spawning_popen() is None or not os.path.exists(path) or os.stat(path).st_ino != inode:
+            return Buffer, (self.array,)
+        return _map, (path, offset, self.array.dtype, len(self.array))
+
+
+def _map(path: str, offset: int, dtype: np.dtype[Any], count: int) -> Buffer:
+    return Buffer(np.asarray(np.memmap(path, dtype, "r", offset, (count,))) if count else np.empty(0, dtype))

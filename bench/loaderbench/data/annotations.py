@@ -2,9 +2,12 @@
 
 import glob
 import os
+import posixpath
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from loaderbench import remote
 from loaderbench.errors import DataError, printable, some, suggestion
 from loaderbench.payload import KINDS, last_suffix
 
@@ -47,6 +50,9 @@ def parse(texts: Sequence[str] | str) -> list[Annotation]:
 
 def subfolders(root: str) -> list[str]:
     try:
+        if remote.is_url(root):
+            names = (entry.name for page in remote.listing(root) for entry in page)
+            return sorted(name[:-1] for name in names if name.endswith("/") and not is_hidden(name[:-1]))
         with os.scandir(root) as entries:
             return sorted(e.name for e in entries if not is_hidden(e.name) and os.path.isdir(e.path))
     except OSError as error:
@@ -57,6 +63,20 @@ def subfolders(root: str) -> list[str]:
 
 
 def _matching(root: str, pattern: str) -> list[str]:
+    if remote.is_url(root):
+        found = ["."]
+        for part in filter(lambda part: part not in ("", "."), pattern.split("/")):
+            below = (
+                (folder, name)
+                for folder in found
+                for name in subfolders(posixpath.join(root, folder).removesuffix("/."))
+            )
+            found = [
+                posixpath.normpath(f"{folder}/{name}")
+                for folder, name in below
+                if name == part or fnmatchcase(name, part)
+            ]
+        return found
     if os.path.isabs(pattern):
         pattern = os.path.relpath(pattern, root)
     literal = os.path.isdir(os.path.join(root, pattern))

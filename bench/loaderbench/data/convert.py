@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ import msgspec
 import numpy as np
 import soundfile
 
+from loaderbench import remote
 from loaderbench.backends import implementation, lookup
 from loaderbench.backends import manifest as manifests
 from loaderbench.backends.files import FileSource
@@ -28,8 +30,8 @@ from loaderbench.backends.tensors import size_of
 from loaderbench.data import staging
 from loaderbench.decoders import audio, parse
 from loaderbench.decoders.options import Options
-from loaderbench.errors import DataError, UsageError, WriteError, describe, printable
-from loaderbench.files import write_atomically
+from loaderbench.errors import DataError, StorageError, UsageError, WriteError, describe, printable
+from loaderbench.files import stamps, write_atomically
 from loaderbench.payload import DEFAULT_SHARD_BYTES, Array, Encoded, Sound, Tally
 
 T = TypeVar("T")
@@ -74,13 +76,10 @@ class Conversion:
         settings = (self.backend, self.source.kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
         resampling = self.options.sample_rate and (self.options.sample_rate, self.options.channels)
         digest = hashlib.sha256(ascii((manifests.FORMAT_VERSION, settings, resampling)).encode())
-        for row in map(int, self.rows):
-            key = self.source.keys[row]
-            for path in self.source.paths(row, key).values():
-                with contextlib.suppress(OSError):
-                    status = os.stat(path)
-                    digest.update(ascii((key, path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-            tick(1)
+        for start in range(0, len(self.rows), 256):
+            paths = self.source.files(rows := self.rows[start : start + 256])
+            digest.update(ascii((self.source.keys.take(rows).tolist(), paths, stamps(paths))).encode())
+            tick(len(rows))
         return digest.hexdigest()
 
     def _stored_form(self, file: Encoded) -> Any:
@@ -112,7 +111,7 @@ class Conversion:
         sizes = [size_of(fields) for _, fields, _ in map(self._load, probed.tolist()) if isinstance(fields, dict)]
         return int((sum(sizes) / max(len(sizes), 1) + _OVERHEAD_A_SAMPLE) * len(self.rows))
 
-    def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick) -> Manifest:
+    def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: dict[Path, int]) -> Manifest:
         backend = implementation(self.backend)
         began, kinds = time.perf_counter(), self.source.kinds
         samples, unreadable = 0, []
@@ -125,7 +124,7 @@ class Conversion:
             for key, fields, sizes in in_parallel(self._load, self.rows, jobs):
                 tick(1)
                 if isinstance(fields, DataError):
-                    if self.on_error == "fail":
+                    if self.on_error == "fail" or isinstance(fields, StorageError):
                         raise fields
                     unreadable.append(fields.cause)
                     continue
@@ -136,16 +135,18 @@ class Conversion:
             if not samples:
                 raise DataError(f"No sample could be read. {unreadable[0]}")
             layout = writer.finish()
-        count, total = 1, 0
-        for path in staging.files_below(folder):
-            count, total = count + 1, total + path.stat().st_size
+        count, total, sizes_at_top = 1, 0, {}
+        for path, size in chain(gone.items(), ((path, path.stat().st_size) for path in staging.files_below(folder))):
+            count, total = count + 1, total + size
+            if path.parent == folder:
+                sizes_at_top[path.name] = size
         staging.flush(folder, count)
         return Manifest(
             backend=self.backend,
             samples=samples,
             annotations=kinds,
             layout=layout,
-            sizes={path.name: path.stat().st_size for path in sorted(folder.iterdir()) if path.is_file()},
+            sizes=dict(sorted(sizes_at_top.items())),
             file_count=count,
             bytes=total,
             fingerprint=fingerprint,
@@ -162,22 +163,27 @@ class Conversion:
                 f"The {self.backend} store needs about {estimate / 1e6:,.1f} MB, and {printable(folder)} has "
                 f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
             )
+        (folder / manifests.STAGING).mkdir()
+        manifest = self.stage(folder / manifests.STAGING, fingerprint, jobs, tick, {})
+        staging.publish(folder)
+        return manifest
+
+    def stage(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: dict[Path, int]) -> Manifest:
+        """Write the store's files and then its manifest. ``gone`` has the sizes of any that ``tick`` takes away."""
         try:
-            (folder / manifests.STAGING).mkdir()
-            manifest = self._write(folder / manifests.STAGING, fingerprint, jobs, tick)
-            content = json.dumps(msgspec.to_builtins(manifest)).encode()
-            write_atomically(folder / manifests.STAGING / manifests.NAME, content)
+            manifest = self._write(folder, fingerprint, jobs, tick, gone)
+            write_atomically(folder / manifests.NAME, json.dumps(msgspec.to_builtins(manifest)).encode())
         except (DataError, UsageError):
             raise
         except Exception as error:  # each library has its own way of reporting a full disk
             raise WriteError(
-                f"Cannot write the store in {printable(folder)} ({printable(describe(error))[:200]}). "
+                f"Cannot write the store in {printable(folder.parent)} ({printable(describe(error))[:200]}). "
                 "If the disk is full, make room or choose another folder, and convert again."
             ) from error
-        staging.publish(folder)
         return manifest
 
 
-def refuse_inside(folder: Path, root: str, option: str) -> None:
-    if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(root)):
+def refuse_inside(folder: str | Path, root: str, option: str) -> None:
+    inner, outer = (path if remote.is_url(path) else os.path.realpath(path) for path in (str(folder), root))
+    if f"{inner}/".startswith(outer.rstrip("/") + "/"):
         raise UsageError(f"{printable(folder)} is inside the dataset, which is never written to. Change {option}.")

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -16,11 +17,12 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from loaderbench.backends.source import Fields, RandomAccess, Stream
 from loaderbench.columns import StringArray
 from loaderbench.data.index import Index, build_index, concerns
+from loaderbench.data.index_file import saved_index
 from loaderbench.data.order import BatchSampler, Order, this_rank
 from loaderbench.data.sharing import built_by_rank_zero
 from loaderbench.decoders import DECODERS, decode
 from loaderbench.decoders.options import Options
-from loaderbench.errors import DataError, WorkerError, printable
+from loaderbench.errors import DataError, StorageError, WorkerError, printable
 from loaderbench.files import read_whole
 from loaderbench.payload import DEFAULT_SAMPLE_LIMIT, Array, Encoded, Tally, last_suffix
 
@@ -56,6 +58,7 @@ class GenericDataset(Dataset[Any]):
         on_error: For an unreadable file: ``"fail"`` raises DataError; ``"skip"`` warns and gives None,
             which ``autocollate`` leaves out.
         max_sample_bytes: Refuse a file that decodes to more than this.
+        index: A file that keeps the listing of the folders for next time, as ``--index`` does.
         share_index: Under torch.distributed, let rank 0 list the folders for all. Every rank must then
             construct the dataset at the same point.
     """
@@ -72,6 +75,7 @@ class GenericDataset(Dataset[Any]):
         transform: Callable[[Sample], Any] | None = None,
         on_error: str = "fail",
         max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
+        index: str | os.PathLike[str] | None = None,
         share_index: bool = False,
     ) -> None:
         options = Options(decoder, sample_rate, channels, max_sample_bytes)
@@ -80,6 +84,8 @@ class GenericDataset(Dataset[Any]):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function from sample to sample, not {transform!r}")
         build = partial(build_index, root, annotations, missing)
+        if index is not None:
+            build = partial(saved_index, Path(index), root, annotations, missing, warn=warnings.warn)
         self._open(built_by_rank_zero(build) if share_index else build(), options, transform, on_error)
         for concern in concerns(self.index.found, missing):
             warnings.warn(concern, stacklevel=2)
@@ -157,7 +163,7 @@ class GenericDataset(Dataset[Any]):
                     else:
                         sample[name] = "" if kind == "text" else torch.empty(0)
             except DataError as error:
-                if self.on_error == "fail":
+                if self.on_error == "fail" or isinstance(error, StorageError):
                     raise
                 tally.audio_seconds = heard
                 tally.unreadable.append(error.cause)
@@ -219,9 +225,9 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
                 samples = self._samples(rows, read, tally)
             except WorkerError as error:
                 raise DataError(str(error)) from None
-            tally.bytes_read += fetched.bytes_read
-            tally.bytes_used += fetched.bytes_used
-            fetched.bytes_read = fetched.bytes_used = 0
+            tally.add(fetched)
+            fetched.bytes_read = fetched.bytes_used = fetched.retries = 0  # the stream keeps this same object
+            fetched.request_seconds = []
             return samples
 
         return load

@@ -3,11 +3,11 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from loaderbench import remote
 from loaderbench.backends import manifest as manifests
 from loaderbench.backends.files import FileSource, Locations
 from loaderbench.backends.source import Source
@@ -25,6 +25,7 @@ from loaderbench.payload import Array, Found
 class Index:
     source: Source
     found: dict[str, Found]
+    folder_times: dict[str, int] = field(default_factory=dict)  # of all that were listed
 
 
 def _rough_order(keys: Array) -> Array:
@@ -99,9 +100,9 @@ def build_index(
     """List the folders once, or open a store. ``tick`` hears of every few thousand files."""
     if missing not in ("drop", "fail", "keep"):
         raise ValueError(f"missing must be 'drop', 'fail' or 'keep', not {missing!r}")
-    root = os.path.abspath(os.path.expanduser(root))
+    root = remote.absolute(root)
     parsed = parse(annotations)
-    if manifest := manifests.read(Path(root)):
+    if manifest := manifests.read(root):
         index = Index(*open_store(root, manifest, [annotation.name for annotation in parsed], missing))
     else:
         index = _index_folders(root, parsed, missing, tick)
@@ -142,14 +143,15 @@ def _index_folders(root: str, parsed: list[Annotation], missing: str, tick: Call
         )
     kept = complete if missing == "drop" and not complete.all() else slice(None)
     fields = {name: _locations(listings[name], rows[kept]) for name, rows in positions.items()}
-    return Index(FileSource(root, _strings(keys[kept]), fields), found)
+    times = {folder: time for listing in listings.values() for folder, time in listing.folder_times.items()}
+    return Index(FileSource(root, _strings(keys[kept]), fields), found, times)
 
 
 def gaps(found: dict[str, Found]) -> list[str]:
     return [
-        f"{field.lacking:,} without {printable(name)} ({some(field.lacking_examples, total=field.lacking)})"
-        for name, field in found.items()
-        if field.lacking
+        f"{each.lacking:,} without {printable(name)} ({some(each.lacking_examples, total=each.lacking)})"
+        for name, each in found.items()
+        if each.lacking
     ]
 
 
@@ -157,7 +159,7 @@ def concerns(found: dict[str, Found], missing: str) -> list[str]:
     """What the user should hear about an index."""
     fate = "dropped" if missing == "drop" else "kept with an empty field"
     return [f"Samples {fate}: {gap}." for gap in gaps(found)] + [
-        f"Links not followed: {some(field.broken_link_examples, total=field.broken_links)}."
-        for field in found.values()
-        if field.broken_links
+        f"Links not followed: {some(each.broken_link_examples, total=each.broken_links)}."
+        for each in found.values()
+        if each.broken_links
     ]

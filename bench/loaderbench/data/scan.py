@@ -9,7 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from loaderbench.data.annotations import Annotation
+from loaderbench import remote
+from loaderbench.data.annotations import Annotation, is_hidden
 from loaderbench.errors import DataError, printable, some
 from loaderbench.payload import KINDS, SUFFIXES, Array, Kind, last_suffix
 
@@ -28,6 +29,7 @@ class Listing:
     respelled: dict[int, str] = field(default_factory=dict)  # position -> the key as spelled on disk
     skipped: Counter[str] = field(default_factory=Counter)  # by suffix
     broken_links: list[str] = field(default_factory=list)
+    folder_times: dict[str, int] = field(default_factory=dict)  # as they were before each was listed
 
     def path(self, position: int) -> str:
         folder, suffix = self.places[int(self.codes[position]) - 1]
@@ -52,6 +54,7 @@ def _walk(top: bytes, label: str, listing: Listing) -> Iterator[list[bytes]]:
             if (identity := (status.st_dev, status.st_ino)) in ancestors and status.st_ino:
                 listing.broken_links.append(f"{label}{_text(below[:-1])} (loop)")
                 continue
+            listing.folder_times[os.fsdecode(top + below)] = status.st_mtime_ns
             with os.scandir(top + below) as entries:
                 more = True
                 while more:
@@ -74,6 +77,13 @@ def _walk(top: bytes, label: str, listing: Listing) -> Iterator[list[bytes]]:
                 f"Cannot list {printable(_text(top + below))}: {error.strerror}. "
                 "Fix its permissions, or pick other folders with -a NAME=GLOB."
             ) from None
+
+
+def _list_objects(url: str, listing: Listing) -> Iterator[list[bytes]]:
+    for page in remote.listing(url, recursive=True):
+        names = [name for name, _ in page if not any(map(is_hidden, name.split("/")))]
+        listing.skipped["hidden"] += len(page) - len(names)
+        yield [name.encode("utf-8", "surrogateescape") for name in names]
 
 
 def _split(names: list[bytes], suffix: str | None, stems: dict[bytes, list[bytes]], listing: Listing) -> None:
@@ -111,7 +121,11 @@ def scan(root: str, annotation: Annotation, folders: list[str], tick: Callable[[
     for folder in folders:
         label = "" if folder == "." else _text(os.fsencode(folder)) + "/"
         by_ending: dict[bytes, list[bytes]] = defaultdict(list)
-        for names in _walk(os.fsencode(f"{root}/{folder}/"), label, listing):
+        if remote.is_url(root):
+            pages = _list_objects(f"{root}/{folder}".removesuffix("/."), listing)
+        else:
+            pages = _walk(os.fsencode(f"{root}/{folder}/"), label, listing)
+        for names in pages:
             _split(names, annotation.suffix, by_ending, listing)
             tick(len(names))
         for ending, stems in by_ending.items():

@@ -1,6 +1,5 @@
 """One index for all ranks, and the check that every machine sees the same files."""
 
-import os
 import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from loaderbench.data.index import Index
 from loaderbench.errors import DataError, describe, printable
+from loaderbench.files import stamps
 
 _SAMPLES_CHECKED = 128
 
@@ -18,32 +18,32 @@ class View(NamedTuple):
     """The sizes of an even spread of the index's files, as one machine sees them; None where it cannot."""
 
     host: str
+    root: str
     sizes: dict[str, int | None]
     samples: int
 
 
-def _size(path: str) -> int | None:
-    try:
-        return os.stat(path).st_size
-    except OSError:
-        return None
-
-
-def view_of(index: Index) -> View:
-    count = len(index.source.keys)
+def view_of(index: Index, host: str | None = None) -> View:
+    source, count = index.source, len(index.source.keys)
     rows = np.unique(np.linspace(0, count - 1, min(count, _SAMPLES_CHECKED)).astype(np.int64))
-    return View(socket.gethostname(), {path: _size(path) for path in index.source.files(rows)}, len(rows))
+    paths = source.files(rows)
+    sizes = {
+        path[len(source.root) + 1 :]: stamp[0] if stamp else None
+        for path, stamp in zip(paths, stamps(paths), strict=True)
+    }
+    return View(host or socket.gethostname(), source.root, sizes, len(rows))
 
 
 def check_views(views: list[View]) -> None:
     for rank, view in enumerate(views):
-        for path, size in view.sizes.items():
-            if size != (expected := views[0].sizes[path]):
+        for name, size in view.sizes.items():
+            if size != (expected := views[0].sizes[name]):
+                path = f"{view.root}/{name}"
                 sees = f"cannot see {path}" if size is None else f"sees {size:,} bytes in {path}"
                 first = "does not" if expected is None else f"sees {expected:,} bytes"
                 raise DataError(
                     printable(f"Rank {rank} on {view.host} {sees}, where rank 0 on {views[0].host} {first}. ")
-                    + "Mount the same dataset at the same path on every machine."
+                    + "Give every machine the same dataset."
                 )
 
 

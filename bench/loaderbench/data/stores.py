@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from loaderbench.backends import implementation
+from loaderbench import remote
+from loaderbench.backends import implementation, not_remote
 from loaderbench.backends.manifest import Manifest, damaged
 from loaderbench.backends.store import Store
 from loaderbench.errors import DataError, describe, printable, suggestion
@@ -17,6 +18,8 @@ def open_store(root: str, manifest: Manifest, names: list[str], missing: str) ->
                 printable(f"The store {root} has no annotation '{name}'. It has {', '.join(manifest.annotations)}.")
                 + suggestion(name, manifest.annotations)
             )
+    if remote.is_url(root) and (problem := not_remote(manifest.backend)):
+        raise DataError(f"{printable(root)} is a {manifest.backend} store. {problem} Copy it to a disk.")
     try:
         store: Store = implementation(manifest.backend).Reader(root, manifest, names or list(manifest.annotations))
     except (OSError, LookupError, TypeError) as error:

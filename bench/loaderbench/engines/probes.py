@@ -18,7 +18,7 @@ from loaderbench.data.dataset import GenericDataset, Reader
 from loaderbench.decoders import audio, decode, parse
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.engines.torch_loader import TorchFeed
-from loaderbench.errors import DataError
+from loaderbench.errors import DataError, StorageError
 from loaderbench.files import read_whole
 from loaderbench.payload import Array, Delivery, Encoded, Sound, Tally
 
@@ -91,7 +91,7 @@ class StagedFeed(Feed):
         else:
             fields = {}
             for name, path in source.paths(row, source.keys[row]).items():
-                fields[name] = Encoded(read_whole(path, limit, partial(watch.lap, "open", name)), path)
+                fields[name] = Encoded(read_whole(path, limit, tally, partial(watch.lap, "open", name)), path)
                 tally.bytes_read += len(fields[name].content)
                 watch.lap("read", name)
         key = source.keys[row]
@@ -125,7 +125,7 @@ class StagedFeed(Feed):
             try:
                 samples.append(self._sample(row, tally, watch))
             except DataError as error:
-                if self.job.case.on_error == "fail":
+                if self.job.case.on_error == "fail" or isinstance(error, StorageError):
                     raise
                 tally.unreadable.append(error.cause)
         tally.samples = tally.staged_samples = len(samples)

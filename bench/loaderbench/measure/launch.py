@@ -12,7 +12,7 @@ import time
 import psutil
 
 RENDEZVOUS = "LOADERBENCH_RENDEZVOUS"  # a file, so that local ranks need no port to meet on
-_GRACE = 20.0  # for the other ranks to notice that one has ended, and to say so
+_GRACE = 10.0  # for the other ranks to notice that one has ended, and to say so
 
 
 def launched_ranks() -> int:
@@ -30,11 +30,12 @@ def ranks_asked_of_accelerate() -> int:
     return 1
 
 
-def run_ranks(count: int, arguments: list[str]) -> int:
+def run_ranks(count: int, arguments: list[str], settings: dict[str, str] | None = None) -> int:
     """Run ``loaderbench ARGUMENTS`` as ``count`` ranks on loopback, and return the exit status."""
     with tempfile.TemporaryDirectory(prefix="loaderbench-") as folder:
         shared = {
             **os.environ,
+            **(settings or {}),
             RENDEZVOUS: f"{folder}/rendezvous",
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),

@@ -92,7 +92,11 @@ class Ranks:
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
         self.hosts = [""] * self.size
         self.watchdog = Watchdog(timeout, None if embedded else f"Rank {self.rank}", self._pulse)
-        self.hosts = self.gather(socket.gethostname())
+        nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK", "0")))
+        # Launches that share a host name, as containers may, are still separate machines.
+        self.hosts = [
+            name if len({n for n in nodes if n[0] == name}) == 1 else f"{name}/{node}" for name, node in nodes
+        ]
         self.neighbours = [rank for rank, host in enumerate(self.hosts) if host == self.hosts[self.rank]]
 
     @property

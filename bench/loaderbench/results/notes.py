@@ -19,9 +19,13 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
     if not summary.steady:
         yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
-        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed."
+        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed; run --resume does the rest."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
+    if summary.retries:
+        yield f"{units.counted(summary.retries, 'request')} failed and had to be sent again."
+    if summary.requests_per_s:
+        yield "Whether the server had the objects cached cannot be known."
     if summary.repeated:
         yield f"accelerate repeated {summary.repeated:,} samples an epoch to even out the ranks; they are not counted."
     if summary.padding_saved is not None:

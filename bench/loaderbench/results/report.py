@@ -8,7 +8,7 @@ from loaderbench.results.diagnosis import diagnosis
 from loaderbench.results.document import Block, Heading, Notes
 from loaderbench.results.memory import memory
 from loaderbench.results.notes import notes, verdicts
-from loaderbench.results.schema import DatasetInfo, Environment, Result
+from loaderbench.results.schema import DatasetInfo, Machine, Result
 from loaderbench.results.tuning import tuning
 
 
@@ -24,9 +24,9 @@ def describe_dataset(dataset: DatasetInfo) -> list[str]:
     return lines
 
 
-def describe_setup(environment: Environment, configs: list[Case]) -> str:
-    hosts = {machine.host for machine in environment.ranks}
-    devices = some(list(dict.fromkeys(machine.device for machine in environment.ranks)))
+def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
+    hosts = {machine.host for machine in machines}
+    devices = some(list(dict.fromkeys(machine.device for machine in machines)))
 
     def listed(values: list[int]) -> str:
         return "/".join(map(str, dict.fromkeys(values)))
@@ -35,7 +35,7 @@ def describe_setup(environment: Environment, configs: list[Case]) -> str:
     differ = len(set(by_engine.values())) > 1
     workers = ", ".join(dict.fromkeys(f"{counts} ({name})" if differ else counts for name, counts in by_engine.items()))
     return (
-        f"{units.counted(environment.world_size, 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
+        f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
         f"batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total; "
         f"workers a rank: {workers}"
@@ -47,6 +47,10 @@ def _sweep(result: Result, wide: bool) -> list[Block]:
     blocks: list[Block] = [tables.throughput(rows), *charts.throughput_bars(rows), *charts.against_workers(rows)]
     if len(result.datasets) > 1 or any(row.case.config.backend != "files" for row in rows):
         blocks.append(tables.storage(rows))
+    if len({row.case.config.ranks for row in rows}) > 1:
+        blocks.append(tables.scaling(rows))
+    if len({machine.host for machine in result.environment.ranks}) > 1:
+        blocks.append(tables.hosts(rows, result))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
     return [*blocks, Notes(notes(rows, result)), *verdicts(rows), *charts.waits(rows)]
@@ -64,7 +68,7 @@ def document(result: Result, wide: bool = False) -> list[Block]:
 def _context(result: Result) -> Notes:
     environment = result.environment
     lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
-    lines += [describe_setup(environment, [case.config for case in result.cases])] * bool(result.cases)
+    lines += [describe_setup(environment.ranks, [case.config for case in result.cases])] * bool(result.cases)
     lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
     return Notes(lines + result.warnings + ["The run did not finish."] * (not result.complete))
 

@@ -69,6 +69,9 @@ class RankEpoch(Struct, kw_only=True):
     disk_bytes: int = 0  # fetched from a disk, the kernel's read-ahead included
     cache_hits: int = 0  # samples found in the cache of shards
     cache_misses: int = 0
+    requests: int = 0  # to a server, retries included
+    retries: int = 0
+    request_histogram: dict[int, int] = {}  # their latency, in the buckets of wait_histogram
     audio_seconds: float = 0.0
     payload_bytes: int = 0
     padded_bytes: int = 0
@@ -123,6 +126,10 @@ class Summary(Struct, kw_only=True):
     repeated: int  # in the last epoch
     read_amplification: float | None
     cache_hit_rate: float | None
+    requests_per_s: float | None
+    request_p50: float | None
+    request_p99: float | None
+    retries: int  # in all timed epochs
     cache_state: str
     resident_share: float | None
     files: dict[str, int]  # in the last epoch
@@ -141,7 +148,7 @@ class Storage(Struct, kw_only=True):
     copy: bool  # made for this run in the work folder, so not on the dataset's own storage
     decoded: bool
     shuffle: str
-    bytes: int  # for loose files, estimated from a thousand
+    bytes: int  # for loose files, estimated from 256 samples
     files: int
     shards: int | None = None
     conversion_seconds: float | None = None

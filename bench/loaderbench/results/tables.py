@@ -1,12 +1,15 @@
 """The tables of a result's cases."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from loaderbench.case import Case, changed
+from loaderbench.errors import some
 from loaderbench.results import stats, units
 from loaderbench.results.document import Table, tabulate
 from loaderbench.results.labels import labels
-from loaderbench.results.schema import CaseResult, Result, Storage, Summary
+from loaderbench.results.schema import CaseResult, RankSummary, Result, Storage, Summary
 from loaderbench.results.summary import rates
 from loaderbench.results.units import NONE
 
@@ -27,7 +30,9 @@ def rows_of(result: Result, stage: str | None = None) -> list[Row]:
 
 
 def ratio(row: Row, baseline: Row) -> stats.Estimate:
-    return stats.ratio(rates(row.case), rates(baseline.case), paired=True)
+    return stats.ratio(
+        rates(row.case), rates(baseline.case), paired=row.case.config.ranks == baseline.case.config.ranks
+    )
 
 
 def figure(cell: Callable[[Summary], str]) -> Callable[[Row], str]:
@@ -66,6 +71,14 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
             ),
             "pad": figure(lambda s: units.percent(s.padding_share)),
             "bucket\nsaves": figure(lambda s: NONE if s.padding_saved is None else f"~{s.padding_saved:.0%}"),
+            "requests/s": figure(lambda s: units.number(s.requests_per_s)),
+            "request, ms\np50/p99": figure(
+                lambda s: (
+                    f"{units.milliseconds(s.request_p50)}/{units.milliseconds(s.request_p99)}"
+                    if s.request_p50
+                    else NONE
+                )
+            ),
             "cache": figure(_cache),
         },
     )
@@ -110,6 +123,58 @@ def ranks(rows: list[Row], result: Result) -> Table:
             "CPU\ncores": lambda item: f"{item[1].cpu_cores:.1f}",
             "peak\nPSS": lambda item: units.size(item[1].peak_pss_bytes),
             "state": lambda item: "lagging" if item[1].lagging else NONE,
+        },
+    )
+
+
+def hosts(rows: list[Row], result: Result) -> Table:
+    machines = result.environment.ranks
+    groups: dict[tuple[str, str], list[RankSummary]] = defaultdict(list)
+    for row in rows:
+        for rank in row.case.summary.ranks if row.case.summary else ():
+            groups[row.label, machines[rank.rank].host].append(rank)
+    return tabulate(
+        "Hosts",
+        list(groups.items()),
+        {
+            "case": lambda item: item[0][0],
+            "host": lambda item: item[0][1],
+            "ranks": lambda item: some([str(rank.rank) for rank in item[1]], 8),
+            "own\nsamples/s": lambda item: units.number(sum(rank.samples_per_s or 0 for rank in item[1])),
+            "slowest\nrank's": lambda item: units.number(min(rank.samples_per_s or 0 for rank in item[1])),
+            "CPU\ncores": lambda item: f"{sum(rank.cpu_cores for rank in item[1]):.1f}",
+            "stragglers": lambda item: some([f"rank {rank.rank}" for rank in item[1] if rank.lagging], 8) or "none",
+        },
+    )
+
+
+def scaling(rows: list[Row]) -> Table:
+    """Each row against the same case on the fewest ranks."""
+    groups: dict[Case, list[Row]] = defaultdict(list)
+    swept = len({(row.case.config.ranks, row.case.config.engine, row.case.config.num_workers) for row in rows}) > len(
+        {(row.case.config.ranks, row.case.config.engine) for row in rows}
+    )
+    for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):
+        config = row.case.config  # the default number of workers falls as the ranks grow
+        groups[changed(config, ranks=None, num_workers=config.num_workers if swept else None)].append(row)
+
+    def efficiency(row: Row, base: Row) -> str:
+        speedup, interval = ratio(row, base)
+        growth = (row.case.config.ranks or 1) / (base.case.config.ranks or 1)
+        known = interval and row is not base
+        return f"{speedup / growth:.0%}" + (
+            f" ({interval[0] / growth:.0%}-{interval[1] / growth:.0%})" if interval and known else ""
+        )
+
+    return tabulate(
+        "Scaling",
+        [(row, group[0]) for group in groups.values() for row in group],
+        {
+            "case": lambda pair: pair[0].label,
+            "ranks": lambda pair: str(pair[0].case.config.ranks),
+            "samples/s": lambda pair: figure(lambda s: units.number(s.samples_per_s))(pair[0]),
+            "speed-up": lambda pair: f"{ratio(*pair).value:.2f}x",
+            "efficiency": lambda pair: efficiency(*pair),
         },
     )
 

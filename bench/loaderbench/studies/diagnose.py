@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loaderbench import machine
+from loaderbench import machine, remote
 from loaderbench.backends.files import FileSource
 from loaderbench.case import Case, changed
 from loaderbench.data.convert import refuse_inside
@@ -38,6 +38,10 @@ _CAUSES: dict[str, Bottleneck] = {
 }
 _HOP_BOUND = 2 / 3  # of the rate that workers reach with nothing to load
 _MOST_WORKERS = 64
+
+
+def _store_for(case: Case) -> str:
+    return "webdataset" if remote.is_url(case.data) or remote.is_url(case.work_dir) else "memmap"
 
 
 def _seconds_each(record: CaseResult) -> float | None:
@@ -129,7 +133,7 @@ def _add_remedies(
     add("the direct engine", "DirectLoader (--engine direct)", engine="direct", decoder="fast", num_workers=crew)
     if not isinstance(source, FileSource):
         return records
-    add("repacking", "loaderbench convert --backend memmap", backend="memmap")
+    add("repacking", f"loaderbench convert --backend {_store_for(case)}", backend=_store_for(case))
     audio = [field for field in source.fields.values() if field.kind == "audio"]
     compressed = any(not suffix.lower().endswith(".wav") for field in audio for _, suffix in field.places)
     if compressed and (copy := cleanup.enter_context(_as_wav(runner, case, resample=False))):
@@ -145,7 +149,7 @@ def _gpus(session: Session, given: CaseResult, flat_out: list[CaseResult], cause
     case, summary = given.config, given.summary
     if not case.step_time or not summary or not summary.cpu_cores:
         return None
-    machines = session.result.environment.ranks
+    machines = session.machines
     hosts = len({each.host for each in machines})
     supply = sum(each.cpus for each in machines) * summary.samples_per_s / summary.cpu_cores
     if cause == "storage":
@@ -157,7 +161,7 @@ def diagnose(session: Session, case: Case) -> None:
     if isinstance(source := session.data(case).index.source, FileSource):
         refuse_inside(repack.work_dir(case), source.root, "--work-dir")
     # Naming a store among the first cases keeps the subset small enough to be copied.
-    packed = [changed(case, backend="memmap")] if isinstance(source, FileSource) else []
+    packed = [changed(case, backend=_store_for(case))] if isinstance(source, FileSource) else []
     with contextlib.ExitStack() as cleanup, Runner(session, [case, *packed]) as runner:
         case = runner.cases[0]
         cache = subset.cache_for(case, session)
@@ -168,22 +172,25 @@ def diagnose(session: Session, case: Case) -> None:
         runner.epoch(staged, 0)  # which shows the remedies that apply
         if not runner.can_run(given) or not runner.can_run(staged):
             return
-        by_cache = {cache: given, other: runner.add(changed(case, cache=other), other)}
+        # A server's cache is out of reach, so there is no telling its fetching from our preparing by it.
+        by_cache = {cache: given} | ({other: runner.add(changed(case, cache=other), other)} if given.cache else {})
         replayed = runner.add(changed(case, num_workers=0, cache="warm"), "replayed", ReplayFeed)
         plain = runner.add(bare, "in one process")
         hop = runner.add(changed(bare, num_workers=case.num_workers or 1, cache="warm"), "hop", HopFeed)
         remedies = _add_remedies(runner, case, staged, cleanup)
         flat_out = []
-        if case.step_time and cache == "cold":
+        if case.step_time and given.cache != "warm":
             flat_out = [runner.add(changed(bare, num_workers=max(8, 2 * (case.num_workers or 0))), "flat out")]
         staged.epochs.clear()
-        runner.interleave([given, *remedies.values(), by_cache[other], replayed, staged, plain, hop, *flat_out])
+        runner.interleave(
+            [given, *remedies.values(), *list(by_cache.values())[1:], replayed, staged, plain, hop, *flat_out]
+        )
     if not given.summary or not staged.summary:
         return
     stages = _stages(staged, hop)
     cause = _bottleneck(given, hop, stages)
-    cold, warm, ceiling = (_seconds_each(record) for record in (by_cache["cold"], by_cache["warm"], replayed))
-    was_cold = (summary := by_cache["cold"].summary) and summary.cache_state == "cold"
+    reached = {record.summary.cache_state: _seconds_each(record) for record in by_cache.values() if record.summary}
+    cold, warm, ceiling = reached.get("cold"), reached.get("warm"), _seconds_each(replayed)
     gains = [
         Remedy(record.stage, how, *stats.ratio(rates(record), rates(given), paired=True))
         for how, record in remedies.items()
@@ -195,7 +202,7 @@ def diagnose(session: Session, case: Case) -> None:
         measured_seconds=_seconds_each(plain),
         ceiling_samples_per_s=replayed.summary.samples_per_s if replayed.summary else None,
         preparation_stall_seconds=max(0.0, warm - ceiling) if warm and ceiling else None,
-        fetch_stall_seconds=max(0.0, cold - warm) if cold and warm and was_cold else None,
+        fetch_stall_seconds=max(0.0, cold - warm) if cold and warm else None,
         remedies=sorted(gains, key=lambda remedy: -remedy.gain),
         gpus_projected=_gpus(session, given, [*flat_out, plain], cause),
     )

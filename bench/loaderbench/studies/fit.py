@@ -11,7 +11,7 @@ _FEWER = "or use fewer workers or a lower --prefetch-factor"
 
 def require(session: Session, needs: list[limits.Needs], headroom: int = 0) -> Limits:
     """``needs`` has each rank's. The soft limit is raised to theirs and ``headroom`` more, if it can be."""
-    machines = session.result.environment.ranks
+    machines = session.machines
     files = max(need.open_files for need in needs)
     on_host = [sum(n.shm_bytes for n, m in zip(needs, machines, strict=True) if m.host == own.host) for own in machines]
     for machine, shm in zip(machines, on_host, strict=True):

@@ -1,7 +1,5 @@
 """Where each case reads its samples from: the dataset itself, or a copy of them in another backend."""
 
-import contextlib
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +11,14 @@ from loaderbench.case import Case
 from loaderbench.columns import StringArray
 from loaderbench.data.index import Index, build_index
 from loaderbench.data.order import Order
+from loaderbench.files import stamps
 from loaderbench.payload import Array
 from loaderbench.results.schema import Storage
 from loaderbench.studies import repack
-from loaderbench.studies.session import Session, mount_of
+from loaderbench.studies.indexing import mount_of
+from loaderbench.studies.session import Session
 
-_SAMPLES_SIZED = 1000
+_SAMPLES_SIZED = 256
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,8 @@ class Placement:
         if isinstance(source, Store):
             size, files, seconds = source.manifest.bytes, source.manifest.file_count, source.manifest.seconds
         else:
-            scale, size, seconds = len(self.rows) / len(self.rows[:_SAMPLES_SIZED]), 0, None
-            for path in paths:
-                with contextlib.suppress(OSError):
-                    size += os.stat(path).st_size
+            scale, seconds = len(self.rows) / len(self.rows[:_SAMPLES_SIZED]), None
+            size = sum(stamp[0] for stamp in stamps(paths) if stamp)
             size, files = round(size * scale), round(len(paths) * scale)
         return Storage(
             path=source.root,

@@ -3,31 +3,40 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 from platformdirs import user_cache_path
 
-from loaderbench import machine
+from loaderbench import machine, remote
 from loaderbench.backends import manifest as manifests
+from loaderbench.backends import not_remote
 from loaderbench.backends.files import FileSource
 from loaderbench.backends.manifest import Manifest
-from loaderbench.case import Case
-from loaderbench.data import staging
+from loaderbench.case import Case, changed
+from loaderbench.data import staging, upload
 from loaderbench.data.convert import Conversion, refuse_inside
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.data.index import Index, build_index, concerns
+from loaderbench.data.index_file import saved_index
 from loaderbench.data.verify import verify
 from loaderbench.decoders.options import Options
 from loaderbench.errors import DataError, UsageError, printable
+from loaderbench.files import stamps
 from loaderbench.payload import Array
 from loaderbench.results import units
 from loaderbench.studies.console import Console
 
 
+def store_dir(case: Case) -> str:
+    """Where a run's repacked copies go: a folder or a URL."""
+    return remote.absolute(case.work_dir or user_cache_path("loaderbench") / "stores")
+
+
 def work_dir(case: Case) -> Path:
-    return Path(case.work_dir).expanduser().absolute() if case.work_dir else user_cache_path("loaderbench") / "stores"
+    """The same, for what has to be on a disk."""
+    return Path(store_dir(changed(case, work_dir=None) if remote.is_url(case.work_dir) else case))
 
 
 def folders_of(index: Index) -> FileSource:
@@ -39,36 +48,67 @@ def folders_of(index: Index) -> FileSource:
     return index.source
 
 
+def _jobs(source: FileSource) -> int:
+    return max(machine.usable_cpus(), 16 if remote.is_url(source.root) else 1)
+
+
 def _write(
-    conversion: Conversion, folder: Path, fingerprint: str, jobs: int, console: Console, beat: Callable[[], object]
+    conversion: Conversion,
+    case: Case,
+    target: str,
+    fingerprint: str,
+    jobs: int | None,
+    console: Console,
+    beat: Callable[[], object],
 ) -> Manifest:
-    estimate = conversion.estimated_bytes()
-    console.remark(f"Writing about {units.size(estimate)} to {folder} ({machine.file_system(str(folder))})")
+    estimate, jobs, is_url = conversion.estimated_bytes(), jobs or _jobs(conversion.source), remote.is_url(target)
+    console.remark(
+        f"Writing about {units.size(estimate)} to {target}" + ("" if is_url else f" ({machine.file_system(target)})")
+    )
     with console.bar(f"Converting to {conversion.backend}", len(conversion.rows), "samples") as bar:
-        return conversion.write(folder, fingerprint, estimate, jobs, lambda samples: (bar.update(samples), beat()))
+
+        def tick(samples: int) -> None:
+            bar.update(samples)
+            beat()
+
+        if is_url:
+            return upload.write(conversion, target, fingerprint, jobs, tick, work_dir(case))
+        return conversion.write(Path(target), fingerprint, estimate, jobs, tick)
+
+
+@contextlib.contextmanager
+def _existing(target: str, waiting: Callable[[], object] | None = None) -> Iterator[Manifest | None]:
+    """Hold the target, as far as its storage allows, and give the store that is there already."""
+    if remote.is_url(target):
+        yield manifests.read(target) if stamps([f"{target}/{manifests.NAME}"]) != [None] else None
+    else:
+        with staging.claimed(Path(target), waiting):
+            yield manifests.read(target)
 
 
 def index_folders(case: Case, console: Console) -> Index:
     with console.bar("Indexing", unit="files") as bar:
-        index = build_index(case.data, case.annotations, case.missing, bar.update)
+        request = (case.data, case.annotations, case.missing, bar.update)
+        index = saved_index(Path(case.index), *request, console.remark) if case.index else build_index(*request)
     for concern in concerns(index.found, case.missing):
         console.remark(f"Warning: {concern}")
     return index
 
 
-def convert_all(index: Index, case: Case, folder: Path, jobs: int, check: bool, console: Console) -> Manifest:
+def convert_all(index: Index, case: Case, folder: str, jobs: int | None, check: bool, console: Console) -> Manifest:
     source = folders_of(index)
     refuse_inside(folder, source.root, "--to")
     options = Options("fast", case.sample_rate, case.channels, case.max_sample_bytes)
     conversion = Conversion(source, np.arange(len(source.keys)), case.backend, options, case.on_error, case.shard_bytes)
-    if folder.exists() and not {manifests.NAME, manifests.STAGING} & set(os.listdir(folder)):
-        staging.require_empty(folder)  # before even a lock file is put there
-    with staging.claimed(folder):
+    if remote.is_url(folder) and (problem := not_remote(case.backend)):
+        raise UsageError(f"Cannot write {case.backend} to {printable(folder)}. {problem}")
+    if os.path.exists(folder) and not {manifests.NAME, manifests.STAGING} & set(os.listdir(folder)):
+        staging.require_empty(Path(folder))  # before even a lock file is put there
+    with _existing(folder) as manifest:
         with console.bar("Checking the source", len(source.keys), "samples") as bar:
             fingerprint = conversion.fingerprint(bar.update)
-        manifest = manifests.read(folder)
         if manifest is None:
-            manifest = _write(conversion, folder, fingerprint, jobs, console, lambda: None)
+            manifest = _write(conversion, case, folder, fingerprint, jobs, console, lambda: None)
         elif manifest.fingerprint == fingerprint:
             console.remark(f"{folder} is up to date.")
         else:
@@ -91,19 +131,16 @@ def convert_subset(index: Index, rows: Array, case: Case, console: Console, beat
     subject = (source.root, case.annotations, case.missing, case.on_error, case.shard_bytes, case.seed, len(rows))
     family = f"{case.backend}-{hashlib.sha256(ascii(subject).encode()).hexdigest()[:10]}"
     fingerprint = conversion.fingerprint(beat)
-    folder = work_dir(case) / f"{family}-{fingerprint[:10]}"
-    with staging.claimed(folder, beat):
-        if manifests.KEYS in os.listdir(folder):
-            try:
-                build_index(folder, (), "keep")
-            except DataError as error:
-                raise DataError(f"{error} To do so, remove that folder.") from None
+    folder = f"{store_dir(case)}/{family}-{fingerprint[:10]}"
+    with _existing(folder, beat) as manifest:
+        if manifest:
             console.remark(f"Reusing {folder}")
         else:
-            _write(conversion, folder, fingerprint, machine.usable_cpus(), console, beat)
-    for outdated in set(folder.parent.glob(f"{family}-*")) - {folder}:
-        _remove_store(outdated)
-    return str(folder)
+            _write(conversion, case, folder, fingerprint, None, console, beat)
+    if not remote.is_url(folder):
+        for outdated in set(work_dir(case).glob(f"{family}-*")) - {Path(folder)}:
+            _remove_store(outdated)
+    return folder
 
 
 def _remove_store(folder: Path) -> None:

@@ -9,11 +9,12 @@ from typing import Self
 
 import msgspec
 
-from loaderbench.backends import not_installed
+from loaderbench import remote
+from loaderbench.backends import not_installed, not_remote
 from loaderbench.case import Case, changed
 from loaderbench.data.convert import refuse_inside
 from loaderbench.engines import Engine, engine_for
-from loaderbench.errors import DataError, Skipped, printable
+from loaderbench.errors import DataError, Skipped, UsageError, printable
 from loaderbench.measure.ranks import Failure
 from loaderbench.plugins import Plugin
 from loaderbench.results.labels import labels
@@ -47,10 +48,13 @@ class Runner:
         self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
         self._placements: dict[tuple[str, str], Placement] = {}
         cases = [session.resolve(case) for case in cases]
+        asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
+        if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
+            raise UsageError(f"{session.ranks.hosts[others[0]]} was started with other options. Only paths may differ.")
         for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
-        session.console.say(describe_setup(session.result.environment, self.cases))
+        session.console.say(describe_setup(session.machines, self.cases))
         session.save()
         ours = [case for case in self.cases if case.engine != "loader"]
         if any(c.decoder == "stock" and "audio" in session.data(c).index.source.kinds.values() for c in ours):
@@ -79,7 +83,7 @@ class Runner:
         if case.backend == "files":
             return changed(case, backend=index.source.backend)
         if case.backend != index.source.backend:
-            refuse_inside(repack.work_dir(case), repack.folders_of(index).root, "--work-dir")
+            refuse_inside(repack.store_dir(case), repack.folders_of(index).root, "--work-dir")
         return case
 
     @contextlib.contextmanager
@@ -99,6 +103,8 @@ class Runner:
             return unknown_placement(session, case)
         if problem := next(filter(None, session.ranks.gather(not_installed(case.backend))), None):
             raise Skipped(problem)
+        if (remote.is_url(case.data) or remote.is_url(case.work_dir)) and (problem := not_remote(case.backend)):
+            raise Skipped(problem)
         if (where := (case.data, case.backend)) not in self._placements:
             self._placements[where] = place(session, case, self.rows[case.data])
         return self._placements[where]
@@ -110,7 +116,13 @@ class Runner:
         session = self.session
         record = CaseResult(config=session.resolve(case), stage=stage)
         case = record.config
+        earlier = self._take_earlier(case)
+        if earlier and len(earlier.timed) >= case.epochs:
+            session.result.cases.append(earlier)
+            return earlier
         session.result.cases.append(record)
+        if earlier and earlier.measured_samples in (None, len(self.rows.get(case.data, ()))):
+            record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
         with self._recording(record):
             placement = placement or self._place(record)
             if case.engine != "loader":
@@ -121,12 +133,22 @@ class Runner:
             trial.check_fit()
         return record
 
+    def _take_earlier(self, case: Case) -> CaseResult | None:
+        """The record of this case from the run that is being resumed, taken out of the result."""
+        session = self.session
+        if not session.earlier:
+            return None
+        case = session.ranks.gather(case)[0]  # whose paths the result has
+        earlier = next((each for each in session.earlier if changed(each.config, timeout=case.timeout) == case), None)
+        self.session.result.cases = [each for each in self.session.result.cases if each is not earlier]
+        return earlier
+
     def can_run(self, record: CaseResult) -> bool:
         return id(record) in self._trials
 
     def epoch(self, record: CaseResult, number: int, progress: Callable[[float], object] = lambda share: None) -> None:
         """Epoch 0 warms up."""
-        if not (trial := self._trials.get(id(record))):
+        if not (trial := self._trials.get(id(record))) or 0 < number <= len(record.timed):
             return
         gc.freeze()  # a full collection over all that torch imported would stall a random batch
         if record.cache == "cold" and trial.source.shared_files:

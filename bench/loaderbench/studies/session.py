@@ -1,6 +1,7 @@
 """What the cases of a run share: the ranks, the indexes, and the result as it grows."""
 
 import multiprocessing
+import socket
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -10,18 +11,17 @@ import psutil
 import torch
 
 from loaderbench import machine
-from loaderbench.backends.store import Store
 from loaderbench.case import Case, changed
-from loaderbench.data.index import Index, build_index, concerns
-from loaderbench.data.sharing import check_views, view_of
+from loaderbench.data.index import Index, concerns
 from loaderbench.errors import UsageError, WriteError, printable
 from loaderbench.measure.environment import environment, this_machine
 from loaderbench.measure.launch import ranks_asked_of_accelerate
 from loaderbench.measure.ranks import Failure, Ranks
 from loaderbench.results.report import describe_dataset
-from loaderbench.results.schema import DatasetInfo, Result
+from loaderbench.results.schema import CaseResult, DatasetInfo, Result
 from loaderbench.results.storage import save_result
 from loaderbench.studies.console import Console
+from loaderbench.studies.indexing import index_for_all
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,18 @@ class Data:
     info: DatasetInfo
 
 
-def mount_of(paths: list[str]) -> tuple[str, str]:
-    """The file system and mount point of a sample's files. Through links they may have several."""
-    types, points = zip(*sorted({machine.mount(path) for path in paths[:8]}), strict=True)
-    return "+".join(dict.fromkeys(types)), "+".join(points)
-
-
 class Session:
     def __init__(self, ranks: Ranks, output: Path | None, command: str) -> None:
         self.ranks, self.output = ranks, output
         self.console = Console(ranks.rank == 0)
+        self.earlier: list[CaseResult] = []
         self._data: dict[tuple[object, ...], Data] = {}
-        cpu_sets = ranks.gather(machine.cpu_set())
+        cpu_sets = ranks.gather((socket.gethostname(), machine.cpu_set()))  # two launches may share a machine
         cpus = machine.cpu_share(
-            cpu_sets[ranks.rank], [cpu_sets[rank] for rank in ranks.neighbours], machine.cpu_quota()
+            machine.cpu_set(), [each for host, each in cpu_sets if host == socket.gethostname()], machine.cpu_quota()
         )
         machines = ranks.gather(this_machine(ranks.rank, ranks.hosts[ranks.rank], ranks.device, cpus))
+        self.machines = machines
         self.cpus = min(each.cpus for each in machines)
         self.memory_available = min(ranks.gather(machine.memory().available))
         self.result = Result(
@@ -87,41 +83,25 @@ class Session:
         """The index of a case's dataset. Rank 0 lists the folders, once, for all."""
         key = (case.data, case.annotations, case.missing)
         if key not in self._data:
-            index, seconds = self.ranks.first(f"listing {case.data}", lambda: self._index(case))
-            views = self.ranks.together(f"looking at {case.data}", lambda: view_of(index))
-            check_views(views)
-            samples, sizes = len(index.source.keys), sum(filter(None, views[0].sizes.values()))
-            file_system, mount_point = mount_of(list(views[0].sizes))
-            info = DatasetInfo(
-                data=case.data,
-                samples=samples,
-                annotations=index.found,
-                estimated_bytes=index.source.manifest.bytes
-                if isinstance(index.source, Store)
-                else sizes * samples // views[0].samples,
-                file_system=file_system,
-                mount_point=mount_point,
-                backend=index.source.backend,
-                index_seconds=seconds,
-                index_bytes=index.source.nbytes,
-            )
+            warnings: list[str] = []
+            index, info = index_for_all(self.ranks, self.console, case, warnings)
             self._data[key] = Data(index, info)
-            self.result.datasets.append(info)
+            self.result.datasets = [*(each for each in self.result.datasets if each.data != info.data), info]
             for line in describe_dataset(info):
                 self.console.say(line)
-            for concern in concerns(index.found, case.missing):
+            for concern in (*warnings, *concerns(index.found, case.missing)):
                 self.warn(concern)
         return self._data[key]
 
-    def _index(self, case: Case) -> tuple[Index, float]:
-        began = time.perf_counter()
-        with self.console.bar("Indexing", unit="files") as bar:
-
-            def tick(files: int) -> None:
-                bar.update(files)
-                self.ranks.watchdog.beat()
-
-            return build_index(case.data, case.annotations, case.missing, tick), time.perf_counter() - began
+    def resume(self, earlier: Result) -> None:
+        """Take over what an earlier run measured. A case that is asked for again goes on from its last epoch."""
+        self.result.cases = [case for case in earlier.cases if case.summary]
+        self.result.cases += [
+            case for case in earlier.cases if not case.summary and case.config.ranks != self.ranks.size
+        ]
+        self.result.datasets, self.earlier = earlier.datasets, list(self.result.cases)
+        if earlier.environment.world_size > self.ranks.size:  # its cases refer to all of its ranks
+            self.result.environment = earlier.environment
 
     def save(self) -> None:
         if (output := self.output) is None:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from loaderbench import remote
 from loaderbench.backends.source import Source
 from loaderbench.case import Case
 from loaderbench.data.order import Order
@@ -65,6 +66,8 @@ def choose(session: Session, cases: list[Case]) -> dict[str, Array]:
         most = min(most, max(int(float(f"{fitting:.2g}")), ranks.size))
     drawn = {root: draw(data.index.source, most, case) for root, data in datasets.items()}
     for root, data in () if packed else datasets.items():
+        if remote.is_url(root):  # there is no cache of ours to prepare
+            continue
         warm = any(cache_for(each, session) == "warm" for each in cases if each.data == root)
         seconds = max(_WARMING_SECONDS, case.max_seconds) / (1 if warm else 4)  # evicting recurs every epoch
         own = drawn[root][:most][ranks.rank :: ranks.size]

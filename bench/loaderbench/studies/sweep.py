@@ -3,12 +3,14 @@
 import itertools
 from typing import Any
 
+from loaderbench import remote
 from loaderbench.backends import BACKENDS, lookup
 from loaderbench.case import Case, changed
 from loaderbench.errors import UsageError
 
 # The first varies slowest, so that rows that are compared stand together.
 _ORDER = (
+    "ranks",
     "cache",
     "data",
     "backend",
@@ -26,6 +28,10 @@ def expand(settings: dict[str, Any]) -> list[Case]:
     """Every combination of the settings that are lists. With nothing to compare: stock, fast and direct."""
     if "data" not in settings and ("loader" not in settings or "engine" in settings):
         raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
+    for root in (*settings.get("data", ()), settings.get("work_dir") or ""):
+        remote.absolute(root)  # refuses credentials before anything is printed or saved
+    if settings.get("index") and len(set(settings.get("data", ()))) > 1:
+        raise UsageError("--index keeps the listing of one dataset. Give one root, or leave it out.")
     if "backend" in settings:
         names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
         settings = settings | {"backend": [name for name in names if lookup(name)]}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from loaderbench import remote
 from loaderbench.backends.blocks import BlockStore
 from loaderbench.backends.store import Store
 from loaderbench.data.collate import autocollate
@@ -52,7 +53,8 @@ class Trial:
             source.cache_bytes = case.shard_cache_bytes
         if isinstance(source, Store) and placement.copy:
             record.unreadable = source.manifest.unreadable
-        record.cache = "cold" if cache_for(case, session) == "cold" else "warm"
+        if not remote.is_url(source.root):
+            record.cache = "cold" if cache_for(case, session) == "cold" else "warm"
         options = Options(case.decoder, case.sample_rate, case.channels, case.max_sample_bytes)
         transform = Plugin(case.transform) if case.transform else None
         index = dataclasses.replace(placement.index, source=source)
@@ -121,7 +123,7 @@ class Trial:
     def _set_cache(self) -> float | None:
         """Each rank sees to its own loose files; one rank on each host sees to files that all share."""
         ranks, shared = self.session.ranks, self.source.shared_files or not self.feed.reads_own_rows
-        if shared and not ranks.leads_host:
+        if self.record.cache is None or (shared and not ranks.leads_host):
             return None
         paths = self.feed.files or self.source.files(self._placement.rows if shared else self.job.rows)
         make = pagecache.make_warm if self.record.cache == "warm" else pagecache.make_cold
@@ -162,7 +164,7 @@ class Trial:
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = self.job.padding_saved(number)
         run.open_files = usage.peak_open_files
-        if (free := self.session.result.environment.ranks[ranks.rank].shm_bytes) and usage.least_shm_free is not None:
+        if (free := self.session.machines[ranks.rank].shm_bytes) and usage.least_shm_free is not None:
             run.shm_bytes = max(0, free - usage.least_shm_free)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
         return run, trace.tally.unreadable

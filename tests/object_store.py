@@ -1,0 +1,123 @@
+"""A real S3 server on loopback, and a proxy in front of it that adds delay and errors."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+KEY, SECRET = "dummy-key-id", "dummy-secret-key"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def settings(port):
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+
+
+def client(port):
+    import s3fs
+
+    return s3fs.S3FileSystem(key=KEY, secret=SECRET, endpoint_url=f"http://127.0.0.1:{port}", skip_instance_cache=True)
+
+
+@contextlib.contextmanager
+def _running(command, port):
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            deadline = time.monotonic() + 60
+            while True:
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                assert process.poll() is None and time.monotonic() < deadline, f"{command[0]} did not start"
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def server(folder):
+    """SeaweedFS with a bucket called "bucket". Gives its port."""
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    command = [
+        "weed",
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        f"-dir={folder}",
+        f"-s3.config={folder}/s3.json",
+    ]
+    command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    with _running([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"]):
+        client(ports["s3.port"]).mkdir("bucket")
+        yield ports["s3.port"]
+
+
+@contextlib.contextmanager
+def proxy(upstream, delay=0.0, fail_every=0):
+    """Gives its port and its process."""
+    port = free_port()
+    with _running([sys.executable, __file__, port, upstream, delay, fail_every], port) as process:
+        yield port, process
+
+
+async def _serve(port, upstream, delay, fail_every):
+    requests = 0
+
+    async def relay(reader, writer):
+        while data := await reader.read(2**18):
+            writer.write(data)
+            await writer.drain()
+        writer.close()
+
+    async def connection(reader, writer):
+        """Only requests without a body pass, which is all that reading needs."""
+        nonlocal requests
+        answers, server = await asyncio.open_connection("127.0.0.1", upstream)
+        relaying = asyncio.create_task(relay(answers, writer))
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while request := await reader.readuntil(b"\r\n\r\n"):
+                requests += 1
+                failures, remainder = divmod(requests, fail_every or requests + 1)
+                await asyncio.sleep(delay)
+                if remainder:
+                    server.write(request)
+                elif failures % 2:
+                    writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+                else:
+                    break
+        relaying.cancel()
+        writer.close()
+        server.close()
+
+    await (await asyncio.start_server(connection, "127.0.0.1", port)).serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])))

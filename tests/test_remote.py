@@ -1,0 +1,145 @@
+"""Object storage, against a real server."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import object_store
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, corpus, has_measured, launch, wait_for
+from loaderbench import DataError, DirectLoader, GenericDataset, remote
+from loaderbench.backends import BACKENDS
+from loaderbench.cli import main
+
+SUITED = [name for name, backend in BACKENDS.items() if backend.remote]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's weed on the PATH (conda-forge: seaweedfs)")
+    large, small = (corpus(tmp_path_factory.mktemp("local"), count, max_seconds=0.06) for count in (1003, 40))
+    for folder, suffix in (("wavs", "wav"), ("speech_tokens", "npy")):
+        (small / folder / "s 1").mkdir()
+        (small / folder / f"0000000.{suffix}").rename(small / folder / f"s 1/é+%20&.{suffix}")
+    with object_store.server(tmp_path_factory.mktemp("weed")) as port:
+        for name, root in (("large", large), ("small", small)):
+            files = {f"bucket/{name}/{p.relative_to(root)}": p.read_bytes() for p in root.rglob("*") if p.is_file()}
+            object_store.client(port).pipe(files, batch_size=8)
+        yield port, large, small
+
+
+@pytest.fixture
+def use(monkeypatch):
+    def point_at(port):
+        for name, value in object_store.settings(port).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(remote, "_clients", {})
+
+    return point_at
+
+
+def assert_discreet(port, *texts):
+    assert not any(
+        secret in str(text) for text in texts for secret in (object_store.KEY, object_store.SECRET, f":{port}")
+    )
+
+
+def test_a_bucket_of_over_1000_objects_equals_the_local_copy(served, use):
+    port, large, _ = served
+    use(port)
+    ours, local = (GenericDataset(root, ["wavs", "speech_tokens=sp*"]) for root in ("s3://bucket/large", large))
+    assert_equal(*(list(DirectLoader(dataset, 64, num_workers=2)) for dataset in (ours, local)))
+    with pytest.raises(DataError, match="Did you mean 'wavs'"):
+        GenericDataset("s3://bucket/large", ["wav_s"])
+
+
+@pytest.mark.parametrize("backend", SUITED[1:])
+def test_converting_to_and_from_a_bucket(served, use, backend):
+    port, _, small = served
+    use(port)
+    flags = [*BOTH, "--backend", backend, "--to", f"s3://bucket/{backend}", "--shard-bytes", "30000", "--verify"]
+    assert main(["convert", "s3://bucket/small", *flags]) == main(["convert", "s3://bucket/small", *flags]) == 0
+    assert_equal(list(GenericDataset(f"s3://bucket/{backend}")), list(GenericDataset(small, BOTH[1:])))
+    assert (
+        main(["convert", str(small), *flags]) == main(["convert", str(small), *flags, "--to", "s3://bucket/large"]) == 2
+    )
+
+
+def test_rows_have_requests_and_no_cache_state_or_secret(served, use, run):
+    use(served[0])
+    flags = ("--backend", "all", "--work-dir", "s3://bucket/work", "--num-workers", 1, "--epochs", 1)
+    status, result, output = run("s3://bucket/small", *QUICK, *flags)
+    measured = {case["config"]["backend"]: case["summary"] for case in result["cases"] if case["status"] == "ok"}
+    assert status == 0 and list(measured) == SUITED and "does not suit a URL" in output, output
+    assert {summary["cache_state"] for summary in measured.values()} == {"unknown"}
+    assert measured["files"]["requests_per_s"] == pytest.approx(2 * measured["files"]["samples_per_s"])
+    assert_discreet(served[0], output, result)
+
+
+def test_every_sample_arrives_once_when_2_percent_of_requests_fail(served, use, run):
+    with object_store.proxy(served[0], fail_every=50) as (port, _):
+        use(port)
+        flags = (
+            "--engine",
+            "torch",
+            "direct",
+            "--num-workers",
+            2,
+            "--max-seconds",
+            0,
+            "--transform",
+            "transforms:record",
+        )
+        status, result, output = run("s3://bucket/small", *QUICK, *flags)
+    assert status == 0 and list(Counter(Path("delivered.log").read_text().splitlines()).values()) == [6] * 40, output
+    assert all(case["summary"]["retries"] for case in result["cases"]) and "sent again" in output
+
+
+def test_tune_and_diagnose(served, use, run):
+    with object_store.proxy(served[0], delay=0.01) as (port, _):
+        use(port)
+        flags = ("s3://bucket/small", *BOTH, "--batch-size", 1, "--epochs", 1, "--max-seconds", 0.1)
+        assert run("tune", *flags, "--max-workers", 2)[1]["recommendation"]["num_workers"] == 2
+        assert run("diagnose", *flags)[1]["diagnosis"]["bottleneck"] == "storage"
+
+
+def test_the_server_going_away_fails_the_case_even_when_errors_are_skipped(served):
+    with object_store.proxy(served[0]) as (port, proxy):
+        command = [
+            *LOADERBENCH,
+            "s3://bucket/small",
+            *QUICK,
+            "--epochs",
+            "999",
+            "--on-error",
+            "skip",
+            "-o",
+            "launched.json",
+        ]
+        with subprocess.Popen(
+            command, env=os.environ | object_store.settings(port), stdout=-1, stderr=-2, text=True
+        ) as ours:
+            wait_for(has_measured, ours)
+            proxy.kill()
+            output = ours.communicate(timeout=15)[0]
+    case = json.loads(Path("launched.json").read_text())["cases"][0]
+    assert ours.returncode == 1 and "No answer for s3://bucket/small/" in case["error"] and len(case["epochs"]) > 1
+    assert_discreet(port, output, case)
+
+
+def test_wrong_credentials_are_named_and_not_shown(served):
+    wrong = os.environ | object_store.settings(served[0]) | {"AWS_SECRET_ACCESS_KEY": object_store.SECRET + "-wrong"}
+    status, _, output = launch(*LOADERBENCH, "s3://bucket/small", *QUICK, env=wrong)
+    assert status == 2 and "is denied" in output
+    assert_discreet(served[0], output)
+
+
+def test_other_file_systems_and_urls_with_credentials(run, data):
+    assert_equal(list(GenericDataset(f"file://{data}", BOTH[1:])), list(GenericDataset(data, BOTH[1:])))
+    status, result, output = run("s3://me:hunter2@bucket/x", *BOTH)
+    assert (status, result) == (2, None) and "hunter2" not in output
