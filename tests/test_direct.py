@@ -66,6 +66,8 @@ def test_equal_to_a_data_loader_with_a_transform(data, method):
 def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
     subset = Subset(dataset, [5, 3, 1])
     assert_equal(list(DirectLoader(subset, 2, num_workers=1)), stock(subset, 2))
+    first_ten = type("FirstTen", (GenericDataset,), {"__len__": lambda self: 10})(dataset.index.source.root, ["wavs"])
+    assert keys(DirectLoader(first_ten, 20, num_workers=0)) == [dataset.keys[:10].tolist()]
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])

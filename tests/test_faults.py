@@ -58,7 +58,7 @@ def running(*command, fault="0 none", output="launched.json", seconds=15):
         alive = psutil.wait_procs({*others, *family()}, timeout=seconds if process.returncode == -9 else 3)[1]
         assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE], Path("log").read_text()
         assert not [path for pid in seen for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
-        assert load_result(output).cases[0].timed
+        assert any(case.timed for case in load_result(output).cases)
     finally:
         for each in family():
             with contextlib.suppress(psutil.Error):

@@ -101,7 +101,7 @@ def test_every_sample_arrives_once_when_2_percent_of_requests_fail(served, use, 
 
 
 def test_tune_and_diagnose(served, use, run):
-    with object_store.proxy(served[0], delay=0.01) as (port, _):
+    with object_store.proxy(served[0], delay=0.03) as (port, _):
         use(port)
         flags = ("s3://bucket/small", *BOTH, "--batch-size", 1, "--epochs", 1, "--max-seconds", 0.1)
         assert run("tune", *flags, "--max-workers", 2)[1]["recommendation"]["num_workers"] == 2
@@ -141,5 +141,5 @@ def test_wrong_credentials_are_named_and_not_shown(served):
 
 def test_other_file_systems_and_urls_with_credentials(run, data):
     assert_equal(list(GenericDataset(f"file://{data}", BOTH[1:])), list(GenericDataset(data, BOTH[1:])))
-    status, result, output = run("s3://me:hunter2@bucket/x", *BOTH)
+    status, result, output = run("s3://me:hunter2/x@bucket/x", *BOTH)
     assert (status, result) == (2, None) and "hunter2" not in output

@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 from urllib.parse import quote
 
 import numpy as np
@@ -102,8 +102,8 @@ class Reader(Store, Stream):
                     key = self.keys[row]
                     if sample["__key__"] != _member_key(key):
                         raise ValueError(f"{sample['__key__']} stands where {key} should")
-                    tally.bytes_read += file.tell() - position
-                    position = file.tell()
+                    fetched = cast(Any, file).raw.tell()  # what the buffer holds has been read too
+                    tally.bytes_read, position = tally.bytes_read + fetched - position, fetched
                     members = ((*member.partition("."), content) for member, content in sample.items())
                     fields = {
                         self._names[field]: self.encoded(content, key, self._names[field], dot + suffix)

@@ -6,6 +6,7 @@ import signal
 import sys
 from importlib import import_module
 from types import FrameType
+from typing import Any
 
 import loaderbench
 from loaderbench.errors import DataError, UsageError, printable, suggestion
@@ -25,11 +26,24 @@ COMMANDS = {
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, or a signal that means the same."""
 
+    def __init__(self, number: int) -> None:
+        super().__init__("the launcher or terminal is gone" if number == signal.SIGHUP else signal.Signals(number).name)
+        self.number = number
+
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, lambda *_: None)  # a launcher repeats the signal, which must not break the clean-up
-    raise Interrupted("the launcher or terminal is gone" if number == signal.SIGHUP else signal.Signals(number).name)
+    raise Interrupted(number)
+
+
+def _repeat_interrupt(lost: Any) -> None:
+    """Python swallows what is raised in a destructor or a fork hook, so such an interrupt is sent again."""
+    if not isinstance(lost.exc_value, Interrupted):
+        return sys.__unraisablehook__(lost)
+    number = lost.exc_value.number
+    signal.signal(signal.SIGALRM, lambda *_: _interrupt(number, None))
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
@@ -74,6 +88,7 @@ def main(arguments: list[str] | None = None) -> int:
         each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
     ]
     previous = {each: signal.signal(each, _interrupt) for each in signals}
+    hook, sys.unraisablehook = sys.unraisablehook, _repeat_interrupt
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
@@ -94,6 +109,7 @@ def main(arguments: list[str] | None = None) -> int:
         if speaks:
             complain(f"Interrupted ({interrupt}).")
         return 130
+    sys.unraisablehook = hook
     for each, handler in previous.items():
         signal.signal(each, handler)
     return status

@@ -99,6 +99,10 @@ class GenericDataset(Dataset[Any]):
 
     def _open(self, index: Index, options: Options, transform: Any, on_error: str) -> None:
         if isinstance(index.source, Stream):
+            if type(self) not in (GenericDataset, StreamedDataset):
+                raise TypeError(
+                    f"A {index.source.backend} store is a stream, which a subclass cannot index. Use transform=."
+                )
             self.__class__ = StreamedDataset  # only the index can tell, and it is not there when __new__ runs
             self._rank, self._world_size = this_rank()
         self.index, self.options, self.transform, self.on_error = index, options, transform, on_error

@@ -119,6 +119,8 @@ def saved_index(
         try:
             index, built_for, changed = open_index(path)
             if built_for == request and not changed():
+                if remote.is_url(root):
+                    warn(f"The index {printable(path)} cannot tell if objects were added. If so, delete it.")
                 return index
             why = (
                 "is stale: files were added, removed or renamed" if built_for[:3] == request[:3] else "is of other data"

@@ -39,7 +39,7 @@ def absolute(root: str | os.PathLike[str]) -> str:
     root = os.fspath(root)
     if not is_url(root):
         return os.path.abspath(os.path.expanduser(root))
-    if re.match(r"[^/]*//[^/]*@", root) or "?" in root:
+    if re.match(r"[^/]*//([^/]*|[^/]*:.*)@", root) or "?" in root:
         raise UsageError("A URL must not hold credentials or a query, since results record it. Use the AWS settings.")
     return root.rstrip("/")
 

@@ -5,7 +5,6 @@ measured, not the storage. A plain GET is therefore signed by botocore and sent 
 Whatever that path does not understand, such as a redirect to another region, is left to s3fs.
 """
 
-import functools
 import http.client
 import os
 import threading
@@ -17,6 +16,7 @@ from loaderbench.errors import check_size
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
 _threads = threading.local()
+_reading_settings = threading.Lock()
 _left_to_s3fs: set[str] = set()  # buckets
 
 
@@ -51,8 +51,7 @@ def page(system: Any, path: str, recursive: bool, token: str) -> tuple[list[tupl
     return [(name[len(prefix) :], size) for name, size in entries], following
 
 
-@functools.cache
-def _settings(pid: int, system: Any) -> tuple[Any, Any, str] | None:
+def _settings(system: Any) -> tuple[Any, Any, str] | None:
     """The credentials, endpoint and region from the standard AWS settings; None where they need s3fs."""
     import botocore.session
 
@@ -80,7 +79,10 @@ def get(system: Any, path: str, span: tuple[int, int] | None, limit: int | None)
     from botocore.awsrequest import AWSRequest
 
     bucket = path.partition("/")[0]
-    if bucket in _left_to_s3fs or (settings := _settings(os.getpid(), system)) is None:
+    with _reading_settings:
+        if not hasattr(system, "light_settings"):
+            system.light_settings = _settings(system)
+    if bucket in _left_to_s3fs or (settings := system.light_settings) is None:
         return None
     credentials, endpoint, region = settings
     target = "/" + quote(path, errors="surrogateescape")
@@ -103,5 +105,6 @@ def get(system: Any, path: str, span: tuple[int, int] | None, limit: int | None)
         raise FileNotFoundError(path)
     if response.status >= 500 or response.status in (408, 429):
         raise BadStatus(response.status)
-    _left_to_s3fs.add(bucket)
+    if response.status in (301, 307) or b"Region" in content:  # the bucket is elsewhere, which will not change
+        _left_to_s3fs.add(bucket)
     return None

@@ -36,6 +36,8 @@ class Placement:
         file_system, mount_point = mount_of(paths)
         if isinstance(source, Store):
             size, files, seconds = source.manifest.bytes, source.manifest.file_count, source.manifest.seconds
+            size = size * len(self.rows) // source.manifest.samples  # as for loose files: the measured samples' share
+            files = files if len(self.rows) == source.manifest.samples else len(source.files(self.rows))
         else:
             scale, seconds = len(self.rows) / len(self.rows[:_SAMPLES_SIZED]), None
             size = sum(stamp[0] for stamp in stamps(paths) if stamp)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -27,6 +28,9 @@ from loaderbench.files import stamps
 from loaderbench.payload import Array
 from loaderbench.results import units
 from loaderbench.studies.console import Console
+from loaderbench.studies.indexing import mount_of
+
+_LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
 
 
 def store_dir(case: Case) -> str:
@@ -128,7 +132,18 @@ def convert_subset(index: Index, rows: Array, case: Case, console: Console, beat
     source = folders_of(index)
     options = Options(max_sample_bytes=case.max_sample_bytes)  # not resampled: every row does that as it reads
     conversion = Conversion(source, np.sort(rows), case.backend, options, case.on_error, case.shard_bytes)
-    subject = (source.root, case.annotations, case.missing, case.on_error, case.shard_bytes, case.seed, len(rows))
+    # Hosts with copies of their own get different fingerprints, and must not take each other's for outdated.
+    device = socket.gethostname() if mount_of([source.root])[0] in _LOCAL_DISKS else ""
+    subject = (
+        device,
+        source.root,
+        case.annotations,
+        case.missing,
+        case.on_error,
+        case.shard_bytes,
+        case.seed,
+        len(rows),
+    )
     family = f"{case.backend}-{hashlib.sha256(ascii(subject).encode()).hexdigest()[:10]}"
     fingerprint = conversion.fingerprint(beat)
     folder = f"{store_dir(case)}/{family}-{fingerprint[:10]}"

@@ -117,11 +117,13 @@ class Runner:
         record = CaseResult(config=session.resolve(case), stage=stage)
         case = record.config
         earlier = self._take_earlier(case)
+        if earlier and earlier.measured_samples not in (None, len(self.rows.get(case.data, ()))):
+            earlier = None  # it read other samples than the rest will
         if earlier and len(earlier.timed) >= case.epochs:
             session.result.cases.append(earlier)
             return earlier
         session.result.cases.append(record)
-        if earlier and earlier.measured_samples in (None, len(self.rows.get(case.data, ()))):
+        if earlier:
             record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
         with self._recording(record):
             placement = placement or self._place(record)

@@ -65,6 +65,8 @@ def choose(session: Session, cases: list[Case]) -> dict[str, Array]:
         fitting = ranks.size * _BYTES_A_SECOND * max(case.max_seconds, 1) / max(each_sample, 1)
         most = min(most, max(int(float(f"{fitting:.2g}")), ranks.size))
     drawn = {root: draw(data.index.source, most, case) for root, data in datasets.items()}
+    if resumed := [each.measured_samples or 0 for each in session.earlier if each.config.ranks == ranks.size]:
+        return {root: rows[: max(resumed) or most] for root, rows in drawn.items()}
     for root, data in () if packed else datasets.items():
         if remote.is_url(root):  # there is no cache of ours to prepare
             continue

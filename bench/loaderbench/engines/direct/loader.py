@@ -15,7 +15,7 @@ from loaderbench.data.collate import autocollate
 from loaderbench.data.dataset import GenericDataset
 from loaderbench.data.order import Order, this_rank
 from loaderbench.engines.direct.ring import Ring
-from loaderbench.engines.direct.worker import Maker
+from loaderbench.engines.direct.worker import Maker, is_plain
 from loaderbench.payload import Array
 
 
@@ -83,7 +83,7 @@ class DirectLoader:
             raise ValueError(f"rank {self.rank} is not one of world_size={self.world_size}")
         if collate_fn is not autocollate:
             raise ValueError("DirectLoader collates as autocollate does. Pass pad_value= and left=, not collate_fn=.")
-        ours = isinstance(dataset, GenericDataset)
+        ours = is_plain(dataset)
         if bucket and not ours:
             raise ValueError("bucket=True needs a GenericDataset, whose files tell the lengths.")
         self._order = Order.of(dataset.index.source, bucket=bucket) if ours else Order()

@@ -25,8 +25,9 @@ class ReadAhead(RandomAccess):
     it still waits, as where opening a file is slow, threads read them.
     """
 
-    def __init__(self, source: RandomAccess, rows: Array) -> None:
-        self._source, self._rows = source, rows
+    def __init__(self, source: RandomAccess, rows: Array, first: int) -> None:
+        """Nothing past the ``first`` rows is fetched until it is asked for: that may be before a clock starts."""
+        self._source, self._rows, self._first = source, rows, first
         self.backend, self.root, self.keys, self.kinds = source.backend, source.root, source.keys, source.kinds
         self._pool: ThreadPoolExecutor | None = None
         self._pending: dict[int, Future[tuple[Fields, Tally]]] = {}
@@ -41,7 +42,7 @@ class ReadAhead(RandomAccess):
         return self._source.read(row, self.keys[row], limit, tally), tally
 
     def _ask_ahead(self, limit: int) -> None:
-        end = min(self._done + self._depth, self._until, len(self._rows))
+        end = min(self._done + self._depth, self._until, self._first if self._done <= self._first else len(self._rows))
         if not self._threaded:  # a few at a time, in case announcing is what waits
             end = min(end, max(self._asked, self._done) + 3)
         for position in range(max(self._asked, self._done), end):

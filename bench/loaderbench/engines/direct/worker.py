@@ -46,11 +46,16 @@ class Made(NamedTuple):
     tally: Tally
 
 
+def is_plain(dataset: Any) -> bool:
+    """Whether its items are its index's rows. Any other dataset must be asked for its length and its samples."""
+    methods = [getattr(type(dataset), name, None) for name in ("__getitem__", "__len__")]
+    return any(methods == [kind.__getitem__, kind.__len__] for kind in (GenericDataset, StreamedDataset))
+
+
 class Maker:
     def __init__(self, dataset: Any, pad_value: float | Mapping[str, float], left: bool, workers: int) -> None:
         self._dataset, self._pad_value, self._left, self._workers = dataset, pad_value, left, workers
-        # A dataset whose __getitem__ is not ours must be asked for its samples.
-        self._ours = type(dataset).__getitem__ in (GenericDataset.__getitem__, StreamedDataset.__getitem__)
+        self._ours = is_plain(dataset)
         self._ahead: ReadAhead | None = None
         if self._ours and not dataset.transform and "audio" in dataset.index.source.kinds.values():
             scale_and_pad()
@@ -74,7 +79,7 @@ class Maker:
             source.readers = self._workers
         source.open()
         if isinstance(source, RandomAccess) and source.blocks is None:
-            self._ahead = ReadAhead(source, rows)
+            self._ahead = ReadAhead(source, rows, len(self._batches[0]))
             dataset.index = dataclasses.replace(dataset.index, source=self._ahead)
         if not dataset.transform:
             dataset._decode = decode_lazily
