@@ -61,7 +61,9 @@ def diagnose() -> Iterator[Figure]:
             ("none", "a long step", plain, ("--step-time", 0.1), None),
         ]:
             environment = {"PYTHONPATH": path} if path else {}
-            found = loaderbench("diagnose", root, *BOTH, *flags, "--work-dir", folder, env=environment).diagnosis
+            found = loaderbench(
+                "diagnose", root, *BOTH, *flags, "--max-seconds", 0.5, "--work-dir", folder, env=environment
+            ).diagnosis
             assert found is not None and found.measured_seconds
             error = sum(stage.seconds for stage in found.stages if stage.name != "hop") / found.measured_seconds - 1
             met = found.bottleneck == cause and abs(error) <= 0.15

@@ -40,7 +40,8 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def _repeat_interrupt(lost: Any) -> None:
     """Python swallows what is raised in a destructor or a fork hook, so such an interrupt is sent again."""
     if not isinstance(lost.exc_value, Interrupted):
-        return sys.__unraisablehook__(lost)
+        sys.__unraisablehook__(lost)
+        return
     number = lost.exc_value.number
     signal.signal(signal.SIGALRM, lambda *_: _interrupt(number, None))
     signal.setitimer(signal.ITIMER_REAL, 0.05)

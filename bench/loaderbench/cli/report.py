@@ -49,6 +49,8 @@ def execute(parsed: argparse.Namespace) -> int:
     if output and output.exists() and any(output.samefile(path) for path in parsed.results):
         raise UsageError(f"{output} is one of the results. Give -o another file.")
     by_suffix = output.suffix[1:].lower() if output else ""
+    if not parsed.format and by_suffix not in (*_FORMATS, "", "txt"):
+        raise UsageError(f"There is no '{by_suffix}' format. Give --format {{{','.join(_FORMATS)}}}.")
     text = _render(
         results, parsed.format or (by_suffix if by_suffix in _FORMATS else "table"), parsed.wide, bool(output)
     )

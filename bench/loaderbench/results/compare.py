@@ -56,7 +56,10 @@ def pairs(baseline: Named, other: Named) -> list[Pair]:
 
 def _setup(result: Result, cases: list[CaseResult]) -> dict[str, str]:
     def listed(values: Iterator[object]) -> str:
-        return some(list(dict.fromkeys(map(str, values))), 4)
+        words = (
+            " ".join(value) if isinstance(value, tuple) else "" if value is None else str(value) for value in values
+        )
+        return some([word or units.NONE for word in dict.fromkeys(words)], 4)
 
     environment = result.environment
     return {
@@ -137,6 +140,7 @@ def regressions(results: list[Named], floor: float) -> list[str]:
         f"{pair.before.label} in {pair.name} "
         + (
             f"is at {units.times(pair.ratio)} of the baseline, under {floor:g}."
+            + " That is within the noise, which more epochs would narrow." * (not pair.ratio.excludes(1))
             if pair.ratio
             else f"is {_rate(pair.after)}."
         )

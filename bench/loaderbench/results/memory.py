@@ -40,7 +40,12 @@ def memory(study: MemoryStudy) -> list[Block]:
         _processes(study),
         _curve(study, "uss"),
         _curve(study, "pss"),
-        Notes(["USS is memory that a process has to itself; PSS adds its share of the rest. No file is opened."]),
+        Notes(
+            [
+                "USS is memory that a process has to itself; PSS adds its share of the rest. No file is opened.",
+                "The projection allows for each of many workers reading, and so copying, less of the index.",
+            ]
+        ),
         f"Over the epoch a worker grows by up to {units.size(max(columnar.worker_growth_bytes, 0))} with the columnar "
         f"index, and {units.size(max(dicts.worker_growth_bytes, 0))} with a list of dicts.",
         f"Projection for {size}, Python and torch included: {units.size(columnar.projected_bytes)} columnar, "

@@ -20,6 +20,8 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
         yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
         yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed; run --resume does the rest."
+    elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > 2 * summary.samples_per_s_ci95[0]:
+        yield "The interval is wide; more --epochs or a longer --max-seconds narrow it."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
     if summary.retries:
@@ -103,7 +105,8 @@ def naming(group: list[Row], rows: list[Row]) -> str:
         return ""
     for name in ("backend", "cache", "engine", "decoder"):
         values = list(dict.fromkeys(getattr(row.case.config, name) for row in group))
-        if len(group) == sum(getattr(row.case.config, name) in values for row in rows):
+        shown = all(getattr(row.case.config, name) in row.label.split() for row in group)
+        if shown and len(group) == sum(getattr(row.case.config, name) in values for row in rows):
             return ", ".join(values)
     return some([row.label for row in group], 4)
 
@@ -155,9 +158,7 @@ def _verdict(rows: list[Row]) -> str | None:
     gain = ratio(best, first)
     versus = f"{units.times(gain)} as fast as {first.label}"
     if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
-        sentence = (
-            f"The leaders cannot be told apart: no detectable difference between {best.label} and {some(tied, 8)}"
-        )
+        sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {'any of ' * (len(tied) > 1)}{some(tied, 8)}"
         return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
     also = "" if first in (best, second) else f", and {versus}"
     return f"{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."

@@ -62,7 +62,7 @@ def _reason(advice: Recommendation) -> str:
         return (
             f"Use {setting}: the cheapest setting that keeps utilization at {advice.target_utilization:.0%} ({rate})."
         )
-    nearest = f"Use {setting}: the cheapest setting within 5% of the best ({rate})."
+    nearest = f"Use {setting}: the cheapest setting within 5% of the best ({rate} when confirmed)."
     if advice.meets_target is None:
         return nearest
     return (
@@ -87,6 +87,13 @@ def tuning(result: Result) -> list[Block]:
     blocks: list[Block] = [_search([row.case for row in searched])]
     remarks = notes([row for row in searched if not row.case.summary], result)
     if confirmed:
+        confirmed = [
+            row._replace(
+                label=f"{row.case.config.engine} workers={row.case.config.num_workers} prefetch={row.case.config.prefetch_factor}"
+                + " pinned" * row.case.config.pin_memory
+            )
+            for row in confirmed
+        ]
         blocks.append(tables.throughput(confirmed, "Confirmed by fresh runs"))
         remarks += notes(confirmed, result)
     advice = result.recommendation
