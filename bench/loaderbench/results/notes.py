@@ -158,7 +158,8 @@ def _verdict(rows: list[Row]) -> str | None:
     gain = ratio(best, first)
     versus = f"{units.times(gain)} as fast as {first.label}"
     if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
-        sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {'any of ' * (len(tied) > 1)}{some(tied, 8)}"
+        rivals = "any of " * (len(tied) > 1) + some(tied, 8)
+        sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
         return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
     also = "" if first in (best, second) else f", and {versus}"
     return f"{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."

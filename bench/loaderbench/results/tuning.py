@@ -2,12 +2,18 @@
 
 import shlex
 
+from loaderbench.case import Case
 from loaderbench.results import snippets, stats, tables, units
 from loaderbench.results.charts import against_workers, throughput_bars, waits
 from loaderbench.results.document import Block, Code, Notes, Table, tabulate
 from loaderbench.results.notes import notes
 from loaderbench.results.schema import CaseResult, Limits, Recommendation, Result
 from loaderbench.results.summary import rates
+
+
+def _setting(case: Case) -> str:
+    workers = f"workers={case.num_workers}" + f" prefetch={case.prefetch_factor}" * bool(case.num_workers)
+    return "direct " * (case.engine == "direct") + workers + " pinned" * case.pin_memory
 
 
 def _search(cases: list[CaseResult]) -> Block:
@@ -87,13 +93,7 @@ def tuning(result: Result) -> list[Block]:
     blocks: list[Block] = [_search([row.case for row in searched])]
     remarks = notes([row for row in searched if not row.case.summary], result)
     if confirmed:
-        confirmed = [
-            row._replace(
-                label=f"{row.case.config.engine} workers={row.case.config.num_workers} prefetch={row.case.config.prefetch_factor}"
-                + " pinned" * row.case.config.pin_memory
-            )
-            for row in confirmed
-        ]
+        confirmed = [row._replace(label=_setting(row.case.config)) for row in confirmed]
         blocks.append(tables.throughput(confirmed, "Confirmed by fresh runs"))
         remarks += notes(confirmed, result)
     advice = result.recommendation
