@@ -10,10 +10,11 @@ demo: install
 
 install: $(VENV)/installed
 
+# Most installed modules are never imported, so pip does not compile them.
 # The last step lets librosa compile its kernels now rather than during the first run.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -c 'import librosa; librosa.load'
 	touch $@
 
