@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# pip leaves compiling to the first import, which must be allowed to keep its work.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: bench demo install test lint
 
 demo: install
@@ -11,11 +14,11 @@ demo: install
 install: $(VENV)/installed
 
 # Most installed modules are never imported, so pip does not compile them.
-# The last step lets librosa compile its kernels now rather than during the first run.
+# The last step compiles the rest, and librosa's kernels, now rather than during the first run.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'import librosa; librosa.load'
+	$(BIN)/python -c 'import accelerate, librosa, loaderbench.studies.runner; librosa.load'
 	touch $@
 
 lint: install
