@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-# pip leaves compiling to the first import, which must be allowed to keep its work.
+# Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench demo install test lint
@@ -13,12 +13,13 @@ demo: install
 
 install: $(VENV)/installed
 
-# Most installed modules are never imported, so pip does not compile them.
-# The last step compiles the rest, and librosa's kernels, now rather than during the first run.
+# compileall uses every core, where pip would use one; some packages ship files that do not compile.
+# The last step lets librosa compile its kernels now rather than during the first run.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -c 'import accelerate, librosa, loaderbench.studies.runner; librosa.load'
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
+	$(BIN)/python -c 'import librosa; librosa.load'
 	touch $@
 
 lint: install
