@@ -3,6 +3,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -103,7 +104,8 @@ def test_a_kill_between_the_last_renames_is_finished_by_the_next_run(data):
 
 
 @pytest.mark.parametrize("backend", list(BACKENDS)[1:])
-def test_writes_that_fail_leave_nothing(data, backend, capsys):
+def test_writes_that_fail_leave_nothing(data, backend, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would leave a first import's .pyc cut short
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
     try:
