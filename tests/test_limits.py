@@ -25,6 +25,20 @@ def test_a_low_hard_limit_gives_the_remedy_and_exactly_that_limit_is_enough(tmp_
     assert 64 < case["epochs"][0]["ranks"][0]["open_files"] <= case["limits"]["open_files"] <= advised
 
 
+def test_what_tune_advises_is_enough_for_a_lagging_worker(tmp_path):
+    flags = (corpus(tmp_path / "d", 80, max_seconds=0.06), *QUICK, "--batch-size", 1, "--max-seconds", 0.1)
+    tuned = launch(*LOADERBENCH, "tune", *flags, "--transform", "transforms:slow", "--max-workers", 4)[1]
+    advice = tuned["recommendation"]
+    searched = {(c["config"]["num_workers"], c["config"]["prefetch_factor"]): c for c in tuned["cases"][::-1]}
+    alone = searched[advice["num_workers"], advice["prefetch_factor"]]
+    assert alone["stage"] == "search" and advice["direct_case"] and advice["num_workers"] > 1
+    assert tuned["cases"][advice["case"]]["limits"]["open_files"] == pytest.approx(alone["limits"]["open_files"], abs=4)
+
+    lagging = ("--config", advice["workload"], "--transform", "transforms:lagging", "--max-seconds", 0, "--epochs", 1)
+    status, result, output = launch(*LOADERBENCH, *lagging, preexec_fn=open_files(advice["open_files"]))
+    assert status == 0 and result["cases"][0]["epochs"][1]["samples"] == 80, output
+
+
 def test_what_a_transform_adds_is_checked_at_its_first_batches(data):
     flags = ("--transform", "transforms:many_tensors", "--batch-size", 1, "--num-workers", 0, 1, 4)
     _, result, output = launch(*LOADERBENCH, data, *QUICK, *flags, preexec_fn=open_files(80))

@@ -1,6 +1,9 @@
 """tune, diagnose, memory and the user's own loader. Planted costs are large enough that noise cannot flip them."""
 
+import json
 import os
+import re
+import shlex
 import time
 from pathlib import Path
 
@@ -27,9 +30,7 @@ def renders(name="result.json"):
 
 
 def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
-    status, result, output = run(
-        "tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4, "--budget", 12
-    )
+    status, result, output = run("tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4)
     advice = result["recommendation"]
     assert status == 0 and advice["num_workers"] >= 3 and f"num_workers={advice['num_workers']}," in output
     assert f"ulimit -n {advice['open_files']}" in output and "--shm-size=64m" in output
@@ -45,6 +46,12 @@ def test_tune_stops_at_the_cheapest_setting_that_feeds_the_step_or_says_that_non
         "tune", many, *SHORT, "--step-time", 0.001, "--transform", "transforms:slow", "--max-workers", 1
     )
     assert result["recommendation"]["meets_target"] is False and "No setting keeps utilization at 90%" in output
+
+
+def test_a_budget_that_is_spent_ends_the_search_and_the_check_early(run, many):
+    status, result, output = run("tune", many, *BOTH, "--transform", "transforms:slow", "--budget", 0.01)
+    assert status == 0 and "More workers might do better" in output and "Only 2 of" not in output
+    assert [(case["stage"], len(case["epochs"])) for case in result["cases"]] == [("search", 1), ("confirm", 3)]
 
 
 def test_tune_takes_a_users_loader_on_two_ranks():
@@ -92,6 +99,11 @@ def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):
         ("hop", ""),
     }
     assert not list(Path("work").glob("wav-*"))
+    next(remedy for remedy in found["remedies"] if remedy["name"] == "repacking").update(gain=3, gain_ci95=[2, 4])
+    Path("helped.json").write_text(json.dumps(result))
+    assert main(["report", "helped.json", "-o", "helped.txt"]) == 0
+    command = re.search(r"^    loaderbench (convert .*)", Path("helped.txt").read_text(), re.M)[1]
+    assert main(shlex.split(command)) == 0 and len(loaderbench.GenericDataset("NEW_FOLDER")) == 32
 
 
 def test_memory_measures_both_indexes(run, data):

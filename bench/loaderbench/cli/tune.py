@@ -36,7 +36,8 @@ def execute(parsed: argparse.Namespace) -> int:
         )
 
     def work(session: "Session", _: object) -> None:
-        from loaderbench.studies.tune import Goal, tune
+        from loaderbench.studies.search import Goal
+        from loaderbench.studies.tune import tune
 
         tune(session, case, Goal(parsed.budget, parsed.utilization, parsed.max_workers))
         if (advice := session.result.recommendation) and session.output:

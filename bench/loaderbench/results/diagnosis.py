@@ -1,5 +1,7 @@
 """The report of ``diagnose``."""
 
+from collections.abc import Iterator
+
 from loaderbench.results import snippets, stats, tables, units
 from loaderbench.results.charts import throughput_bars
 from loaderbench.results.document import Bars, Block, Notes, Point, Table, tabulate
@@ -39,19 +41,25 @@ def _costs(found: Diagnosis) -> Table:
     return Table("What a sample costs", ["stage", "time", "share"], [*rows[: len(rows) - len(hop)], *sums, *hop])
 
 
-def _stalls(found: Diagnosis, given: CaseResult) -> Table:
-    batch = given.config.batch_size
+def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
+    given = runs[0].case
     ceiling = found.ceiling_samples_per_s and (given.config.ranks or 1) / found.ceiling_samples_per_s
-    parts = {
-        "the step itself (replayed)": ceiling,
-        "preparation stall (warm - replayed)": found.preparation_stall_seconds,
-        "fetch stall (cold - warm)": found.fetch_stall_seconds,
+    measured = {
+        row.label if row.label == "replayed" else row.case.summary.cache_state: row for row in runs if row.case.summary
     }
-    return Table(
-        "Where a batch's time goes",
-        ["part", "time"],
-        [[name, units.duration(each and each * batch)] for name, each in parts.items()],
-    )
+
+    def time(seconds: float | None, *between: str) -> str:
+        ends = [measured[name] for name in between if name in measured]
+        if seconds is not None and len(ends) == 2 and not tables.ratio(*ends).excludes(1):
+            return "none detectable"
+        return units.duration(seconds and seconds * given.config.batch_size)
+
+    rows = [
+        ["the step itself (replayed)", time(ceiling)],
+        ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "replayed")],
+        ["fetch stall (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
+    ]
+    return Table("Where a batch's time goes", ["part", "time"], rows)
 
 
 def _helps(remedy: Remedy) -> bool:
@@ -95,12 +103,13 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
     ]
 
 
-def _direct_lines(found: Diagnosis, result: Result) -> list[Block]:
+def _to_paste(found: Diagnosis, result: Result) -> Iterator[Block]:
     helping = {remedy.name for remedy in found.remedies if _helps(remedy)}
-    for case in result.cases:
-        if case.config.engine == "direct" and case.stage in helping:
-            return ["To put the direct engine in a training script:", snippets.direct_loader(case.config)]
-    return []
+    for case in (case.config for case in result.cases if case.stage in helping):
+        if case.engine == "direct":
+            yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
+        elif case.backend != result.cases[0].config.backend:
+            yield from ("To repack the dataset:", snippets.convert(case))
 
 
 def diagnosis(result: Result) -> list[Block]:
@@ -114,12 +123,12 @@ def diagnosis(result: Result) -> list[Block]:
     bars = [(_name(stage), Point(0, stage.seconds * 1e3)) for stage in found.stages]
     return [
         tables.throughput(runs),
-        _stalls(found, given),
+        _stalls(found, runs),
         _costs(found),
         Bars("What a sample costs", "ms", bars),
         _remedies(found),
         *throughput_bars(shown),
         Notes(notes(shown, result)),
-        *_direct_lines(found, result),
+        *_to_paste(found, result),
         *_conclusion(found, given),
     ]

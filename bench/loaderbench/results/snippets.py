@@ -1,4 +1,6 @@
-"""The lines that put a measured case into a training script."""
+"""The lines that put a measured case to use."""
+
+import shlex
 
 from loaderbench.case import Case
 from loaderbench.results.document import Code
@@ -38,3 +40,11 @@ def direct_loader(case: Case) -> Code:
             "# It shards by rank itself: leave it out of accelerator.prepare, and move batches yourself.",
         ]
     )
+
+
+def convert(case: Case) -> Code:
+    words = ["loaderbench", "convert", case.data, "-a", *case.annotations, "--backend", case.backend]
+    for name in ("missing", "on_error"):
+        if getattr(case, name) != getattr(Case(), name):
+            words += [f"--{name.replace('_', '-')}", getattr(case, name)]
+    return Code([shlex.join([*words, "--to", "NEW_FOLDER"])])

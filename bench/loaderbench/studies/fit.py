@@ -9,10 +9,13 @@ from loaderbench.studies.session import Session
 _FEWER = "or use fewer workers or a lower --prefetch-factor"
 
 
-def require(session: Session, needs: list[limits.Needs], headroom: int = 0) -> Limits:
-    """``needs`` has each rank's. The soft limit is raised to theirs and ``headroom`` more, if it can be."""
+def require(session: Session, needs: list[limits.Needs], headroom: int = 0, borrowed: int = 0) -> Limits:
+    """``needs`` has each rank's. The soft limit is raised to theirs and ``headroom`` more, if it can be.
+
+    ``borrowed`` descriptors are held by the run's other cases: they must fit too, but are no need of this one.
+    """
     machines = session.machines
-    files = max(need.open_files for need in needs)
+    files = max(need.open_files for need in needs) + borrowed
     on_host = [sum(n.shm_bytes for n, m in zip(needs, machines, strict=True) if m.host == own.host) for own in machines]
     for machine, shm in zip(machines, on_host, strict=True):
         where = f" on {machine.host}" if len({each.host for each in machines}) > 1 else ""
@@ -30,4 +33,4 @@ def require(session: Session, needs: list[limits.Needs], headroom: int = 0) -> L
             )
     if raised := limits.raise_open_files(limits.advised_open_files(files + headroom)):
         session.warn(f"Raised the soft open-file limit from {raised[0]} to {raised[1]} (ulimit -n {raised[1]}).")
-    return Limits(open_files=files, shm_bytes=max(on_host))
+    return Limits(open_files=files - borrowed, shm_bytes=max(on_host))

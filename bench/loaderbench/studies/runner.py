@@ -54,7 +54,7 @@ class Runner:
         for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
-        session.console.say(describe_setup(session.machines, self.cases))
+        session.console.say(describe_setup(session.result, self.cases))
         session.save()
         ours = [case for case in self.cases if case.engine != "loader"]
         if any(c.decoder == "stock" and "audio" in session.data(c).index.source.kinds.values() for c in ours):
@@ -170,23 +170,30 @@ class Runner:
         if trial := self._trials.get(id(record)):
             trial.close()
 
-    def interleave(self, records: list[CaseResult], title: str = "Measuring") -> None:
-        """A warm-up for each, then their timed epochs."""
+    def interleave(
+        self, records: list[CaseResult], title: str = "Measuring", has_time: Callable[[int], bool] = lambda number: True
+    ) -> None:
+        """A warm-up for each, then their timed epochs. ``has_time`` is asked before each round."""
         names = labels([record.config for record in records])
         named = [(record.stage or name, record) for name, record in zip(names, records, strict=True)]
         epochs = records[0].config.epochs
-        # Each round runs the other way, so that no case always follows the same one.
-        turns = [(number, *pair) for number in range(epochs + 1) for pair in named[:: -1 if number % 2 else 1]]
-        with self.session.console.bar(title, len(turns), shape=BAR) as bar:
+        with self.session.console.bar(title, (epochs + 1) * len(records), shape=BAR) as bar:
 
             def progress(done: int, share: float) -> None:
                 bar.update(done + share - bar.n)
 
-            for done, (number, name, record) in enumerate(turns):
+            for number in range(epochs + 1):
+                if not has_time(number):
+                    for record in records:
+                        record.config = changed(record.config, epochs=number - 1)
+                    bar.total = bar.n
+                    break
                 stage = f"epoch {number} of {epochs}" if number else "warm-up"
-                bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)
-                self.epoch(record, number, partial(progress, done))
-                progress(done, 1)
+                # Each round runs the other way, so that no case always follows the same one.
+                for done, (name, record) in enumerate(named[:: -1 if number % 2 else 1], number * len(records)):
+                    bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)
+                    self.epoch(record, number, partial(progress, done))
+                    progress(done, 1)
         for record in records:
             self.rest(record)
 

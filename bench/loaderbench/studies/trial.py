@@ -62,6 +62,8 @@ class Trial:
         self.job = Job(case, ranks.rank, ranks.size, dataset, placement.rows, order)
         self.feed = engine(self.job)
         self._tensors = self._batch_bytes = self._already_open = 0
+        # Descriptors that stay open between epochs: for its own workers, and for those of the other cases.
+        self._kept = self._borrowed = 0
 
     def check_fit(self) -> None:
         """Before any worker starts. What a transform or a foreign loader delivers is checked at its first round."""
@@ -92,18 +94,20 @@ class Trial:
     def epoch(self, number: int, progress: Callable[[float], object]) -> Epoch:
         """Run epoch ``number``, where 0 warms up, on all ranks together."""
         session, ranks, case = self.session, self.session.ranks, self.case
-        if not self.feed.workers():  # other cases' workers may be alive, and hold descriptors
-            self._already_open = max(self._already_open, limits.open_now())
-        self.record.limits = fit.require(session, ranks.gather(self._needs(())))
+        open_before, self._kept = limits.open_now(), self._kept if self.feed.workers() else 0
+        self._borrowed = max(0, open_before - self._already_open - self._kept)
+        borrowed = max(ranks.gather(self._borrowed))
+        self.record.limits = fit.require(session, ranks.gather(self._needs(())), borrowed=borrowed)
         shares = ranks.together("preparing the page cache", self._set_cache)
         importing = _SPAWN_SECONDS if case.num_workers and case.start_method != "fork" else 0
         needs = ranks.together("waiting for the first batch", lambda: self._start(number), importing)
-        self.record.limits = fit.require(session, needs)
+        self.record.limits = fit.require(session, needs, borrowed=borrowed)
         outcome = ranks.attempt("waiting for a batch", lambda: self._time(number, progress), case.step_time)
         while case.step_time and ranks.any(False):
             pass  # a rank that is done, or has failed, keeps answering the syncs of the others
         runs, unreadable = zip(*ranks.settle(outcome), strict=True)
         ranks.together("ending the epoch", self._stop)
+        self._kept += limits.open_now() - open_before
         for run, share in zip(runs, shares, strict=True):
             run.resident_share = share
         self.record.unreadable = sorted({*self.record.unreadable, *(name for names in unreadable for name in names)})
@@ -163,7 +167,7 @@ class Trial:
         run.rank, run.first_batch_seconds = ranks.rank, self._first_batch_seconds
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = self.job.padding_saved(number)
-        run.open_files = usage.peak_open_files
+        run.open_files = usage.peak_open_files - self._borrowed
         if (free := self.session.machines[ranks.rank].shm_bytes) and usage.least_shm_free is not None:
             run.shm_bytes = max(0, free - usage.least_shm_free)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
