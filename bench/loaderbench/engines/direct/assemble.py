@@ -17,6 +17,7 @@ from loaderbench.engines.direct.kernel import scale_and_pad
 from loaderbench.engines.direct.slot import Place, Slot
 from loaderbench.payload import Array, Sound
 
+_SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
 _SCALE = np.float32(1 / 32768)
 _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
 
@@ -65,8 +66,12 @@ class SlotJoiner(Joiner):
         return np.ndarray(shape, dtype, memory, offset), Place(offset, shape, _torch_dtype(dtype))
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
-        if not self.lazy or len(path) != 1:
+        if not self.lazy or len(path) > 1:
             return super().join(values, path)
+        if not path:  # our own samples: dicts with the same fields
+            joined = {name: self.join([value[name] for value in values], (name,)) for name in values[0]}
+            shapes = {name: pair[1] for name, pair in joined.items() if pair[1] is not None}
+            return {name: pair[0] for name, pair in joined.items()}, shapes
         kinds = set(map(type, values))
         if kinds == {str}:
             return list(values), None
@@ -84,14 +89,18 @@ class SlotJoiner(Joiner):
         fill = self.fill_value(path, _torch_dtype(dtype)) if len(set(shapes)) > 1 else 0
         batch, place = self._array((len(arrays), *full), dtype)
         usual = scale and len(full) == 1 and not fill and not self.left
+        if prefilled := batch.nbytes <= _SMALL_BYTES and not usual and not self.left:
+            batch.fill(fill)
         for row, array in enumerate(arrays):
             if usual and array.dtype == _INT16 and array.flags.c_contiguous:
                 scale_and_pad()(array, batch[row])
                 continue
-            target = batch[(*self.pad_row(batch, row, array.shape, full, fill), ...)]
-            target[...] = array
+            shape = array.shape
+            room: Any = (row, *map(slice, shape)) if prefilled else self.pad_row(batch, row, shape, full, fill)
             if scale and array.dtype == _INT16:
-                target *= _SCALE
+                np.multiply(array, _SCALE, batch[room])
+            else:
+                batch[room] = array
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)
         sizes[...] = shapes
         self.tally.payload_bytes += sum(array.size for array in arrays) * dtype.itemsize
@@ -102,9 +111,10 @@ class SlotJoiner(Joiner):
 class _Pickler(pickle.Pickler):
     joiner: SlotJoiner
 
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if type(value) is not Place:
-            if type(value) is str or not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-                return None
+    def reducer_override(self, value: Any) -> Any:
+        """Unlike ``persistent_id``, this is not called for each string and number."""
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             value = self.joiner.place_of(value)
-        return value.offset, value.shape, str(value.dtype).removeprefix("torch."), math.prod(value.shape)
+        if type(value) is not Place:
+            return NotImplemented
+        return Place, (value.offset, value.shape, str(value.dtype).removeprefix("torch."))

@@ -1,11 +1,13 @@
 """A buffer for one batch, which a worker fills and the training process reads in place."""
 
 import io
+import math
 import mmap
 import os
 import pickle
 import warnings
 import weakref
+from functools import partial
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -66,10 +68,7 @@ class Slot:
         self._lease = weakref.ref(lease) if lend else None
         unpickler = _Unpickler(io.BytesIO(message))
         unpickler.memory, unpickler.lend = lease, lend
-        try:
-            return unpickler.load()
-        finally:
-            del unpickler.memory
+        return unpickler.load()
 
     def is_free(self) -> bool:
         """Whether the caller has let go of the batch, and a GPU has finished copying it."""
@@ -104,10 +103,15 @@ class _Unpickler(pickle.Unpickler):
     memory: Array
     lend: bool
 
-    def persistent_load(self, place: Any) -> torch.Tensor:
-        offset, shape, dtype_name, count = place
-        dtype = getattr(torch, dtype_name)
-        if not count:
-            return torch.empty(shape, dtype=dtype)
-        tensor = torch.frombuffer(self.memory, dtype=dtype, count=count, offset=offset).view(shape)
-        return tensor if self.lend else tensor.clone()
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "Place"):
+            return partial(_tensor_at, self.memory, self.lend)
+        return super().find_class(module, name)
+
+
+def _tensor_at(memory: Array, lend: bool, offset: int, shape: tuple[int, ...], dtype_name: str) -> torch.Tensor:
+    dtype, count = getattr(torch, dtype_name), math.prod(shape)
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+    return tensor if lend else tensor.clone()
