@@ -64,6 +64,12 @@ def hardware() -> str:
     )
 
 
+def earlier(path: Path, name: str) -> dict[str, Any]:
+    """What an earlier run kept in ``path``, unless that was on other hardware: a table names only one."""
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    return dict(saved[name]) if saved.get("hardware") == hardware() else {}
+
+
 def publish(section: str, text: str) -> None:
     """Replace the text between a section's markers on the page of figures."""
     page = ROOT / "docs/figures.md"
@@ -79,7 +85,7 @@ def markdown(rows: list[list[str]]) -> str:
 def run_checks(section: str, checks: list[Check]) -> int:
     """Run the checks named on the command line, or all, and publish each one's newest figures."""
     path = ROOT / f"results/{section}.json"
-    kept = json.loads(path.read_text())["checks"] if path.exists() else {}
+    kept = earlier(path, "checks")
     for check in checks:
         if check.__name__ in (sys.argv[1:] or [check.__name__]):
             kept[check.__name__] = []

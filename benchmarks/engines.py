@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from common import BOTH, ROOT, SCRATCH, Figure, corpus, markdown, publish, run_checks, summary
+from common import BOTH, ROOT, SCRATCH, Figure, corpus, earlier, hardware, markdown, publish, run_checks, summary
 from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, peers
 from loaderbench.case import Case, changed
 from loaderbench.data.verify import identical
@@ -90,10 +90,9 @@ def _measure(workload: str, data: Path, annotations: tuple[str, ...] = BOTH[1:],
                 continue
             cell = [found.samples_per_s, *(found.samples_per_s_ci95 or ()), row.config.num_workers or 0]
             columns.setdefault(f"{cache}, {units.counted(ranks, 'rank')}", {})[name] = [round(x) for x in cell]
-    kept = (json.loads(_ROWS.read_text())["workloads"] if _ROWS.exists() else {}) | {workload: columns}
-    _ROWS.write_text(
-        json.dumps({"version": 1, "cell": ["samples/s", "low", "high", "workers"], "workloads": kept}) + "\n"
-    )
+    kept = earlier(_ROWS, "workloads") | {workload: columns}
+    cell_names = ["samples/s", "low", "high", "workers"]
+    _ROWS.write_text(json.dumps({"version": 1, "hardware": hardware(), "cell": cell_names, "workloads": kept}) + "\n")
     publish("engine-tables", "\n\n".join(f"### {name}\n\n{_table(table)}" for name, table in kept.items()))
     return by_ranks[1]
 

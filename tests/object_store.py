@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import os
 import socket
@@ -54,7 +55,7 @@ def _running(command, port):
 
 @contextlib.contextmanager
 def server(folder):
-    """SeaweedFS with a bucket called "bucket". Gives its port."""
+    """SeaweedFS with a bucket called "bucket". Gives its S3 port and its filer's."""
     identity = {
         "name": "test",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
@@ -76,7 +77,17 @@ def server(folder):
     command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.telemetry=false", "-s3.port.iceberg=0"]
     with _running([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"]):
         client(ports["s3.port"]).mkdir("bucket")
-        yield ports["s3.port"]
+        yield ports["s3.port"], ports["filer.port"]
+
+
+def store_as_they_are(filer_port, root, prefix):
+    """Fill the bucket through the filer. Its S3 door would gzip WAV files, and inflate them again for every GET."""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", filer_port)) as connection:
+        for path in sorted(root.glob("*/*")):
+            target = f"/buckets/bucket/{prefix}/{path.relative_to(root)}"
+            connection.request("PUT", target, path.read_bytes(), {"Content-Type": "application/x-raw"})
+            response = connection.getresponse()
+            assert response.read() and response.status == 201
 
 
 @contextlib.contextmanager

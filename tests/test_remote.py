@@ -14,11 +14,12 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, corpus, has_measured
 from loaderbench import DataError, DirectLoader, GenericDataset, remote
 from loaderbench.backends import BACKENDS
 from loaderbench.cli import main
+from loaderbench.errors import Refused
 
 SUITED = [name for name, backend in BACKENDS.items() if backend.remote]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def served(tmp_path_factory):
     if not shutil.which("weed"):
         pytest.skip("needs SeaweedFS's weed on the PATH (conda-forge: seaweedfs)")
@@ -26,10 +27,10 @@ def served(tmp_path_factory):
     for folder, suffix in (("wavs", "wav"), ("speech_tokens", "npy")):
         (small / folder / "s 1").mkdir()
         (small / folder / f"0000000.{suffix}").rename(small / folder / f"s 1/é+%20&.{suffix}")
-    with object_store.server(tmp_path_factory.mktemp("weed")) as port:
-        for name, root in (("large", large), ("small", small)):
-            files = {f"bucket/{name}/{p.relative_to(root)}": p.read_bytes() for p in root.rglob("*") if p.is_file()}
-            object_store.client(port).pipe(files, batch_size=8)
+    with object_store.server(tmp_path_factory.mktemp("weed")) as (port, filer):
+        files = {f"bucket/small/{p.relative_to(small)}": p.read_bytes() for p in small.rglob("*") if p.is_file()}
+        object_store.client(port).pipe(files, batch_size=8)
+        object_store.store_as_they_are(filer, large, "large")
         yield port, large, small
 
 
@@ -68,6 +69,34 @@ def test_converting_to_and_from_a_bucket(served, use, backend):
     assert (
         main(["convert", str(small), *flags]) == main(["convert", str(small), *flags, "--to", "s3://bucket/large"]) == 2
     )
+
+
+def test_a_saved_index_notices_objects_that_come_and_go(served, use):
+    use(served[0])
+    client, files = object_store.client(served[0]), ("wavs/{}.wav", "speech_tokens/{}.npy")
+
+    def add(key):
+        client.pipe({f"bucket/growing/{name.format(key)}": b"x" for name in files})
+
+    def keys(warning):
+        with pytest.warns(UserWarning, match=warning):
+            return GenericDataset("s3://bucket/growing", BOTH[1:], index="index").keys.tolist()
+
+    add("b"), add("d")
+    GenericDataset("s3://bucket/growing", BOTH[1:], index="index")
+    assert keys("spot-checked") == ["b", "d"]
+    for key in "ace":
+        add(key)
+        assert key in keys("stale")
+    client.rm_file("bucket/growing/wavs/c.wav")
+    assert keys("stale|dropped") == list("abde")
+
+
+def test_an_object_over_the_limit_is_refused_and_the_next_is_read(served, use):
+    use(served[0])
+    with pytest.raises(Refused):
+        remote.read("s3://bucket/large/wavs/0000001.wav", limit=100)
+    assert remote.read("s3://bucket/large/wavs/0000002.wav") == (served[1] / "wavs/0000002.wav").read_bytes()
 
 
 def test_rows_have_requests_and_no_cache_state_or_secret(served, use, run):

@@ -3,6 +3,7 @@
 The file is a magic line, the length of a JSON header in 8 bytes, the header, and the arrays at multiples of 64.
 """
 
+import hashlib
 import json
 import mmap
 import os
@@ -26,7 +27,7 @@ from loaderbench.payload import Array, Found
 
 FORMAT_VERSION = 1
 _MAGIC = b"loaderbench-index\n"
-_OBJECTS_CHECKED = 64
+_SPOTS, _NAMES_A_SPOT = 32, 64  # how much of a bucket is looked at again
 
 
 def _aligned(size: int) -> int:
@@ -44,6 +45,7 @@ def _save(index: Index, source: FileSource, path: Path, request: list[Any]) -> N
         "request": request,
         "found": msgspec.to_builtins(index.found),
         "fields": {name: [field.kind, field.places] for name, field in source.fields.items()},
+        "spots": _spots(source),
         "arrays": [[array.dtype.str, len(array)] for array in arrays],
     }
     text = json.dumps(header).encode()
@@ -87,13 +89,25 @@ def open_index(path: Path) -> tuple[Index, list[Any], Callable[[], bool]]:
     }
     source = FileSource(header["request"][0], keys, fields)
     index = Index(source, msgspec.convert(header["found"], dict[str, Found]))
-    return index, header["request"], lambda: _changed(source, folders, times)
+    return index, header["request"], lambda: _changed(folders, times) or _spots(source) != header["spots"]
 
 
-def _changed(source: FileSource, folders: StringArray, times: Array) -> bool:
-    """Adding, removing or renaming a file changes its folder's time. Objects have no folders to ask."""
-    if remote.is_url(source.root):
-        return None in stamps(source.files(np.linspace(0, len(source.keys) - 1, _OBJECTS_CHECKED).astype(int)))
+def _spots(source: FileSource) -> str:
+    """Objects have no folder whose time would tell of a change, so a digest of some stretches stands in."""
+    if not remote.is_url(source.root):
+        return ""
+    paths = source.files(np.unique(np.linspace(0, len(source.keys) - 1, _SPOTS).astype(int)))
+    if source.root.startswith("s3://"):
+        tops = sorted({f"{source.root}/{folder}" for field in source.fields.values() for folder, _ in field.places})
+        places = [(top[:-1], path[len(top) :]) for top in tops for path in (top, *paths) if path.startswith(top)]
+        seen: object = remote.glimpses(places, _NAMES_A_SPOT)
+    else:
+        seen = list(map(bool, stamps(paths)))
+    return hashlib.sha256(ascii(seen).encode()).hexdigest()
+
+
+def _changed(folders: StringArray, times: Array) -> bool:
+    """Adding, removing or renaming a file changes its folder's time."""
     try:
         return any(os.stat(folder).st_mtime_ns != time for folder, time in zip(folders, times.tolist(), strict=True))
     except OSError:
@@ -120,7 +134,7 @@ def saved_index(
             index, built_for, changed = open_index(path)
             if built_for == request and not changed():
                 if remote.is_url(root):
-                    warn(f"The index {printable(path)} cannot tell if objects were added. If so, delete it.")
+                    warn(f"The index {printable(path)} was only spot-checked. If objects were added, delete it.")
                 return index
             why = (
                 "is stale: files were added, removed or renamed" if built_for[:3] == request[:3] else "is of other data"

@@ -51,7 +51,8 @@ def _client(url: str) -> tuple[Any, str]:
         try:
             import fsspec
 
-            _clients[key] = s3.file_system() if protocol == "s3" else fsspec.filesystem(protocol)
+            parents = _clients.get((os.getppid(), protocol))
+            _clients.setdefault(key, s3.file_system(parents) if protocol == "s3" else fsspec.filesystem(protocol))
         except (ImportError, ValueError) as error:
             remedy = "Install the extra loaderbench[s3]: pip install s3fs" if protocol == "s3" else str(error)
             raise UsageError(f"Cannot open {printable(protocol)}:// URLs. {remedy}") from None
@@ -90,9 +91,11 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
 
 def read(url: str, tally: Tally | None = None, span: tuple[int, int] | None = None, limit: int | None = None) -> bytes:
     """An object, or the ``span`` of its bytes. S3 refuses one over ``limit`` before fetching it."""
+    if is_s3 := url.startswith("s3://"):
+        _request(url, lambda system, _: system.getter.prepare(system))
 
     def send(system: Any, path: str) -> bytes:
-        content = s3.get(system, path, span, limit) if url.startswith("s3://") else None
+        content = system.getter.get(path, span, limit) if is_s3 else None
         return bytes(system.cat_file(path, *(span or ()))) if content is None else content
 
     return _request(url, send, tally)
@@ -115,6 +118,16 @@ def listing(url: str, recursive: bool = False) -> Iterator[list[Entry]]:
         ]
 
     yield _request(url, send)
+
+
+def glimpses(places: list[tuple[str, str]], count: int) -> list[list[str]]:
+    """For each folder's URL and a name in it, the ``count`` names that follow. Only S3 can list from the middle."""
+
+    def glimpse(place: tuple[str, str]) -> list[str]:
+        return _request(place[0], partial(s3.names_after, after=place[1], count=count))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(glimpse, places))
 
 
 def stamps(urls: list[str]) -> list[tuple[int, str] | None]:

@@ -1,12 +1,11 @@
 """S3 through s3fs, with a light path for GET.
 
-s3fs spends more CPU time on a request than a small file takes to decode, so with it the client would be
-measured, not the storage. A plain GET is therefore signed by botocore and sent over a kept connection.
-Whatever that path does not understand, such as a redirect to another region, is left to s3fs.
+s3fs spends several times as much CPU time on a request as a small file takes to decode, so with it the client
+would be measured, not the storage. obstore is lighter, but hangs in a forked worker once its parent has used it.
+A plain GET is therefore signed by botocore and sent by urllib3. Whatever that path does not understand, such as
+a redirect to another region, is left to s3fs.
 """
 
-import http.client
-import os
 import threading
 import urllib.request
 from typing import Any
@@ -15,9 +14,7 @@ from urllib.parse import quote, urlsplit
 from loaderbench.errors import check_size
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
-_threads = threading.local()
-_reading_settings = threading.Lock()
-_left_to_s3fs: set[str] = set()  # buckets
+_KEPT_CONNECTIONS = 64
 
 
 class BadStatus(Exception):
@@ -25,8 +22,11 @@ class BadStatus(Exception):
         self.status = status
 
 
-def file_system() -> Any:
-    """With the libraries' own retries off, so that ours are the only ones and can be counted."""
+def file_system(inherited: Any = None) -> Any:
+    """With the libraries' own retries off, so that ours are the only ones and can be counted.
+
+    ``inherited`` is the parent process's, of which only the endpoint and the region are taken over.
+    """
     import s3fs
 
     settings = {
@@ -35,7 +35,7 @@ def file_system() -> Any:
         "read_timeout": _READ_SECONDS,
     }
     system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings)
-    system.retries = 1
+    system.retries, system.getter = 1, Getter(inherited and inherited.getter.place)
     return system
 
 
@@ -51,60 +51,71 @@ def page(system: Any, path: str, recursive: bool, token: str) -> tuple[list[tupl
     return [(name[len(prefix) :], size) for name, size in entries], following
 
 
-def _settings(system: Any) -> tuple[Any, Any, str] | None:
-    """The credentials, endpoint and region from the standard AWS settings; None where they need s3fs."""
-    import botocore.session
+def names_after(system: Any, path: str, after: str, count: int) -> list[str]:
+    """The next few names below ``path`` that sort after the one given."""
+    bucket, _, prefix = f"{path}/".partition("/")
+    answer = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=prefix + after, MaxKeys=count)
+    return [each["Key"] for each in answer.get("Contents", ())]
 
-    session = botocore.session.Session()
-    meta, credentials = system.s3.meta, session.get_credentials()
-    endpoint = urlsplit(meta.endpoint_url)
-    proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
-    own_certificates = endpoint.scheme == "https" and session.get_config_variable("ca_bundle")
-    if credentials is None or proxied or own_certificates or endpoint.path.strip("/"):
+
+class Getter:
+    """The light path of one file system."""
+
+    def __init__(self, place: tuple[str, str | None] | None) -> None:
+        self.place = place  # the endpoint and the region; working them out costs a worker 0.3 s
+        self._lock, self._ready = threading.Lock(), False
+        self._pool: Any = None  # None where the settings need s3fs
+        self._elsewhere: set[str] = set()  # buckets in another region
+
+    def prepare(self, system: Any) -> None:
+        """Read the standard AWS settings, once. It takes long enough to distort a request's latency."""
+        with self._lock:
+            if not self._ready:
+                self.place = self.place or (system.s3.meta.endpoint_url, system.s3.meta.region_name)
+                self._pool, self._ready = self._connect(*self.place), True
+
+    def _connect(self, url: str, region: str | None) -> Any:
+        import botocore.session
+        import urllib3
+
+        session, endpoint = botocore.session.Session(), urlsplit(url)
+        self._credentials, self._origin = session.get_credentials(), f"{endpoint.scheme}://{endpoint.netloc}"
+        self._region = "us-east-1" if region in (None, "aws-global") else region
+        proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
+        own_certificates = endpoint.scheme == "https" and session.get_config_variable("ca_bundle")
+        if self._credentials is None or proxied or own_certificates or endpoint.path.strip("/"):
+            return None
+        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS)
+        return urllib3.connection_from_url(self._origin, maxsize=_KEPT_CONNECTIONS, timeout=timeout, retries=False)
+
+    def get(self, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
+        """None leaves the request to s3fs."""
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+
+        if self._pool is None or (bucket := path.partition("/")[0]) in self._elsewhere:
+            return None
+        target = "/" + quote(path, errors="surrogateescape")
+        request = AWSRequest("GET", self._origin + target, {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
+        S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", self._region).add_auth(request)
+        response = self._pool.urlopen(
+            "GET", target, headers=dict(request.headers.items()), preload_content=False, decode_content=False
+        )
+        try:
+            if limit is not None:
+                check_size(response.length_remaining or 0, limit)
+            content: bytes = response.read()
+        except BaseException:
+            response.close()  # its connection has unread bytes
+            raise
+        finally:
+            response.release_conn()
+        if response.status == (206 if span else 200):
+            return content
+        if response.status == 404:
+            raise FileNotFoundError(path)
+        if response.status >= 500 or response.status in (408, 429):
+            raise BadStatus(response.status)
+        if response.status in (301, 307) or b"Region" in content:
+            self._elsewhere.add(bucket)
         return None
-    return credentials, endpoint, "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
-
-
-def _connection(endpoint: Any) -> http.client.HTTPConnection:
-    if getattr(_threads, "owner", None) != (os.getpid(), endpoint):
-        kind = http.client.HTTPSConnection if endpoint.scheme == "https" else http.client.HTTPConnection
-        _threads.owner, _threads.connection = (os.getpid(), endpoint), kind(endpoint.netloc, timeout=_READ_SECONDS)
-    connection: http.client.HTTPConnection = _threads.connection
-    return connection
-
-
-def get(system: Any, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
-    """None leaves the request to s3fs."""
-    from botocore.auth import S3SigV4Auth
-    from botocore.awsrequest import AWSRequest
-
-    bucket = path.partition("/")[0]
-    with _reading_settings:
-        if not hasattr(system, "light_settings"):
-            system.light_settings = _settings(system)
-    if bucket in _left_to_s3fs or (settings := system.light_settings) is None:
-        return None
-    credentials, endpoint, region = settings
-    target = "/" + quote(path, errors="surrogateescape")
-    headers = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
-    request = AWSRequest("GET", f"{endpoint.scheme}://{endpoint.netloc}{target}", headers)
-    S3SigV4Auth(credentials.get_frozen_credentials(), "s3", region).add_auth(request)
-    connection = _connection(endpoint)
-    try:
-        connection.request("GET", target, headers=dict(request.headers.items()))
-        response = connection.getresponse()
-        if limit is not None:
-            check_size(response.length or 0, limit)
-        content = response.read()
-    except BaseException:
-        connection.close()  # the next request opens it again
-        raise
-    if response.status == (206 if span else 200):
-        return content
-    if response.status == 404:
-        raise FileNotFoundError(path)
-    if response.status >= 500 or response.status in (408, 429):
-        raise BadStatus(response.status)
-    if response.status in (301, 307) or b"Region" in content:  # the bucket is elsewhere, which will not change
-        _left_to_s3fs.add(bucket)
-    return None

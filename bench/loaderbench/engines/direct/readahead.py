@@ -3,11 +3,11 @@
 import resource
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from loaderbench import remote
 from loaderbench.backends.source import Fields, RandomAccess
 from loaderbench.payload import Array, Tally
 
-_THREADS = 16
-_SAMPLES_AHEAD = 32
+_SAMPLES_AHEAD = 32  # and as many threads, which start only as they are needed
 _BYTES_AHEAD = 64 * 2**20
 _WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
 _SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
@@ -32,7 +32,9 @@ class ReadAhead(RandomAccess):
         self._pool: ThreadPoolExecutor | None = None
         self._pending: dict[int, Future[tuple[Fields, Tally]]] = {}
         self._done = self._asked = self._until = self._slow = 0
-        self._depth, self._threaded = 4, False
+        self._depth, self._threaded = 4, remote.is_url(source.root)
+        if self._threaded:  # a server is always worth overlapping
+            self._until = len(rows)
 
     def files(self, rows: Array) -> list[str]:
         return self._source.files(rows)
@@ -48,7 +50,7 @@ class ReadAhead(RandomAccess):
         for position in range(max(self._asked, self._done), end):
             row, self._asked = self._rows.item(position), position + 1
             if self._threaded or not (self._source.announce(row) or self._source.shared_files):
-                self._pool = self._pool or ThreadPoolExecutor(_THREADS, "read-ahead")
+                self._pool = self._pool or ThreadPoolExecutor(_SAMPLES_AHEAD, "read-ahead")
                 self._pending[position] = self._pool.submit(self._fetch, row, limit)
 
     def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields:
