@@ -133,7 +133,7 @@ def test_tune_and_diagnose(served, use, run):
     with object_store.proxy(served[0], delay=0.03) as (port, _):
         use(port)
         flags = ("s3://bucket/small", *BOTH, "--batch-size", 1, "--epochs", 1, "--max-seconds", 0.1)
-        assert run("tune", *flags, "--max-workers", 2)[1]["recommendation"]["num_workers"] == 2
+        assert run("tune", *flags, "--max-workers", 2, "--step-time", 0.05)[1]["recommendation"]["num_workers"] == 2
         assert run("diagnose", *flags)[1]["diagnosis"]["bottleneck"] == "storage"
 
 

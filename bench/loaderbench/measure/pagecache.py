@@ -6,6 +6,7 @@ import mmap
 import os
 import queue
 import random
+import resource
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -107,6 +108,10 @@ def _by_mincore(descriptor: int, size: int) -> float:
         _libc.munmap(address, size)
 
 
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+
+
 def _by_probing(descriptor: int, size: int) -> float:
     """Ask for a few pages without waiting for the disk, and drop those that the asking brought in."""
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
@@ -114,9 +119,11 @@ def _by_probing(descriptor: int, size: int) -> float:
     offsets = random.Random(size).sample(pages, min(len(pages), _PAGES_PROBED))
     missed = 0
     for offset in offsets:
-        try:
+        fetched, found = _blocks_read(), False
+        with contextlib.suppress(BlockingIOError):
             os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        except BlockingIOError:
+            found = _blocks_read() == fetched  # asking starts a read, and a fast disk may finish it in time
+        if not found:
             missed += 1
             os.pread(descriptor, 1, offset)
             os.posix_fadvise(descriptor, offset, mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)

@@ -123,7 +123,8 @@ class Search:
     def _settle(self, probes: int) -> None:
         """Time the close settings again, in turn. The leader is one of them, since it may only have been lucky."""
         while len(close := self.pick(self.tried, _LUCK)) > 1:
-            setting = min([self.best(), *close[:3]], key=lambda each: len(self.tried[each].epochs))
+            rivals = close[:1] if self.meets_step(self.tried[close[0]]) else [self.best(), *close[:3]]
+            setting = min(rivals, key=lambda each: len(self.tried[each].epochs))
             if len(self.tried[setting].epochs) >= probes or not self._probe(setting):
                 return
 
