@@ -102,10 +102,14 @@ def decoders() -> Iterator[Figure]:
     for ours, theirs in zip(*(GenericDataset(root, BOTH[1:], decoder=name) for name in ("fast", "stock")), strict=True):
         if not all(torch.equal(ours[name], theirs[name]) for name in BOTH[1:]):
             raise AssertionError(f"the decoders differ on {ours['key']}")
-    flags = ("--decoder", "stock", "fast", "--num-workers", 0, "--max-seconds", 0, "--epochs", 9)
-    stock, fast = loaderbench(root, *BOTH, *flags).cases
-    gain = stats.ratio(rates(fast), rates(stock), paired=True)
-    yield Figure("`fast` against `stock`, no workers, equal output", "at least 2x", units.times(gain), gain.value >= 2)
+    flags = ("--decoder", "stock", "fast", "--engine", "torch", "--loader", "loaderbench.peers:plain")
+    stock, plain, fast = loaderbench(root, *BOTH, *flags, "--num-workers", 0, "--max-seconds", 0, "--epochs", 9).cases
+    for name, baseline in (("`stock`", stock), ("the `plain` peer", plain)):
+        gain = stats.ratio(rates(fast), rates(baseline), paired=True)
+        yield Figure(
+            f"`fast` against {name}, no workers, equal output", "at least 2x", units.times(gain), gain.value >= 2
+        )
+
     pairs = list(zip(*(sorted((root / name).iterdir()) for name in BOTH[1:]), strict=True))[:1000]
     dataset = GenericDataset(root, BOTH[1:], decoder="stock")
 

@@ -22,8 +22,9 @@ from loaderbench.results import stats, units
 from loaderbench.results.schema import CaseResult
 from loaderbench.results.summary import rates
 
-_LIBRARIES = {"huggingface": "datasets", "nodes": "torchdata"}
+_LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
 _READ_LOOSE_FILES = ("spdl", "lhotse", "nodes")
+_STOCK = ("stock", "plain")
 _NOT_LOADERS = ("copying", "plain reads")
 _ROWS = ROOT / "results/engine-rows.json"
 
@@ -109,7 +110,7 @@ def _fastest(rows: Rows, names: tuple[str, ...]) -> CaseResult:
 def wav() -> Iterator[Figure]:
     rows = _measure("WAV + npy", corpus("wav-npy-1200", samples=1200))
     direct = rows["direct", "warm"]
-    yield _against("WAV + npy, warm: direct against the best stock DataLoader", 4, direct, rows["stock", "warm"])
+    yield _against("WAV + npy, warm: direct against the best stock DataLoader ({})", 4, direct, _fastest(rows, _STOCK))
     yield _against(
         "The same against the fastest peer on those files ({})", 2, direct, _fastest(rows, _READ_LOOSE_FILES)
     )
@@ -138,7 +139,7 @@ def tokens() -> Iterator[Figure]:
         ("speech_tokens",),
     )
     yield _against(
-        "Tokens only, from .pt files: direct against stock", 3, rows["direct", "warm"], rows["stock", "warm"]
+        "Tokens only, from .pt files: direct against stock ({})", 3, rows["direct", "warm"], _fastest(rows, _STOCK)
     )
 
 

@@ -4,7 +4,7 @@ from helpers import BOTH, assert_equal, corpus
 from loaderbench import GenericDataset, autocollate, peers
 from loaderbench.case import Case
 
-LIBRARIES = {"huggingface": "datasets", "nodes": "torchdata"}
+LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
 
 
 @pytest.mark.filterwarnings("ignore")

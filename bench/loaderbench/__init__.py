@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from loaderbench.columns import DictArray, IntsArray, NamedTupleArray, StringArray
     from loaderbench.data.collate import autocollate, pad_or_trim
-    from loaderbench.data.dataset import GenericDataset, load_tensor
+    from loaderbench.data.dataset import GenericDataset
+    from loaderbench.decoders.file import load_tensor
     from loaderbench.engines.direct.loader import DirectLoader
     from loaderbench.errors import DataError
     from loaderbench.results.storage import load_result
@@ -44,7 +45,7 @@ _HOMES = {
     "autocollate": "data.collate",
     "benchmark": "studies.benchmark",
     "load_result": "results.storage",
-    "load_tensor": "data.dataset",
+    "load_tensor": "decoders.file",
     "pad_or_trim": "data.collate",
 }
 

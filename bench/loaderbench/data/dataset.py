@@ -20,11 +20,10 @@ from loaderbench.data.index import Index, build_index, concerns
 from loaderbench.data.index_file import saved_index
 from loaderbench.data.order import BatchSampler, Order, this_rank
 from loaderbench.data.sharing import built_by_rank_zero
-from loaderbench.decoders import DECODERS, decode
+from loaderbench.decoders import decode
 from loaderbench.decoders.options import Options
 from loaderbench.errors import DataError, StorageError, WorkerError, printable
-from loaderbench.files import read_whole
-from loaderbench.payload import DEFAULT_SAMPLE_LIMIT, Array, Encoded, Tally, last_suffix
+from loaderbench.payload import DEFAULT_SAMPLE_LIMIT, Array, Tally
 
 Sample = dict[str, Any]
 Reader = Callable[[Iterable[int], Tally], list[Any]]
@@ -235,25 +234,3 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
             return samples
 
         return load
-
-
-def load_tensor(
-    path: str | os.PathLike[str],
-    *,
-    decoder: str = "fast",
-    sample_rate: int | None = None,
-    channels: str = "mono",
-    max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
-) -> Any:
-    """Load one file as GenericDataset would: a tensor, a container of tensors, or a string."""
-    name = os.fspath(path)
-    if last_suffix(name) not in DECODERS:
-        raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(DECODERS)}.")
-    options, tally = Options(decoder, sample_rate, channels, max_sample_bytes), Tally()
-    try:
-        value = decode(Encoded(read_whole(name, max_sample_bytes), name), options, tally)
-    except DataError as error:
-        raise DataError(error.cause) from error.__cause__
-    if "repaired" in tally.files:
-        warnings.warn(f"{printable(name)} has a wrong data size; the frames present were loaded.", stacklevel=2)
-    return value

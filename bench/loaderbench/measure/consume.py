@@ -1,23 +1,28 @@
 """What the loop does with each batch, whatever made it: move it to the device, or touch every page."""
 
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+_ARRAYS, _SEQUENCES, _PLAIN = (torch.Tensor, np.ndarray), (list, tuple), {str, int, float}
 
-def arrays_in(batch: Any) -> Iterator[Any]:
-    if isinstance(batch, torch.Tensor | np.ndarray):
-        yield batch
-    elif isinstance(batch, list | tuple):
-        for item in batch:
-            if not isinstance(item, str | int | float):
-                yield from arrays_in(item)
-    elif isinstance(batch, Mapping):
-        for item in batch.values():
-            yield from arrays_in(item)
+
+def arrays_in(batch: Any) -> list[Any]:
+    """In order. This runs for every batch, so it avoids generators and asks the slow questions last."""
+    if type(batch) is dict:
+        batch = batch.values()
+    elif not isinstance(batch, _SEQUENCES):
+        return [batch] if isinstance(batch, _ARRAYS) else arrays_in(dict(batch)) if isinstance(batch, Mapping) else []
+    found = []
+    for item in batch:
+        if type(item) is torch.Tensor:
+            found.append(item)
+        elif type(item) not in _PLAIN:
+            found += arrays_in(item)
+    return found
 
 
 def _touch(array: Any) -> None:
@@ -28,9 +33,12 @@ def _touch(array: Any) -> None:
             if array.is_cpu and array.layout == torch.strided:
                 array.detach().reshape(-1)[:: mmap.PAGESIZE // array.element_size()].clone()
             return
-    flat = array.ravel("K")
-    flat[:: mmap.PAGESIZE // flat.itemsize or 1].copy()
-    flat[-1:].copy()
+    if array.nbytes <= mmap.PAGESIZE:
+        array.tobytes()
+    else:
+        flat = array.ravel("K")
+        flat[:: mmap.PAGESIZE // flat.itemsize or 1].copy()
+        flat.item(-1)
 
 
 class Consumer:

@@ -34,7 +34,7 @@ _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand
 
 def _weigh(batch: Any) -> tuple[int, int]:
     """A batch's tensors, and their bytes."""
-    arrays = list(arrays_in(batch))
+    arrays = arrays_in(batch)
     return len(arrays), sum(array.nbytes for array in arrays)
 
 
