@@ -41,6 +41,8 @@ def test_bad_usage_is_status_two(run, data, flags, message):
         ("version: 2", "Upgrade"),
         ("- a", "must hold 'option: value'"),
         ("a: [", "w.yaml, line 1"),
+        ("", "must hold 'option: value' lines"),
+        ("batch_size:\N{NO-BREAK SPACE}x", "cannot be 'x'"),
     ],
 )
 def test_bad_workloads(run, data, text, message):

@@ -32,3 +32,9 @@ def test_every_encoding_with_and_without_a_bom(encoding, mark):
 )
 def test_other_encodings_are_refused_rather_than_misread(content):
     assert outcome(content, "a.lab") is DataError
+
+
+@pytest.mark.parametrize("text", ["Hello wörld, déjà vu.", "Hello world", "Привет, мир", "你好、世界"])
+@pytest.mark.parametrize("end", ["\0", "\0\n", "\0\r\n", "\0\0\0"])
+def test_utf8_padded_with_nul_is_not_taken_for_utf16(text, end):
+    assert outcome((text + end).encode(), "a.txt") is DataError

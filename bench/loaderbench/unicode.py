@@ -35,7 +35,9 @@ def _unmarked_utf16(content: bytes) -> str | None:
     if len(east_asian) == 1 and not mostly_latin:
         return east_asian[0]
     zeros = content[1::2].count(0) - content[::2].count(0)  # of spaces, digits and line ends
-    return readings[zeros < 0] if zeros else None
+    # UTF-8 with a stray NUL is not UTF-16. Chance bytes are hardly ever valid UTF-8 beyond ASCII.
+    stray = mostly_latin or not (_try(content.replace(b"\0", b""), "utf-8") or "").isascii()
+    return readings[zeros < 0] if zeros and not stray else None
 
 
 def decode_text(content: bytes) -> str:
@@ -44,5 +46,5 @@ def decode_text(content: bytes) -> str:
     elif (text := _try(content, "utf-8-sig")) is None:
         text = _unmarked_utf16(content)
     if text is None:
-        raise Refused("it is not UTF-8 or UTF-16 text; convert it to UTF-8, for example with iconv")
+        raise Refused("it is not UTF-8 or UTF-16 text, or holds control characters; save it as plain UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -28,7 +28,8 @@ class _Loader(yaml.BaseLoader):
 
 def _load(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(decode_text(path.read_bytes()), _Loader)
+        # Text pasted from a web page may have a no-break space after a key.
+        content = yaml.load(decode_text(path.read_bytes()).replace(":\N{NO-BREAK SPACE}", ": "), _Loader)
     except OSError as error:
         raise UsageError(f"Cannot read the workload {path}: {error.strerror}.") from None
     except Refused as error:
@@ -37,9 +38,9 @@ def _load(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise UsageError(f"{path}{where}: {getattr(error, 'problem', error)}. Fix the YAML.") from None
-    if not isinstance(content, dict | None):
+    if not isinstance(content, dict):
         raise UsageError(f"{path} must hold 'option: value' lines, such as 'batch_size: 8'.")
-    return content or {}
+    return content
 
 
 def write_workload(path: Path, settings: dict[str, Any]) -> None:
@@ -57,7 +58,7 @@ def write_workload(path: Path, settings: dict[str, Any]) -> None:
 
 def read_workload(path: Path) -> dict[str, Any]:
     content = _load(path)
-    version = content.pop("version", "1")
+    version = content.pop("version", None) or "1"
     if version not in map(str, range(1, WORKLOAD_VERSION + 1)):
         raise UsageError(
             f"{path} has version {version}, and this release reads up to {WORKLOAD_VERSION}. Upgrade loaderbench."
