@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -153,6 +153,7 @@ def test_fast_pt_equals_torch_load(array, transposed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 1700), st.integers(0, 255)), min_size=1, max_size=2))
+@example([(960, 128)])  # in the serialization id
 @settings(max_examples=600)
 @pytest.mark.filterwarnings("ignore")
 def test_mutated_pt_files(edits):

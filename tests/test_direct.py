@@ -1,8 +1,10 @@
+import ctypes
 import gc
 import os
 import pickle
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -120,6 +122,37 @@ def test_sharding(samples, size, world, drop_last, equal):
         assert len(set(seen)) == samples and (len(seen) == samples or (equal and (size == 1 or samples < world)))
 
 
+@pytest.mark.parametrize("workers", [0, 2, 4])
+def test_a_pinned_buffer_waits_for_a_gpu_that_lags(dataset, monkeypatch, workers):
+    """With a stand-in for CUDA that does a queued copy only when an event behind it is waited for."""
+    pinned, queue, arrived = {}, [], []
+
+    def record_event():
+        due = len(queue)
+
+        def synchronize():
+            arrived.extend(array.copy() for array in queue[len(arrived) : due])
+
+        return SimpleNamespace(query=lambda: len(arrived) >= due, synchronize=synchronize)
+
+    def register(address, size, flags):
+        pinned[address] = size
+        return 0
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=record_event))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: record_event().synchronize())
+    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    with DirectLoader(dataset, 1, num_workers=workers) as loader:
+        for batch in loader:
+            address, count = batch["wavs"].data_ptr(), batch["wavs"].numel()
+            assert any(start <= address < start + size for start, size in pinned.items())
+            queue.append(np.ctypeslib.as_array((ctypes.c_float * count).from_address(address)))  # holds nothing
+    assert not pinned
+    assert_equal([torch.from_numpy(array) for array in arrived], [sample["wavs"] for sample in dataset])
+
+
 def test_errors_carry_the_files_name_and_the_loader_recovers(data):
     dataset, good = GenericDataset(data, BOTH[1:]), (data / "wavs/0000009.wav").read_bytes()
     loader = DirectLoader(dataset, 4, num_workers=2)
@@ -210,3 +243,10 @@ def test_two_ranks_under_each_engine_and_what_accelerate_repeats(data):
         (21, 0),
         (21, 11),
     ] * 2
+
+
+def test_accelerate_times_the_same_stretch_of_every_epoch_and_counts_its_workers_cpu(run, data):
+    flags = ("--engine", "accelerate", "--num-workers", 1, "--batch-size", 1, "--transform", "transforms:busy")
+    runs = [epoch["ranks"][0] for epoch in run(data, *QUICK, *flags, "--max-seconds", 0)[1]["cases"][0]["epochs"]]
+    assert len({sum(each["wait_histogram"].values()) for each in runs}) == 1
+    assert all(each["cpu_cores"] * each["wall_seconds"] > 0.12 for each in runs)  # of the 0.21 s that it burns

@@ -12,6 +12,7 @@ import pytest
 
 from helpers import LOADERBENCH, QUICK, has_measured, two_ranks, wait_for
 from loaderbench import load_result
+from loaderbench.engines.direct.feed import DirectFeed
 
 TIMEOUT = 5
 LONG = (
@@ -99,6 +100,18 @@ def test_a_file_of_one_rank(data, damage):
             os.replace("new", file)
     assert process.returncode == 1 and said("Failed: Rank 1 on")
     assert said("No progress for 5 s" if damage == "never returns" else "Cannot load")
+
+
+def test_an_idle_worker_that_is_killed_fails_only_its_own_case(run, data, monkeypatch):
+    def release(feed, real=DirectFeed.release):
+        for pid in feed.workers():
+            os.kill(pid, signal.SIGKILL)
+        real(feed)
+
+    monkeypatch.setattr(DirectFeed, "release", release)
+    flags = ("--backend", "memmap", "--cache", "cold", "--engine", "direct", "torch", "--num-workers", 1)
+    status, result, output = run(data, *QUICK, *flags)
+    assert status == 1 and [case["status"] for case in result["cases"]] == ["failed", "ok"] and "signal 9" in output
 
 
 def test_the_launcher_is_killed(data):

@@ -168,6 +168,21 @@ def test_wrong_credentials_are_named_and_not_shown(served):
     assert_discreet(served[0], output)
 
 
+def test_a_bad_bucket_name_is_not_blamed_on_the_server(served, use):
+    use(served[0])
+    with pytest.raises(DataError, match="Check the bucket's name"):
+        GenericDataset("s3://my bucket/x", ["wavs"])
+
+
+def test_the_direct_engine_stays_within_its_modelled_descriptors(served):
+    with object_store.proxy(served[0], delay=0.1) as (port, _):
+        flags = ("--engine", "direct", "--num-workers", 0, 1, "--max-samples", 120, "--epochs", 1)
+        settings = os.environ | object_store.settings(port)
+        cases = launch(*LOADERBENCH, "s3://bucket/large", *QUICK, *flags, env=settings)[1]["cases"]
+    for case in cases:
+        assert 32 < case["epochs"][0]["ranks"][0]["open_files"] <= case["limits"]["open_files"]
+
+
 def test_other_file_systems_and_urls_with_credentials(run, data):
     assert_equal(list(GenericDataset(f"file://{data}", BOTH[1:])), list(GenericDataset(data, BOTH[1:])))
     status, result, output = run("s3://me:hunter2/x@bucket/x", *BOTH)

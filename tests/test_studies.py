@@ -48,6 +48,17 @@ def test_tune_stops_at_the_cheapest_setting_that_feeds_the_step_or_says_that_non
     assert result["recommendation"]["meets_target"] is False and "No setting keeps utilization at 90%" in output
 
 
+def test_tune_does_not_stop_at_one_lucky_probe(run, many):
+    flags = ("--step-time", 0.04, "--transform", "transforms:slow_after_a_lucky_start", "--utilization", 0.75)
+    advice = run("tune", many, *SHORT, *flags)[1]["recommendation"]
+    assert advice["num_workers"] and advice["meets_target"]
+
+
+def test_what_was_tuned_on_a_repacked_copy_is_pasted_with_its_conversion(run, data):
+    output = run("tune", data, *SHORT, "--backend", "memmap", "--engine", "direct", "--max-workers", 0)[2]
+    assert "--backend memmap --to NEW_FOLDER" in output and "GenericDataset('NEW_FOLDER'" in output
+
+
 def test_a_budget_that_is_spent_ends_the_search_and_the_check_early(run, many):
     status, result, output = run("tune", many, *BOTH, "--transform", "transforms:slow", "--budget", 0.01)
     assert status == 0 and "More workers might do better" in output and "Only 2 of" not in output
@@ -66,7 +77,7 @@ def test_tune_takes_a_users_loader_on_two_ranks():
     [
         ("transform", ("--transform", "transforms:slow")),
         ("none", ("--step-time", 0.15)),
-        ("storage", ()),
+        ("storage", ("--step-time", 0.002)),
     ],
 )
 def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
@@ -80,7 +91,10 @@ def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
         )
     status, result, output = run("diagnose", data, *SHORT, "--num-workers", 0, *flags)
     assert status == 0 and result["diagnosis"]["bottleneck"] == cause and f"Bottleneck: {cause}" in output
-    assert ("Projection, not measured" in output) == (cause == "none") and "What a sample costs" in renders()
+    if cause == "storage":  # where more workers help, one process's rate is not the machine's
+        best = max(case["summary"]["samples_per_s"] for case in result["cases"] if case["stage"].endswith("workers"))
+        assert result["diagnosis"]["gpus_projected"] * 2 / 0.002 >= 0.99 * min(best, 200)
+    assert ("Projection, not measured" in output) == (cause != "transform") and "What a sample costs" in renders()
 
 
 def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):

@@ -1,6 +1,7 @@
 """Functions that the tests name with --transform."""
 
 import hashlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -96,4 +97,18 @@ def fault(sample):
         elif name == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(0.005)
+    return sample
+
+
+_calls = itertools.count()
+
+
+def slow_after_a_lucky_start(sample):
+    return slow(sample) if next(_calls) > 12 or multiprocessing.parent_process() else sample
+
+
+def busy(sample):
+    end = time.process_time() + 0.01
+    while time.process_time() < end:
+        pass
     return sample

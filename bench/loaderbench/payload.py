@@ -13,6 +13,7 @@ Kind = Literal["audio", "array", "text"]
 DEFAULT_SAMPLE_LIMIT = 4 * 2**30
 DEFAULT_SHARD_BYTES = 64 * 2**20
 DEFAULT_CACHE_BYTES = 512 * 2**20
+READS_AHEAD = 32  # the most that a direct worker has under way, each with a thread and a descriptor
 
 # In order of preference: an annotation holds the first kind that its folders have.
 SUFFIXES: dict[Kind, tuple[str, ...]] = {

@@ -14,6 +14,18 @@ if TYPE_CHECKING:
     from loaderbench.studies.session import Session
 
 USAGE = "(DATA -a NAME [NAME ...] | --samples N) [options]"
+_TAKEN = (
+    "data",
+    "annotations",
+    "index",
+    "missing",
+    "num_workers",
+    "start_method",
+    "seed",
+    "ranks",
+    "device",
+    "timeout",
+)
 _USUAL = {"num_workers": 4}
 
 
@@ -22,8 +34,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--samples", type=int, metavar="N", help="use this many synthetic paths in place of a dataset")
     add("--project-ranks", type=int, default=8, metavar="N", help="project to this many ranks (default: 8)")
     add("--project-workers", type=int, default=8, metavar="N", help="and this many workers a rank (default: 8)")
-    unused = [o.name for o in options.OPTIONS.values() if o.group in ("storage", "measuring") and o.name != "seed"]
-    options.declare(parser, without=[*unused, "loader", "engine"], sweeps=False, defaults=_USUAL)
+    options.declare(parser, without=set(options.OPTIONS) - set(_TAKEN), sweeps=False, defaults=_USUAL)
     study.declare(parser)
 
 

@@ -126,6 +126,8 @@ def saved_index(
     root, parsed = remote.absolute(root), parse(annotations)
     if not remote.is_url(root) and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
         raise DataError(f"{printable(path)} is inside the dataset, which is never written to. Change --index.")
+    if path.is_dir():
+        raise DataError(f"{printable(path)} is a folder. Give --index a file name.")
     if read_manifest(root):  # a store has its own
         return build_index(root, annotations, missing)
     request = [root, [list(annotation) for annotation in parsed], missing, folders_of(root, parsed)]

@@ -98,6 +98,8 @@ def read(content: bytes) -> Array | None:
         return None
     if any(content[slice(*members[name])] != value for name, value in _FIXED.items() if name in members):
         return None
+    if not content[slice(*members.get(b".data/serialization_id", (0, 0)))].isascii():
+        return None
     (start, end), (pickle_start, pickle_end) = members[b"data/0"], members[b"data.pkl"]
     layout = _layout(content[pickle_start:pickle_end]) if pickle_end - pickle_start < 512 else None
     if layout is None or layout[0].itemsize * layout[2] != end - start:

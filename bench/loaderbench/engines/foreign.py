@@ -23,6 +23,7 @@ class ForeignFeed(Feed):
     """Its workers cannot be held, so all that they may prefetch is left untimed at both ends of the epoch."""
 
     reads_own_rows = False
+    rounds_ahead = 0  # that a wrapper around the loader fetches
 
     def __init__(self, job: Job, build: Callable[[], Iterable[Any]]) -> None:
         super().__init__(job)
@@ -44,8 +45,8 @@ class ForeignFeed(Feed):
             workers, prefetch = loader.num_workers, loader.prefetch_factor or 0
             self.crew = Crew(workers, prefetch, torch.multiprocessing.get_sharing_strategy())
         self.round = max(workers, 1)
-        self.tail = workers * prefetch
-        self.lead = self.tail or 1
+        self.tail = workers * prefetch + self.rounds_ahead * self.round
+        self.lead = (workers * prefetch or 1) + self.rounds_ahead * self.round
         self.files = getattr(loader, "files", None)
         self._pids = _children() - before
 

@@ -1,21 +1,18 @@
 """The accelerate engine: a DataLoader under ``accelerator.prepare``, as most training scripts have it."""
 
-import multiprocessing
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from loaderbench.data.collate import collate
 from loaderbench.data.dataset import GenericDataset
+from loaderbench.engines.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.engines.feed import Job
 from loaderbench.engines.foreign import ForeignFeed
-from loaderbench.engines.processes import as_it_is, start_worker
-from loaderbench.errors import Skipped, WorkerError, describe
-from loaderbench.payload import Delivery, Tally
+from loaderbench.errors import Skipped, WorkerError
+from loaderbench.payload import Delivery
 
 
 class _Batches(Dataset[Any]):
@@ -23,11 +20,7 @@ class _Batches(Dataset[Any]):
         self._dataset = dataset
 
     def __getitems__(self, rows: list[int]) -> Delivery | WorkerError:
-        tally = Tally()
-        try:
-            return Delivery(collate(self._dataset.load(rows, tally), tally), tally)
-        except Exception as error:
-            return WorkerError(describe(error))
+        return delivered(self._dataset.load, rows)
 
 
 class _Sampler:
@@ -52,6 +45,8 @@ class _Sampler:
 class PreparedFeed(ForeignFeed):
     """accelerate evens out the ranks by repeating samples. Those are counted apart, and not as throughput."""
 
+    rounds_ahead = 1
+
     def __init__(self, job: Job) -> None:
         if job.order.streamed:
             raise Skipped("accelerator.prepare would have rank 0 read a stream for all. Use --engine torch or direct.")
@@ -68,36 +63,23 @@ class PreparedFeed(ForeignFeed):
     def _prepared(self) -> Any:
         from accelerate import Accelerator
 
-        case, workers = self.job.case, self.job.case.num_workers or 0
-        options: dict[str, Any] = {
-            "prefetch_factor": case.prefetch_factor,
-            "persistent_workers": case.persistent_workers,
-            "multiprocessing_context": multiprocessing.get_context(case.start_method),
-            "worker_init_fn": partial(start_worker, case.sharing_strategy or "file_descriptor"),
-        }
+        case = self.job.case
         torch.multiprocessing.set_sharing_strategy(case.sharing_strategy)
         loader: DataLoader[Any] = DataLoader(
             _Batches(self.job.dataset),
             batch_sampler=self._sampler,
             collate_fn=as_it_is,
-            num_workers=workers,
             pin_memory=case.pin_memory,
-            **(options if workers else {}),
+            **worker_options(case),
         )
         return Accelerator(cpu=case.device == "cpu").prepare(loader)
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.lead, self.tail = self.lead + self.round, self.tail + self.round  # it reads one batch ahead
 
     def start(self, epoch: int) -> float:
         self._sampler.epoch = epoch
         return super().start(epoch)
 
     def batches(self) -> Iterator[Delivery]:
-        for number, outcome in enumerate(chain(self._hand_over_first(), self._iterator)):
-            if isinstance(outcome, WorkerError):
-                raise outcome
+        for number, outcome in enumerate(map(checked, chain(self._hand_over_first(), self._iterator))):
             tally = outcome.tally
             tally.repeated = max(0, tally.samples - self._fresh(number))
             if tally.repeated:

@@ -1,12 +1,10 @@
 """The torch engine: a DataLoader, with its workers held after their first batch until the clock starts."""
 
 import contextlib
-import multiprocessing
 import os
 import time
 import warnings
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,12 +13,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
-from loaderbench.data.collate import collate
-from loaderbench.data.dataset import GenericDataset
+from loaderbench.case import changed
+from loaderbench.data.dataset import GenericDataset, Reader
+from loaderbench.engines.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.engines.feed import Feed, Job
-from loaderbench.engines.processes import as_it_is, start_worker
 from loaderbench.errors import WorkerError, describe
-from loaderbench.payload import Array, Crew, Delivery, Tally
+from loaderbench.payload import Array, Crew, Delivery
 
 
 class _Order(NamedTuple):
@@ -38,25 +36,23 @@ def _try_descriptors(batch: Any) -> None:
 
 
 class _Batches(Dataset[Any]):
-    """Does what a DataLoader's own fetcher does, load and collate, and adds the tally."""
-
     def __init__(self, dataset: GenericDataset, gate: Any) -> None:
         self._dataset, self._gate = dataset, gate
 
     def __getitem__(self, order: Any) -> Delivery | WorkerError:
         if order.held:
             self._gate.acquire()
-        tally = Tally()
+        if not order.lane:
+            return delivered(self._load, order.rows)
         try:
-            if order.lane:
-                self._dataset.index.source.close()  # shards cached in the last epoch would cost nothing now
-                self._load = self._dataset.reader(*order.lane)
-            batch = collate(self._load(order.rows, tally), tally)
-            if order.lane and self._gate:
-                _try_descriptors(batch)
-            return Delivery(batch, tally)
-        except Exception as error:  # sent as a value, or torch would bury the message in a traceback
+            self._dataset.index.source.close()  # shards cached in the last epoch would cost nothing now
+            self._load: Reader = self._dataset.reader(*order.lane)
+            outcome = delivered(self._load, order.rows)
+            if self._gate:
+                _try_descriptors(outcome)
+        except Exception as error:
             return WorkerError(describe(error))
+        return outcome
 
 
 class _Orders:
@@ -90,23 +86,14 @@ class TorchFeed(Feed):
 
     def _build(self) -> DataLoader[Any]:
         case = self.job.case
-        options: dict[str, Any] = {}
-        if self._workers:
-            context = multiprocessing.get_context(case.start_method)
-            self._gate = context.Semaphore(0)
-            options = {
-                "multiprocessing_context": context,
-                "prefetch_factor": case.prefetch_factor,
-                "worker_init_fn": partial(start_worker, case.sharing_strategy or "file_descriptor"),
-                # They must outlive the epoch for their CPU time and memory to be read; close() ends them.
-                "persistent_workers": True,
-            }
+        # Workers must outlive the epoch for their CPU time and memory to be read; close() ends them.
+        options = worker_options(changed(case, persistent_workers=True))
+        self._gate = options["multiprocessing_context"].Semaphore(0) if self._workers else None
         return DataLoader(
             _Batches(self.job.dataset, self._gate),
             batch_size=None,
             sampler=self._orders,
             collate_fn=as_it_is,
-            num_workers=self._workers,
             pin_memory=case.pin_memory,
             generator=torch.Generator().manual_seed(case.seed + self.job.rank),
             **options,
@@ -122,7 +109,7 @@ class TorchFeed(Feed):
                 self._loader = self._build()
             self._iterator = iter(self._loader)
         for outcome in islice(self._iterator, self.lead):
-            self.first.append(_checked(outcome))
+            self.first.append(checked(outcome))
             first_batch = first_batch or time.perf_counter() - began
         return first_batch
 
@@ -135,7 +122,7 @@ class TorchFeed(Feed):
 
     def batches(self) -> Iterator[Delivery]:
         yield from self._first_round(self._open_gate)
-        yield from map(_checked, self._iterator)
+        yield from map(checked, self._iterator)
 
     def stop(self) -> None:
         self._orders.pending.clear()
@@ -157,9 +144,3 @@ class TorchFeed(Feed):
             worker.kill()
             worker.join(1)
         self._loader = self._iterator = self._gate = None
-
-
-def _checked(outcome: Delivery | WorkerError) -> Delivery:
-    if isinstance(outcome, WorkerError):
-        raise outcome
-    return outcome

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from loaderbench.payload import Crew
+from loaderbench.payload import READS_AHEAD, Crew
 
 _HELD = 2  # batches in the training loop's hands: the current one, and the one before until it is replaced
 _SPARE_FILES = 16  # for a library that opens files of its own
@@ -29,10 +29,10 @@ def open_now() -> int:
 def needs(crew: Crew, tensors: int, batch_bytes: int, already_open: int) -> Needs:
     """``tensors`` and ``batch_bytes`` are those of one batch."""
     workers, prefetch, sharing = crew
+    if sharing == "ring":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
+        return Needs(already_open + 4 + 4 * workers + 2 * (workers * (prefetch + 1) + 5) + READS_AHEAD, 0)
     if not workers:
         return Needs(already_open + 2, 0)
-    if sharing == "ring":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
-        return Needs(already_open + 2 + 4 * workers + 2 * (workers * (prefetch + 1) + 4), 0)
     in_flight = workers * prefetch + _HELD
     descriptors = tensors * (sharing == "file_descriptor")
     main = 2 + 4 * workers + descriptors * in_flight

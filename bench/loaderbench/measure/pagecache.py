@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import queue
@@ -21,6 +22,7 @@ _THREADS = 16  # hides the latency of a network file system
 _CHECK_SECONDS = 0.02
 _FILES_CHECKED = 1000
 _PAGES_PROBED = 8
+_RWF_NOWAIT = 8
 _DISCARDED = bytearray(2**20)
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -108,8 +110,17 @@ def _by_mincore(descriptor: int, size: int) -> float:
         _libc.munmap(address, size)
 
 
-def _blocks_read() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+def _is_cached(descriptor: int, offset: int) -> bool:
+    """Through libc, since conda's Python is built without the flags of ``os.preadv``."""
+    byte = ctypes.c_char()
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    fetched = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    if _libc.preadv2(descriptor, vector, 1, ctypes.c_long(offset), _RWF_NOWAIT) < 0:
+        if ctypes.get_errno() != errno.EAGAIN:
+            raise OSError(ctypes.get_errno(), "preadv2 failed")
+        return False
+    # Asking starts a read, which a fast disk may finish in time.
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == fetched
 
 
 def _by_probing(descriptor: int, size: int) -> float:
@@ -119,11 +130,7 @@ def _by_probing(descriptor: int, size: int) -> float:
     offsets = random.Random(size).sample(pages, min(len(pages), _PAGES_PROBED))
     missed = 0
     for offset in offsets:
-        fetched, found = _blocks_read(), False
-        with contextlib.suppress(BlockingIOError):
-            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-            found = _blocks_read() == fetched  # asking starts a read, and a fast disk may finish it in time
-        if not found:
+        if not _is_cached(descriptor, offset):
             missed += 1
             os.pread(descriptor, 1, offset)
             os.posix_fadvise(descriptor, offset, mmap.PAGESIZE, os.POSIX_FADV_DONTNEED)
@@ -136,7 +143,7 @@ def _resident(descriptor: int, tick: Tick) -> tuple[float, int]:
         return 0, 0
     # Linux's mincore calls every page resident in a file that the caller neither owns nor may write.
     honest = os.geteuid() in (0, status.st_uid) or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
-    method = _by_mincore if honest or not hasattr(os, "RWF_NOWAIT") else _by_probing
+    method = _by_mincore if honest else _by_probing
     return method(descriptor, status.st_size) * status.st_size, status.st_size
 
 

@@ -1,6 +1,7 @@
 """What a rank and its workers use: CPU time, disk reads, memory, descriptors and shared memory."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 from statistics import fmean
@@ -43,6 +44,7 @@ class Usage:
 
     def restart(self) -> None:
         self._cpu, self._began = self._cpu_seconds(), time.perf_counter()
+        self._reaped = sum(os.times()[2:4])
 
     def _cpu_seconds(self) -> dict[int, float]:
         seconds = {0: time.process_time()}
@@ -53,7 +55,11 @@ class Usage:
 
     def cores(self) -> float:
         """How many cores were busy, on average, since the last restart."""
-        used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in self._cpu_seconds().items())
+        now = self._cpu_seconds()
+        used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in now.items())
+        # Workers that ended with the epoch have handed their whole time to this process.
+        if gone := [seconds for pid, seconds in self._cpu.items() if pid not in now]:
+            used += max(0.0, sum(os.times()[2:4]) - self._reaped - sum(gone))
         return used / (time.perf_counter() - self._began)
 
     def disk_bytes(self) -> dict[int, int]:

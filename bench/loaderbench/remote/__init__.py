@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _ATTEMPTS = 8  # the pauses between them add up to about 3 s
 _THREADS = 16
+_NOT_THE_SERVER = ("ParamValidationError", "ProfileNotFound", "InvalidRegionError", "ValueError")
 _clients: dict[tuple[int, str], Any] = {}
 
 
@@ -59,10 +60,16 @@ def _client(url: str) -> tuple[Any, str]:
     return _clients[key], path if protocol == "s3" else _clients[key]._strip_protocol(url)
 
 
+def _lacks_descriptors(error: BaseException | None) -> bool:
+    return error is not None and (getattr(error, "errno", None) == errno.EMFILE or _lacks_descriptors(error.__cause__))
+
+
 def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None) -> T:
     """Send a request until it is answered, a bounded number of times."""
     system, path = _client(url)
     for attempt in range(_ATTEMPTS):
+        if attempt:
+            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2**attempt, 1.5))
         began = time.perf_counter()
         try:
             return send(system, path)
@@ -73,6 +80,13 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
             raise OSError(code, os.strerror(code), url) from None
         except Exception as error:
             cause = f"HTTP {error.status}" if isinstance(error, s3.BadStatus) else type(error).__name__
+            if _lacks_descriptors(error):
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
+            if cause in _NOT_THE_SERVER:
+                raise StorageError(
+                    f"Cannot ask for {printable(url)} ({cause}). Check the bucket's name, AWS_PROFILE, the region "
+                    "and AWS_ENDPOINT_URL."
+                ) from None
             if isinstance(error, PermissionError) or "Credential" in cause:
                 raise StorageError(
                     f"Access to {printable(url)} is denied ({cause}). Check your credentials: AWS_PROFILE, or "
@@ -82,7 +96,6 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
             if tally:
                 tally.request_seconds.append(time.perf_counter() - began)
                 tally.retries += attempt > 0
-        time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2**attempt, 1.5))
     raise StorageError(
         f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). Check that the server is up, and that "
         "AWS_ENDPOINT_URL names it."

@@ -105,11 +105,14 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
 
 def _to_paste(found: Diagnosis, result: Result) -> Iterator[Block]:
     helping = {remedy.name for remedy in found.remedies if _helps(remedy)}
-    for case in (case.config for case in result.cases if case.stage in helping):
-        if case.engine == "direct":
-            yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
-        elif case.backend != result.cases[0].config.backend:
-            yield from ("To repack the dataset:", snippets.convert(case))
+    direct = [case for case in result.cases if case.stage in helping and case.config.engine == "direct"]
+    for case in result.cases:
+        repacked = case.storage and case.storage.copy and case.config.backend != "files"
+        if repacked and case.stage in helping:
+            yield from ("To repack the dataset:", snippets.convert(case.config))
+            break
+    for case in direct:
+        yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
 
 
 def diagnosis(result: Result) -> list[Block]:

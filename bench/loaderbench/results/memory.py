@@ -49,5 +49,6 @@ def memory(study: MemoryStudy) -> list[Block]:
         f"Over the epoch a worker grows by up to {units.size(max(columnar.worker_growth_bytes, 0))} with the columnar "
         f"index, and {units.size(max(dicts.worker_growth_bytes, 0))} with a list of dicts.",
         f"Projection for {size}, Python and torch included: {units.size(columnar.projected_bytes)} columnar, "
-        f"{units.size(dicts.projected_bytes)} with a list of dicts.",
+        f"{units.size(dicts.projected_bytes)} with a list of dicts after one epoch. With persistent workers the list "
+        f"goes on to {units.size(dicts.projected_persistent_bytes)} or more.",
     ]

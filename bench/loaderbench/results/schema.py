@@ -237,7 +237,8 @@ class IndexMemory(Struct, kw_only=True):
     name: str
     ranks: list[list[MemorySample]]
     worker_growth_bytes: int  # the most that a worker's USS grew
-    projected_bytes: int
+    projected_bytes: int  # after one epoch
+    projected_persistent_bytes: int  # once persistent workers have read as much as the measured ones
 
 
 class MemoryStudy(Struct, kw_only=True):

@@ -4,6 +4,9 @@ import shlex
 
 from loaderbench.case import Case
 from loaderbench.results.document import Code
+from loaderbench.results.schema import CaseResult
+
+_PACKED = "NEW_FOLDER"
 
 
 def _call(start: str, arguments: list[str]) -> list[str]:
@@ -15,7 +18,8 @@ def _workers(case: Case) -> list[str]:
     return [f"num_workers={case.num_workers}", *[f"prefetch_factor={case.prefetch_factor}"] * bool(case.num_workers)]
 
 
-def data_loader(case: Case) -> Code:
+def data_loader(record: CaseResult) -> Code:
+    case = record.config
     arguments = [
         f"batch_size={case.batch_size}",
         *_workers(case),
@@ -24,9 +28,9 @@ def data_loader(case: Case) -> Code:
     return Code(_call("DataLoader", ["dataset", *arguments, *["pin_memory=True"] * case.pin_memory]))
 
 
-def direct_loader(case: Case) -> Code:
-    usual = Case()
-    dataset = [repr(case.data), repr(list(case.annotations))]
+def direct_loader(record: CaseResult) -> Code:
+    case, usual = record.config, Case()
+    dataset = [repr(_PACKED if record.storage and record.storage.copy else case.data), repr(list(case.annotations))]
     for name in ("sample_rate", "channels", "missing", "on_error"):
         if getattr(case, name) != getattr(usual, name):
             dataset.append(f"{name}={getattr(case, name)!r}")
@@ -47,4 +51,4 @@ def convert(case: Case) -> Code:
     for name in ("missing", "on_error"):
         if getattr(case, name) != getattr(Case(), name):
             words += [f"--{name.replace('_', '-')}", getattr(case, name)]
-    return Code([shlex.join([*words, "--to", "NEW_FOLDER"])])
+    return Code([shlex.join([*words, "--to", _PACKED])])

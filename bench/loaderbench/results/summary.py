@@ -87,10 +87,10 @@ def _growth(case: CaseResult) -> int | None:
         return None
     for rank in range(len(case.epochs[0].ranks)):
         series = [epoch.ranks[rank].worker_heaps for epoch in case.epochs]
-        gains = [heaps[-1] - heaps[0] if heaps else 0 for heaps in series]
+        gains = [heaps[-1] - heaps[0] for heaps in series if len(heaps) > 1]  # workers may end with the epoch
         longest = max(series, key=len)  # the warm-up is sampled throughout
         levels_off = len(longest) > 3 and longest[-1] - longest[len(longest) // 2] < (longest[-1] - longest[0]) / 10
-        if min(gains) > _GROWTH_BYTES and not levels_off:
+        if (len(gains) > 1 or len(longest) > 3) and min(gains) > _GROWTH_BYTES and not levels_off:
             return int(median(gains))
     return None
 

@@ -72,7 +72,7 @@ def _reason(advice: Recommendation) -> str:
     if advice.meets_target is None:
         return nearest
     return (
-        f"No setting keeps utilization at {advice.target_utilization:.0%}; this one reaches "
+        f"No setting keeps utilization at {advice.target_utilization:.0%}, of those tried; this one reaches "
         f"{units.percent(advice.utilization)}, and loaderbench diagnose tells why. {nearest}"
     )
 
@@ -85,7 +85,7 @@ def _alternative(advice: Recommendation, result: Result) -> list[Block]:
     gain = stats.ratio(rates(ours), rates(theirs), paired=True)
     if gain.value < 1 or not gain.excludes(1):
         return []
-    return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours.config)]
+    return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours)]
 
 
 def tuning(result: Result) -> list[Block]:
@@ -103,7 +103,8 @@ def tuning(result: Result) -> list[Block]:
     if advice:
         case = result.cases[advice.case]
         lines = snippets.direct_loader if case.config.engine == "direct" else snippets.data_loader
-        blocks += [_reason(advice), lines(case.config), *_limits(advice, case, result)]
+        repack = [snippets.convert(case.config)] * bool(case.storage and case.storage.copy)
+        blocks += [_reason(advice), *repack, lines(case), *_limits(advice, case, result)]
         if advice.workload:
             blocks.append(Code([f"loaderbench --config {shlex.quote(advice.workload)}"]))
         blocks += _alternative(advice, result)

@@ -20,7 +20,7 @@ from loaderbench.engines.probes import HopFeed, ReplayFeed, StagedFeed
 from loaderbench.measure.ranks import Failure
 from loaderbench.results import stats
 from loaderbench.results.notes import UTILIZATION_MARK
-from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Remedy, Stage
+from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Remedy, Stage
 from loaderbench.results.summary import rates
 from loaderbench.studies import repack, subset
 from loaderbench.studies.placement import Placement
@@ -49,8 +49,8 @@ def _seconds_each(record: CaseResult) -> float | None:
     return (record.config.ranks or 1) / record.summary.samples_per_s if record.summary else None
 
 
-def _stages(staged: CaseResult, hop: CaseResult) -> list[Stage]:
-    runs = [run for epoch in staged.timed for run in epoch.ranks]
+def _stages(staged: list[Epoch], hop: CaseResult) -> list[Stage]:
+    runs = [run for epoch in staged for run in epoch.ranks]
     totals: dict[str, float] = defaultdict(float)
     for name, seconds in (pair for run in runs for pair in run.stages.items()):
         totals[name] += seconds
@@ -74,6 +74,10 @@ def _bottleneck(given: CaseResult, hop: CaseResult, stages: list[Stage]) -> Bott
     ours, bare = _seconds_each(given), _seconds_each(hop)
     if given.config.num_workers and ours and bare and bare >= _HOP_BOUND * ours:
         return "transfer"
+    return _costliest(stages)
+
+
+def _costliest(stages: list[Stage]) -> Bottleneck:
     costs: dict[Bottleneck, float] = defaultdict(float)
     for stage in stages:
         if stage.name in _CAUSES:
@@ -110,6 +114,11 @@ def _as_wav(runner: Runner, case: Case, resample: bool) -> Iterator[Placement | 
         yield Placement(opened[0], np.arange(len(opened[0].source.keys)), copy=True) if opened else None
 
 
+def _usable_workers(runner: Runner, case: Case) -> int:
+    """More would leave too few rounds to time."""
+    return min(_MOST_WORKERS, len(runner.rows[case.data]) // (3 * case.batch_size * (case.ranks or 1)))
+
+
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
@@ -122,7 +131,7 @@ def _add_remedies(
 
     if case.decoder == "stock":
         add("fast decoder", "--decoder fast", decoder="fast")
-    usable = min(_MOST_WORKERS, len(runner.rows[case.data]) // (3 * case.batch_size * (case.ranks or 1)))
+    usable = _usable_workers(runner, case)
     more = {max(2 * workers, math.ceil(runner.session.cpus)), max(4 * workers, 8)}
     for count in sorted({min(count, usable) for count in more}):
         if count > workers:
@@ -179,18 +188,20 @@ def diagnose(session: Session, case: Case) -> None:
         hop = runner.add(changed(bare, num_workers=case.num_workers or 1, cache="warm"), "hop", HopFeed)
         remedies = _add_remedies(runner, case, staged, cleanup)
         flat_out = []
-        if case.step_time and given.cache != "warm":
-            flat_out = [runner.add(changed(bare, num_workers=max(8, 2 * (case.num_workers or 0))), "flat out")]
+        if case.step_time and _costliest(_stages(staged.epochs, hop)) == "storage":
+            many = min(max(16, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
+            flat_out = [runner.add(changed(bare, num_workers=many), "flat out")]
         staged.epochs.clear()
         runner.interleave(
             [given, *remedies.values(), *list(by_cache.values())[1:], replayed, staged, plain, hop, *flat_out]
         )
     if not given.summary or not staged.summary:
         return
-    stages = _stages(staged, hop)
+    stages = _stages(staged.timed, hop)
     cause = _bottleneck(given, hop, stages)
     reached = {record.summary.cache_state: _seconds_each(record) for record in by_cache.values() if record.summary}
     cold, warm, ceiling = reached.get("cold"), reached.get("warm"), _seconds_each(replayed)
+    more_workers = [record for how, record in remedies.items() if how.startswith("--num-workers")]
     gains = [
         Remedy(record.stage, how, *stats.ratio(rates(record), rates(given), paired=True))
         for how, record in remedies.items()
@@ -204,5 +215,5 @@ def diagnose(session: Session, case: Case) -> None:
         preparation_stall_seconds=max(0.0, warm - ceiling) if warm and ceiling else None,
         fetch_stall_seconds=max(0.0, cold - warm) if cold and warm else None,
         remedies=sorted(gains, key=lambda remedy: -remedy.gain),
-        gpus_projected=_gpus(session, given, [*flat_out, plain], cause),
+        gpus_projected=_gpus(session, given, [*flat_out, plain, *more_workers], _costliest(stages)),
     )

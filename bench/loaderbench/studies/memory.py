@@ -1,7 +1,6 @@
 """What an index costs in each worker over an epoch: a list of dicts, beside our columns."""
 
 import gc
-import multiprocessing
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,10 +11,11 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.backends.files import FileSource, Locations
-from loaderbench.case import Case
+from loaderbench.case import Case, changed
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.engines.processes import start_worker
+from loaderbench.engines.dataloaders import worker_options
+from loaderbench.engines.processes import SPAWN_SECONDS
 from loaderbench.errors import UsageError
 from loaderbench.measure import limits
 from loaderbench.measure.usage import footprint
@@ -26,7 +26,6 @@ from loaderbench.studies.session import Session
 
 _ROWS_A_BATCH = 2048
 _CHECKPOINTS = (0, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1)  # most of the copying happens early
-_SPAWN_SECONDS = 120
 
 
 def synthetic_index(samples: int) -> FileSource:
@@ -68,15 +67,8 @@ class _Stretch:
 
 def _epoch(session: Session, case: Case, entry: Callable[[int], dict[str, str]], rows: Array) -> list[MemorySample]:
     workers, stretch = case.num_workers or 1, _Stretch()
-    loader = DataLoader(
-        _Lookups(entry),
-        batch_size=None,
-        sampler=stretch,
-        num_workers=workers,
-        persistent_workers=True,
-        multiprocessing_context=multiprocessing.get_context(case.start_method),
-        worker_init_fn=partial(start_worker, case.sharing_strategy or "file_descriptor"),
-    )
+    options = worker_options(changed(case, num_workers=workers, prefetch_factor=2, persistent_workers=True))
+    loader = DataLoader(_Lookups(entry), batch_size=None, sampler=stretch, **options)
     samples, done = [], 0
     for share in _CHECKPOINTS:
         part, done = rows[done : round(share * len(rows))], round(share * len(rows))
@@ -93,9 +85,8 @@ def _epoch(session: Session, case: Case, entry: Callable[[int], dict[str, str]],
     return samples
 
 
-def _projected(samples: list[MemorySample], readers: int, ranks: int, workers: int) -> int:
-    """Each worker copies the pages that its own samples are on, so more readers each copy less."""
-    share = readers / (ranks * workers)  # of the measured epoch that a projected worker reads
+def _projected(samples: list[MemorySample], share: float, ranks: int, workers: int) -> int:
+    """Each worker copies the pages that its own samples are on: ``share`` of what a measured worker read."""
     private = [np.mean([worker.uss for worker in sample.workers]) for sample in samples]
     start = samples[0]
     shared = start.main.pss + sum(worker.pss - worker.uss for worker in start.workers)
@@ -129,12 +120,19 @@ def study_memory(session: Session, case: Case, synthetic: int | None, ranks: int
     builders: dict[str, Any] = {"columnar": lambda: partial(_entry, source), "list of dicts": as_dicts}
     with session.console.bar("Measuring", len(builders), "indexes") as bar:
         for name, build in builders.items():
-            by_rank = session.ranks.together(f"reading the {name} index", partial(measure, build), _SPAWN_SECONDS)
+            by_rank = session.ranks.together(f"reading the {name} index", partial(measure, build), SPAWN_SECONDS)
             growth = max(
                 end.uss - start.uss for s in by_rank for start, end in zip(s[0].workers, s[-1].workers, strict=True)
             )
-            projected = _projected(by_rank[0], size * crew.workers, ranks, workers)
-            indexes.append(IndexMemory(name=name, ranks=by_rank, worker_growth_bytes=growth, projected_bytes=projected))
+            indexes.append(
+                IndexMemory(
+                    name=name,
+                    ranks=by_rank,
+                    worker_growth_bytes=growth,
+                    projected_bytes=_projected(by_rank[0], size * crew.workers / (ranks * workers), ranks, workers),
+                    projected_persistent_bytes=_projected(by_rank[0], 1, ranks, workers),
+                )
+            )
             bar.update()
     session.result.memory = MemoryStudy(
         samples=total,

@@ -154,9 +154,12 @@ class Runner:
             return
         gc.freeze()  # a full collection over all that torch imported would stall a random batch
         if record.cache == "cold" and trial.source.shared_files:
-            for other in self._trials.values():  # workers that persist would keep the store mapped, and so cached
-                if other.source.root == trial.source.root:
-                    other.feed.release()
+            # Workers that persist would keep the store mapped, and so cached.
+            for other in [other for other in self._trials.values() if other.source.root == trial.source.root]:
+                with self._recording(other.record):
+                    self.session.ranks.together("unmapping the store", other.feed.release)
+            if not self.can_run(record):
+                return
         with self._recording(record):
             epochs = [*record.epochs, trial.epoch(number, progress)]
             if number:  # summarised first, so that Ctrl-C cannot leave a summary of other epochs

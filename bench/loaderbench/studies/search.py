@@ -111,7 +111,8 @@ class Search:
             record = self.tried[setting]
             flat = flat + 1 if _rate(record) * _NEAR_BEST <= before and workers > 1 else 0
             too_few_samples = workers and record.summary and not record.summary.steady
-            if not record.summary or too_few_samples or self.meets_step(record) or flat >= 2 or workers == most:
+            fed_twice = sum(map(self.meets_step, self.tried.values())) >= 2  # once may have been luck
+            if not record.summary or too_few_samples or fed_twice or flat >= 2 or workers == most:
                 return
             workers = min(2 * workers or 1, most)
 
@@ -122,9 +123,10 @@ class Search:
 
     def _settle(self, probes: int) -> None:
         """Time the close settings again, in turn. The leader is one of them, since it may only have been lucky."""
-        while len(close := self.pick(self.tried, _LUCK)) > 1:
-            rivals = close[:1] if self.meets_step(self.tried[close[0]]) else [self.best(), *close[:3]]
-            setting = min(rivals, key=lambda each: len(self.tried[each].epochs))
+        while close := self.pick(self.tried, _LUCK):
+            if not (fed := self.meets_step(self.tried[close[0]])) and len(close) == 1:
+                return
+            setting = min(close[:1] if fed else [self.best(), *close[:3]], key=lambda s: len(self.tried[s].epochs))
             if len(self.tried[setting].epochs) >= probes or not self._probe(setting):
                 return
 
@@ -140,9 +142,8 @@ class Search:
             more = min((count for count in counts if count > best.workers), default=best.workers)
             between = {(fewer + pick.workers + 1) // 2, (best.workers + more) // 2}
             self._try_all(pick._replace(workers=count) for count in sorted(between))
-        pick = self.pick(self.tried)[0]
-        self._try_all(pick._replace(prefetch=prefetch) for prefetch in (1, 2, 4) if pick.workers)
-        self._try_all([self.pick(self.tried)[0]._replace(pinned=False)])
+        self._try_all(s._replace(prefetch=n) for s in self.pick(self.tried)[:1] for n in (1, 2, 4) if s.workers)
+        self._try_all(s._replace(pinned=False) for s in self.pick(self.tried)[:1])
         self._settle(_MOST_PROBES)
 
     def run(self) -> list[Setting]:
@@ -152,6 +153,4 @@ class Search:
             self._refine()
             self._bar.update(1 - self._bar.n)
         good = self.pick(self.tried)
-        if not good or self.meets_step(self.tried[good[0]]):
-            return good[:2]
-        return list(dict.fromkeys([good[0], self.best(), self.pick(self.tried, _LUCK)[0]]))
+        return list(dict.fromkeys([good[0], self.best(), self.pick(self.tried, _LUCK)[0]])) if good else []

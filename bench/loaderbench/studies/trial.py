@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from loaderbench import remote
+from loaderbench import machine, remote
 from loaderbench.backends.blocks import BlockStore
 from loaderbench.backends.store import Store
 from loaderbench.data.collate import autocollate
@@ -14,6 +14,7 @@ from loaderbench.data.dataset import GenericDataset
 from loaderbench.decoders.options import Options
 from loaderbench.engines import Engine
 from loaderbench.engines.feed import Job
+from loaderbench.engines.processes import SPAWN_SECONDS
 from loaderbench.errors import DataError
 from loaderbench.measure import limits, pagecache, steady
 from loaderbench.measure.consume import Consumer, arrays_in
@@ -27,7 +28,6 @@ from loaderbench.studies.placement import Placement
 from loaderbench.studies.session import Session
 from loaderbench.studies.subset import cache_for
 
-_SPAWN_SECONDS = 120  # on top of --timeout: each spawned worker imports torch anew
 _PROBED_SAMPLES = 8
 _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand
 
@@ -67,7 +67,7 @@ class Trial:
 
     def check_fit(self) -> None:
         """Before any worker starts. What a transform or a foreign loader delivers is checked at its first round."""
-        needs = self.session.ranks.together("loading the first samples", self._probe, _SPAWN_SECONDS)
+        needs = self.session.ranks.together("loading the first samples", self._probe, SPAWN_SECONDS)
         crew, unseen = self.feed.crew, self.case.transform or self.case.engine == "loader"
         headroom = _TENSORS_ALLOWED_FOR * crew.workers * (crew.prefetch + 1) if unseen else 0
         self.record.limits = fit.require(self.session, needs, headroom)
@@ -96,10 +96,11 @@ class Trial:
         session, ranks, case = self.session, self.session.ranks, self.case
         open_before, self._kept = limits.open_now(), self._kept if self.feed.workers() else 0
         self._borrowed = max(0, open_before - self._already_open - self._kept)
+        self._shm_free = machine.shm_free()
         borrowed = max(ranks.gather(self._borrowed))
         self.record.limits = fit.require(session, ranks.gather(self._needs(())), borrowed=borrowed)
         shares = ranks.together("preparing the page cache", self._set_cache)
-        importing = _SPAWN_SECONDS if case.num_workers and case.start_method != "fork" else 0
+        importing = SPAWN_SECONDS if case.num_workers and case.start_method != "fork" else 0
         needs = ranks.together("waiting for the first batch", lambda: self._start(number), importing)
         self.record.limits = fit.require(session, needs, borrowed=borrowed)
         outcome = ranks.attempt("waiting for a batch", lambda: self._time(number, progress), case.step_time)
@@ -168,8 +169,8 @@ class Trial:
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = self.job.padding_saved(number)
         run.open_files = usage.peak_open_files - self._borrowed
-        if (free := self.session.machines[ranks.rank].shm_bytes) and usage.least_shm_free is not None:
-            run.shm_bytes = max(0, free - usage.least_shm_free)
+        if self._needs(()).shm_bytes and self._shm_free and usage.least_shm_free is not None:
+            run.shm_bytes = max(0, self._shm_free - usage.least_shm_free)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
         return run, trace.tally.unreadable
 

@@ -65,7 +65,7 @@ def _confirm(search: Search, finalists: list[Setting], longest: float) -> None:
 def _recommend(record: CaseResult, search: Search) -> Recommendation | None:
     if not record.summary or not record.limits:
         return None
-    case, top = record.config, max(search.tried)
+    case, top, searched = record.config, max(search.tried), search.tried.values()
     return Recommendation(
         num_workers=case.num_workers or 0,
         prefetch_factor=case.prefetch_factor,
@@ -77,6 +77,6 @@ def _recommend(record: CaseResult, search: Search) -> Recommendation | None:
         target_utilization=search.goal.utilization if case.step_time else None,
         meets_target=search.meets_step(record) if case.step_time else None,
         more_workers_may_help=not search.meets_step(record)
-        and (search.cut_short or 0 < top.workers == search.best().workers),
+        and (search.cut_short or 0 < top.workers == search.best().workers or any(map(search.meets_step, searched))),
         case=search.runner.session.result.cases.index(record),
     )

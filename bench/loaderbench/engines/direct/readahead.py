@@ -5,9 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from loaderbench import remote
 from loaderbench.backends.source import Fields, RandomAccess
-from loaderbench.payload import Array, Tally
+from loaderbench.payload import READS_AHEAD, Array, Tally
 
-_SAMPLES_AHEAD = 32  # and as many threads, which start only as they are needed
 _BYTES_AHEAD = 64 * 2**20
 _WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
 _SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
@@ -25,16 +24,21 @@ class ReadAhead(RandomAccess):
     it still waits, as where opening a file is slow, threads read them.
     """
 
-    def __init__(self, source: RandomAccess, rows: Array, first: int) -> None:
-        """Nothing past the ``first`` rows is fetched until it is asked for: that may be before a clock starts."""
+    def __init__(self, source: RandomAccess, rows: Array, first: int, before: "ReadAhead | None") -> None:
+        """Nothing past the ``first`` rows is fetched until it is asked for: that may be before a clock starts.
+
+        It goes on as the last epoch's, ``before``, left off.
+        """
         self._source, self._rows, self._first = source, rows, first
         self.backend, self.root, self.keys, self.kinds = source.backend, source.root, source.keys, source.kinds
         self._pool: ThreadPoolExecutor | None = None
         self._pending: dict[int, Future[tuple[Fields, Tally]]] = {}
         self._done = self._asked = self._until = self._slow = 0
-        self._depth, self._threaded = 4, remote.is_url(source.root)
-        if self._threaded:  # a server is always worth overlapping
-            self._until = len(rows)
+        self._depth, self._threaded = 4, False
+        if remote.is_url(source.root):  # a server is always worth overlapping
+            self._until, self._threaded = len(rows), True
+        elif before and before._threaded:
+            self._until, self._threaded = before._until - before._done, True
 
     def files(self, rows: Array) -> list[str]:
         return self._source.files(rows)
@@ -50,7 +54,7 @@ class ReadAhead(RandomAccess):
         for position in range(max(self._asked, self._done), end):
             row, self._asked = self._rows.item(position), position + 1
             if self._threaded or not (self._source.announce(row) or self._source.shared_files):
-                self._pool = self._pool or ThreadPoolExecutor(_SAMPLES_AHEAD, "read-ahead")
+                self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
                 self._pending[position] = self._pool.submit(self._fetch, row, limit)
 
     def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields:
@@ -68,7 +72,7 @@ class ReadAhead(RandomAccess):
                 self._until, self._threaded = self._done + _SAMPLES_BEFORE_RETRY, False
             elif active and self._slow >= _WAITS_TO_THREAD:
                 self._threaded = not self._source.shared_files
-        self._depth = max(2, min(_SAMPLES_AHEAD, _BYTES_AHEAD // (tally.bytes_read - before + 1)))
+        self._depth = max(2, min(READS_AHEAD, _BYTES_AHEAD // (tally.bytes_read - before + 1)))
         return fields
 
     def close(self) -> None:

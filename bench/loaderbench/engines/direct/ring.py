@@ -46,10 +46,12 @@ class _Lane:
             self.unasked -= 1
             self.send(self.filling[-1])
 
-    def reclaim(self) -> None:
-        for number in [number for number in self.lent if self.slots[number].is_free()]:
-            self.lent.remove(number)
-            self.free.append(number)
+    def reclaim(self, needed: bool = False) -> None:
+        """Where one is ``needed``, wait for the GPU: it is steps behind, and a copy would not be pinned."""
+        for number in list(self.lent):
+            if self.slots[number].is_free(wait=needed and len(self.lent) == self.spare):
+                self.lent.remove(number)
+                self.free.append(number)
 
     def close(self) -> None:
         self.maker.follow(Plan([], let_go=True))
@@ -160,7 +162,9 @@ class Ring:
         made: Made = lane.receive(self._timeout)
         self._taken += 1
         number = lane.filling.popleft()
-        lane.reclaim()
+        for other in self._lanes if self._pin else ():  # early, so that the GPU has time to get there
+            other.reclaim()
+        lane.reclaim(needed=True)
         lend = len(lane.lent) < lane.spare
         if lend:  # ask first, so that the worker is busy while the batch is unpacked
             lane.lent.append(number)

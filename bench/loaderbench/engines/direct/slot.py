@@ -1,5 +1,7 @@
 """A buffer for one batch, which a worker fills and the training process reads in place."""
 
+import contextlib
+import ctypes
 import io
 import math
 import mmap
@@ -17,6 +19,7 @@ import torch
 from loaderbench.payload import Array
 
 _ALIGNMENT = 64
+_MFD_CLOEXEC = 1
 
 
 class Place(NamedTuple):
@@ -27,11 +30,18 @@ class Place(NamedTuple):
     dtype: torch.dtype
 
 
+def _anonymous_file() -> int:
+    """Through libc, since conda's Python is built without ``os.memfd_create``."""
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"loaderbench", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class Slot:
     """Anonymous shared memory: it takes nothing from /dev/shm, and is gone when its last user is."""
 
     def __init__(self, descriptor: Any = None) -> None:
-        self._descriptor: int = os.memfd_create("loaderbench") if descriptor is None else descriptor.detach()
+        self._descriptor: int = _anonymous_file() if descriptor is None else descriptor.detach()
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._map: mmap.mmap | None = None
         self._size = 0
@@ -70,13 +80,15 @@ class Slot:
         unpickler.memory, unpickler.lend = lease, lend
         return unpickler.load()
 
-    def is_free(self) -> bool:
-        """Whether the caller has let go of the batch, and a GPU has finished copying it."""
+    def is_free(self, wait: bool = False) -> bool:
+        """Whether the caller has let go of the batch, and a GPU has finished copying it; ``wait`` waits for that."""
         if self._lease is not None and self._lease() is not None:
             return False
         if self._pinned and self._lease is not None:
             self._copied = torch.cuda.current_stream().record_event()
         self._lease = None
+        if wait and self._copied is not None:
+            self._copied.synchronize()
         return self._copied is None or bool(self._copied.query())
 
     def _pin(self) -> None:
@@ -84,6 +96,8 @@ class Slot:
         failed = int(torch.cuda.cudart().cudaHostRegister(address, self._size, 0))
         self._pinned = 0 if failed else address
         if failed:
+            with contextlib.suppress(RuntimeError):  # the next kernel launch is told of the error, so let it be this
+                torch.ones(1, device="cuda")
             warnings.warn(f"A batch buffer could not be pinned (CUDA error {failed}).", stacklevel=2)
 
     def _unpin(self) -> None:

@@ -79,7 +79,7 @@ class Maker:
             source.readers = self._workers
         source.open()
         if isinstance(source, RandomAccess) and source.blocks is None:
-            self._ahead = ReadAhead(source, rows, len(self._batches[0]))
+            self._ahead = ReadAhead(source, rows, len(self._batches[0]), self._ahead)
             dataset.index = dataclasses.replace(dataset.index, source=self._ahead)
         if not dataset.transform:
             dataset._decode = decode_lazily

@@ -1,0 +1,52 @@
+"""What the engines that are built on a DataLoader share."""
+
+import multiprocessing
+from functools import partial
+from typing import Any
+
+import torch
+
+from loaderbench.case import Case
+from loaderbench.data.collate import collate
+from loaderbench.data.dataset import Reader
+from loaderbench.engines.processes import settle_in
+from loaderbench.errors import WorkerError, describe
+from loaderbench.payload import Delivery, Tally
+
+
+def _start_worker(strategy: str, worker: int) -> None:
+    torch.multiprocessing.set_sharing_strategy(strategy)  # spawned workers do not inherit it
+    settle_in()
+
+
+def worker_options(case: Case) -> dict[str, Any]:
+    """The DataLoader's arguments about workers."""
+    if not case.num_workers:
+        return {}
+    return {
+        "num_workers": case.num_workers,
+        "prefetch_factor": case.prefetch_factor,
+        "persistent_workers": case.persistent_workers,
+        "multiprocessing_context": multiprocessing.get_context(case.start_method),
+        "worker_init_fn": partial(_start_worker, case.sharing_strategy or "file_descriptor"),
+    }
+
+
+def as_it_is(value: Any) -> Any:
+    """The ``collate_fn`` of a dataset that collates its own batches."""
+    return value
+
+
+def delivered(load: Reader, rows: list[int]) -> Delivery | WorkerError:
+    """Load and collate, as a DataLoader's own fetcher does. An error is a value, or torch would bury its message."""
+    tally = Tally()
+    try:
+        return Delivery(collate(load(rows, tally), tally), tally)
+    except Exception as error:
+        return WorkerError(describe(error))
+
+
+def checked(outcome: Delivery | WorkerError) -> Delivery:
+    if isinstance(outcome, WorkerError):
+        raise outcome
+    return outcome
