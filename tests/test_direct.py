@@ -220,6 +220,15 @@ def test_workers_draw_their_own_random_numbers(data):
     assert len({number for _ in range(2) for batch in loader for number in batch["x"][0]}) == 84
 
 
+def test_random_numbers_follow_the_global_seed(data):
+    def draws(seed):
+        torch.manual_seed(seed)
+        dataset = GenericDataset(data, ["wavs"], transform=lambda _: {"x": torch.rand(1)})
+        return next(iter(DirectLoader(dataset, 4, num_workers=1)))["x"].tolist()
+
+    assert draws(0) == draws(0) != draws(1)
+
+
 def test_buckets_save_padding_in_both_engines(run, tmp_path):
     flags = (corpus(tmp_path / "d", 200), *QUICK, "--engine", "torch", "direct", "--max-seconds", 0)
     plain, (_, bucketed, output) = run(*flags)[1], run(*flags, "--bucket")

@@ -11,6 +11,7 @@ import soundfile
 
 from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch
 from loaderbench import DataError, GenericDataset, autocollate, load_result
+from loaderbench.cli import main
 
 
 def timed(case):
@@ -138,6 +139,20 @@ def test_results_reopen_and_foreign_ones_are_refused(run, data, tmp_path):
         (tmp_path / "other.json").write_text(content)
         with pytest.raises(DataError, match=message):
             load_result(tmp_path / "other.json")
+
+
+def test_only_the_same_run_is_resumed(run, data, capsys):
+    def refusal(*flags):
+        assert main(["run", str(data), *QUICK, *flags, "--resume", "-o", "result.json"]) == 2
+        assert json.loads(Path("result.json").read_text()) == saved
+        return capsys.readouterr().err
+
+    saved = run(data, *QUICK, "--num-workers", 0)[1]
+    assert "measured with batch_size = 8" in refusal("--num-workers", "0", "--batch-size", "4")
+    (data / "wavs/0000003.wav").unlink()
+    assert "measured with 21 samples" in refusal("--num-workers", "0")
+    saved = run("tune", data, *QUICK, "--max-workers", 0, "--engine", "direct")[1]
+    assert "is a result of tune" in refusal()
 
 
 def test_real_recordings(run, public_data):

@@ -35,6 +35,11 @@ def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
     assert status == 0 and advice["num_workers"] >= 3 and f"num_workers={advice['num_workers']}," in output
     assert f"ulimit -n {advice['open_files']}" in output and "--shm-size=64m" in output
     assert {case["stage"] for case in result["cases"]} == {"search", "confirm"} and "against workers" in renders()
+    dataset = loaderbench.GenericDataset(many, BOTH[1:])
+    pasted = re.search(r"^    (DataLoader\(.*?\))$", output, re.M | re.S)[1]
+    loader = eval(pasted, {"DataLoader": DataLoader, "dataset": dataset, "autocollate": loaderbench.autocollate})
+    assert loader.num_workers == advice["num_workers"] and len(next(iter(loader))["key"]) == 2
+    assert "<td>recommended</td>" in renders()
     assert read_workload(Path(advice["workload"]))["num_workers"] == [advice["num_workers"]]
     assert run("--config", advice["workload"])[1]["cases"][0]["config"]["transform"] == "transforms:slow"
 
@@ -92,7 +97,7 @@ def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
     status, result, output = run("diagnose", data, *SHORT, "--num-workers", 0, *flags)
     assert status == 0 and result["diagnosis"]["bottleneck"] == cause and f"Bottleneck: {cause}" in output
     if cause == "storage":  # where more workers help, one process's rate is not the machine's
-        best = max(case["summary"]["samples_per_s"] for case in result["cases"] if case["stage"].endswith("workers"))
+        best = max(case["summary"]["samples_per_s"] for case in result["cases"] if "worker" in case["stage"])
         assert result["diagnosis"]["gpus_projected"] * 2 / 0.002 >= 0.99 * min(best, 200)
     assert ("Projection, not measured" in output) == (cause != "transform") and "What a sample costs" in renders()
 
@@ -139,6 +144,19 @@ def test_a_users_loader_needs_no_folders_and_sits_beside_an_engine(run, data):
     assert result["cases"][0]["summary"]["cache_state"] == "unknown"
     status, result, output = run(data, *QUICK, "--engine", "torch", "--loader", "transforms:loader")
     assert status == 0 and "\ntransforms:loader " in output and result["cases"][1]["summary"]["cache_state"] == "warm"
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "status", "message"),
+    [
+        ("tune", "fixed_loader", 1, "num_workers=1, not with case.num_workers. Pass that on"),
+        ("run", "dataset", 1, "Give an iterable of batches"),
+        ("run", "slow", 1, "(case, rank, world_size)"),
+    ],
+)
+def test_a_loader_function_that_would_give_a_wrong_figure(run, command, name, status, message):
+    ended, result, output = run(command, "--loader", f"transforms:{name}")
+    assert ended == status and message in output and result["recommendation"] is None
 
 
 def test_benchmark_from_python(capsys):

@@ -81,7 +81,16 @@ def leak(sample):
 
 def loader(case, rank, world_size):
     data = torch.utils.data.TensorDataset(torch.arange(400)[rank::world_size])
-    return torch.utils.data.DataLoader(data, case.batch_size, num_workers=case.num_workers)
+    prefetch = case.prefetch_factor if case.num_workers else None
+    return torch.utils.data.DataLoader(data, case.batch_size, num_workers=case.num_workers, prefetch_factor=prefetch)
+
+
+def fixed_loader(case, rank, world_size):
+    return torch.utils.data.DataLoader(torch.arange(40), num_workers=1)
+
+
+def dataset(case, rank, world_size):
+    return torch.utils.data.TensorDataset(torch.ones(4, 100))
 
 
 def generator(case, rank, world_size):

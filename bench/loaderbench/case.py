@@ -10,6 +10,7 @@ _DAY = 86400.0
 
 
 def option(group: str, text: str, metavar: str | None = None, sweep: bool = False, **bounds: Any) -> Any:
+    """What follows " // " in ``text`` holds only for a command that sweeps."""
     return msgspec.Meta(description=text, extra={"group": group, "metavar": metavar, "sweep": sweep}, **bounds)
 
 
@@ -40,12 +41,15 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", True, ge=1)] = 2
     decoder: Annotated[
         Literal["stock", "fast"],
-        option("loader", "run compares both unless something else is swept", None, True),
+        option("loader", "the usual libraries, or our fast paths // both, unless something else is swept", None, True),
     ] = "fast"
     backend: Annotated[
         str,
         option(
-            "storage", "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5, parquet, or all", "NAME", True
+            "storage",
+            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5 or parquet // or all",
+            "NAME",
+            True,
         ),
     ] = "files"
     loader: (
@@ -57,7 +61,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     ) = None
     engine: Annotated[
         Literal["torch", "direct", "accelerate", "loader"],
-        option("loader", "what makes the batches; run adds direct unless something is swept", None, True),
+        option("loader", "what makes the batches // direct is added unless something is swept", None, True),
     ] = "torch"
     shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
     bucket: Annotated[bool, option("loader", "make batches of similar length")] = False

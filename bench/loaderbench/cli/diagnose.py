@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(parsed: argparse.Namespace) -> int:
     case = single(_SHORTER | options.settings(parsed), "diagnose")
     if case.engine != "torch":
-        raise UsageError("diagnose takes a DataLoader over annotation folders apart. Leave out loader and engine.")
+        raise UsageError("diagnose chooses its own engines. Remove loader and engine from the workload.")
 
     def work(session: "Session", _: object) -> None:
         from loaderbench.studies.diagnose import diagnose

@@ -72,6 +72,7 @@ def declare(
         default = (defaults or {}).get(option.name, option.default)
         shown = "" if default in (None, "", ()) else f" (default: {default})"
         text = option.text.partition(" (default")[0] if shown else option.text
+        text = text.replace(" // ", "; ") if sweeps else text.partition(" // ")[0]
         details: dict[str, Any] = {
             "help": (text + shown).replace("%", "%%"),
             "default": argparse.SUPPRESS,

@@ -109,7 +109,7 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
         }
         taken[name] = [folder for folder in wanted[name] if folder not in claimed]
         if not taken[name]:
-            there = f"The folders there: {some(present, 20)}." if present else "It has no folders."
+            there = f"The folders there: {some(present, 20)}." if present else "It has none: check the path."
             if len(names := name.replace(",", " ").split()) > 1:
                 there += f" For several annotations, write -a {' '.join(names)}, or in a workload [{', '.join(names)}]."
                 raise DataError(printable(f"No folder in {root} is called '{name}'. {there}"))

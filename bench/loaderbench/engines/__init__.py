@@ -1,6 +1,8 @@
 """How batches get made. An engine is a function from a Job to a Feed; a user's loader is one too."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 from loaderbench.case import Case
 from loaderbench.engines.direct.feed import DirectFeed
@@ -8,13 +10,22 @@ from loaderbench.engines.feed import Feed, Job
 from loaderbench.engines.foreign import ForeignFeed
 from loaderbench.engines.prepared import PreparedFeed
 from loaderbench.engines.torch_loader import TorchFeed
+from loaderbench.errors import UsageError
 from loaderbench.plugins import Plugin
 
 Engine = Callable[[Job], Feed]
 
 
 def _users_loader(job: Job) -> Feed:
-    return ForeignFeed(job, lambda: Plugin(job.case.loader or "")(job.case, job.rank, job.world_size))
+    def build() -> Any:
+        function, arguments = Plugin(job.case.loader or "").function, (job.case, job.rank, job.world_size)
+        try:
+            inspect.signature(function).bind(*arguments)
+        except TypeError:
+            raise UsageError(f"{job.case.loader} must take the arguments (case, rank, world_size).") from None
+        return function(*arguments)
+
+    return ForeignFeed(job, build)
 
 
 ENGINES: dict[str, Engine] = {

@@ -1,6 +1,9 @@
 """What the engines that are built on a DataLoader share."""
 
+import contextlib
 import multiprocessing
+import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -30,6 +33,14 @@ def worker_options(case: Case) -> dict[str, Any]:
         "multiprocessing_context": multiprocessing.get_context(case.start_method),
         "worker_init_fn": partial(_start_worker, case.sharing_strategy or "file_descriptor"),
     }
+
+
+@contextlib.contextmanager
+def many_workers_allowed() -> Iterator[None]:
+    """torch warns of more workers than cores, which is a setting worth measuring."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        yield
 
 
 def as_it_is(value: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 
 import psutil
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from loaderbench.engines.dataloaders import many_workers_allowed
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.errors import UsageError
 from loaderbench.payload import Crew
@@ -37,9 +38,13 @@ class ForeignFeed(Feed):
         if self._loader is not None:
             return
         case, before = self.job.case, _children()
-        loader = self._loader = self._build()
-        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
-            raise UsageError(f"{case.loader} returned a {type(loader).__name__}. Return an iterable of batches.")
+        with many_workers_allowed():
+            loader = self._loader = self._build()
+        of_samples = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+        if of_samples or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise UsageError(
+                f"The loader is a {type(loader).__name__}. Give an iterable of batches, such as a DataLoader."
+            )
         workers, prefetch = case.num_workers or 0, case.prefetch_factor
         if isinstance(loader, DataLoader):
             workers, prefetch = loader.num_workers, loader.prefetch_factor or 0
@@ -59,7 +64,8 @@ class ForeignFeed(Feed):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         before, began = _children(), time.perf_counter()
-        self._iterator = iter(self._loader)
+        with many_workers_allowed():
+            self._iterator = iter(self._loader)
         self.first.extend(islice(self._iterator, 1))
         seconds = time.perf_counter() - began
         now = _children()

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.case import changed
 from loaderbench.data.dataset import GenericDataset, Reader
-from loaderbench.engines.dataloaders import as_it_is, checked, delivered, worker_options
+from loaderbench.engines.dataloaders import as_it_is, checked, delivered, many_workers_allowed, worker_options
 from loaderbench.engines.feed import Feed, Job
 from loaderbench.errors import WorkerError, describe
 from loaderbench.payload import Array, Crew, Delivery
@@ -103,8 +102,7 @@ class TorchFeed(Feed):
         torch.multiprocessing.set_sharing_strategy(self.job.case.sharing_strategy)
         self._orders.pending, self._orders.epoch = self.job.batches(epoch, self.round), epoch
         self._running, began, first_batch = True, time.perf_counter(), 0.0
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
+        with many_workers_allowed():
             if self._loader is None:
                 self._loader = self._build()
             self._iterator = iter(self._loader)

@@ -43,15 +43,21 @@ def _swept(result: Result) -> set[str]:
     return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
 
+def _compared(result: Result) -> list[Row]:
+    """Of tune, only the setting that it recommends."""
+    advice = result.recommendation
+    return [Row("recommended", result.cases[advice.case])] if advice else rows_of(result)
+
+
 def pairs(baseline: Named, other: Named) -> list[Pair]:
     """Cases match on the options that either run swept. Any other difference belongs to the set-up."""
-    names = sorted(_swept(baseline.result) | _swept(other.result))
+    names = [] if baseline.result.recommendation else sorted(_swept(baseline.result) | _swept(other.result))
 
     def identity(case: CaseResult) -> tuple[object, ...]:
         return case.stage, *(getattr(case.config, name) for name in names)
 
-    found = {identity(case): case for case in other.result.cases}
-    return [Pair(row, found.get(identity(row.case)), other.name) for row in rows_of(baseline.result)]
+    found = {identity(row.case): row.case for row in _compared(other.result)}
+    return [Pair(row, found.get(identity(row.case)), other.name) for row in _compared(baseline.result)]
 
 
 def _setup(result: Result, cases: list[CaseResult]) -> dict[str, str]:
@@ -127,7 +133,7 @@ def comparison(results: list[Named]) -> list[Block]:
     lines = ["These runs were not interleaved, so a change in the machine's load counts as a difference."]
     for other in others:
         taken = [id(pair.after) for pair in pairs(baseline, other)]
-        if extra := [row.label for row in rows_of(other.result) if id(row.case) not in taken]:
+        if extra := [row.label for row in _compared(other.result) if id(row.case) not in taken]:
             lines.append(f"Only in {other.name}: {some(extra, 6)}.")
     return [*blocks, Notes(lines)]
 

@@ -16,6 +16,7 @@ _FINDINGS = {
     "transfer": "moving batches between processes or to the device",
 }
 _NAMES = {"hop": "hop between processes", "device": "copy to the device"}
+_SUM_TOLERANCE = 0.15
 _RUNS = ("as given", "warm", "cold", "replayed")
 
 
@@ -59,7 +60,13 @@ def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
         ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "replayed")],
         ["fetch stall (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
     ]
-    return Table("Where a batch's time goes", ["part", "time"], rows)
+    return Table("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
+
+
+def _doubts(found: Diagnosis) -> Iterator[str]:
+    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
+    if found.measured_seconds and abs(total / found.measured_seconds - 1) > _SUM_TOLERANCE:
+        yield "The stages' sum is far from the plain epoch's time, so the machine was noisy. More --epochs would help."
 
 
 def _helps(remedy: Remedy) -> bool:
@@ -131,7 +138,7 @@ def diagnosis(result: Result) -> list[Block]:
         Bars("What a sample costs", "ms", bars),
         _remedies(found),
         *throughput_bars(shown),
-        Notes(notes(shown, result)),
+        Notes([*notes(shown, result), *_doubts(found)]),
         *_to_paste(found, result),
         *_conclusion(found, given),
     ]

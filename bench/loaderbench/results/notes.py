@@ -11,7 +11,7 @@ from loaderbench.results.tables import Row, ratio
 UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 
 
-def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
+def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
     if summary.projected and summary.epoch_seconds:
         subset = case.measured_samples != case.dataset_samples
         drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
@@ -19,7 +19,8 @@ def _about_the_work(case: CaseResult, summary: Summary) -> Iterator[str]:
     if not summary.steady:
         yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
-        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed; run --resume does the rest."
+        rest = "; --resume does the rest" * (result.command == "run")
+        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed{rest}."
     elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > 2 * summary.samples_per_s_ci95[0]:
         yield "The interval is wide; more --epochs or a longer --max-seconds narrow it."
     elif summary.samples_per_s_ci95 is None:
@@ -118,7 +119,7 @@ def notes(rows: list[Row], result: Result) -> list[str]:
     for row in rows:
         if summary := row.case.summary:
             for note in (
-                *_about_the_work(row.case, summary),
+                *_about_the_work(row.case, summary, result),
                 *_about_the_storage(row.case, result),
                 *_about_the_machine(row.case, summary, result),
             ):
@@ -131,6 +132,11 @@ def notes(rows: list[Row], result: Result) -> list[str]:
     ]
     if len({row.case.config.batch_size for row in measured if row.case.config.step_time}) > 1:
         lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
+    crews = defaultdict(set)
+    for config in (row.case.config for row in measured):
+        crews[config.ranks].add((config.engine, config.num_workers))
+    if len(set(map(frozenset, crews.values()))) > 1:
+        lines.append("The workers a rank differ between the rank counts. For scaling alone, give --num-workers.")
     if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
         lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
     return lines

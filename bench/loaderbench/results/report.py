@@ -8,7 +8,7 @@ from loaderbench.results.diagnosis import diagnosis
 from loaderbench.results.document import Block, Heading, Notes
 from loaderbench.results.memory import memory
 from loaderbench.results.notes import notes, verdicts
-from loaderbench.results.schema import DatasetInfo, Result
+from loaderbench.results.schema import DatasetInfo, Machine, Result
 from loaderbench.results.tuning import tuning
 
 
@@ -24,8 +24,7 @@ def describe_dataset(dataset: DatasetInfo) -> list[str]:
     return lines
 
 
-def describe_setup(result: Result, configs: list[Case]) -> str:
-    machines = result.environment.ranks
+def describe_setup(machines: list[Machine], configs: list[Case], command: str) -> str:
     hosts = {machine.host for machine in machines}
     devices = some(list(dict.fromkeys(machine.device for machine in machines)))
 
@@ -39,7 +38,7 @@ def describe_setup(result: Result, configs: list[Case]) -> str:
         f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
         f"batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total"
-    ) + f"; workers a rank: {workers}" * (result.command != "tune")
+    ) + f"; workers a rank: {workers}" * (command != "tune")
 
 
 def _sweep(result: Result, wide: bool) -> list[Block]:
@@ -68,7 +67,9 @@ def document(result: Result, wide: bool = False) -> list[Block]:
 def _context(result: Result) -> Notes:
     environment = result.environment
     lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
-    lines += [describe_setup(result, [case.config for case in result.cases])] * bool(result.cases)
+    lines += [describe_setup(environment.ranks, [case.config for case in result.cases], result.command)] * bool(
+        result.cases
+    )
     lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
     return Notes(lines + result.warnings + ["The run did not finish."] * (not result.complete))
 
@@ -78,4 +79,6 @@ def full_document(results: list[Named], wide: bool) -> list[Block]:
     blocks: list[Block] = []
     for name, result in results:
         blocks += [Heading(name), _context(result), *document(result, wide)]
-    return blocks + ([Heading("Comparison"), *comparison(results)] if len(results) > 1 else [])
+    return blocks + (
+        [Heading("Comparison"), *comparison(results)] if len(results) > 1 and results[0].result.cases else []
+    )

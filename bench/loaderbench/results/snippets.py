@@ -19,13 +19,24 @@ def _workers(case: Case) -> list[str]:
 
 
 def data_loader(record: CaseResult) -> Code:
-    case = record.config
-    arguments = [
-        f"batch_size={case.batch_size}",
-        *_workers(case),
-        *["persistent_workers=True"] * bool(case.num_workers),
-    ]
-    return Code(_call("DataLoader", ["dataset", *arguments, *["pin_memory=True"] * case.pin_memory]))
+    case, shuffle = record.config, record.storage.shuffle if record.storage else None
+    arguments, lines = [f"batch_size={case.batch_size}"], []
+    if shuffle == "shards + buffer":
+        lines.append("dataset.set_epoch(epoch)  # before each epoch; this shuffles the stream")
+    elif shuffle == "shard-local" or (case.bucket and shuffle == "global"):
+        bucket = ", bucket=True" * case.bucket
+        arguments = [f"batch_sampler=dataset.batch_sampler({case.batch_size}, {case.num_workers}{bucket})"]
+    elif shuffle == "global":
+        arguments.append("shuffle=True")
+    arguments += ["collate_fn=autocollate"] * (case.engine != "loader") + _workers(case)
+    arguments += ["pin_memory=True"] * case.pin_memory
+    if case.num_workers:
+        arguments += ["persistent_workers=True"] * case.persistent_workers
+        arguments += [f"multiprocessing_context={case.start_method!r}"] * (case.start_method != "fork")
+        lines += ["torch.multiprocessing.set_sharing_strategy('file_system')"] * (
+            case.sharing_strategy == "file_system"
+        )
+    return Code([*lines, *_call("DataLoader", ["dataset", *arguments])])
 
 
 def direct_loader(record: CaseResult) -> Code:

@@ -18,7 +18,7 @@ from loaderbench.data.rewrite import write_as_wav
 from loaderbench.decoders.options import Options
 from loaderbench.engines.probes import HopFeed, ReplayFeed, StagedFeed
 from loaderbench.measure.ranks import Failure
-from loaderbench.results import stats
+from loaderbench.results import stats, units
 from loaderbench.results.notes import UTILIZATION_MARK
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Remedy, Stage
 from loaderbench.results.summary import rates
@@ -72,8 +72,12 @@ def _bottleneck(given: CaseResult, hop: CaseResult, stages: list[Stage]) -> Bott
     if given.summary and (given.summary.utilization or 0) >= UTILIZATION_MARK:
         return "none"
     ours, bare = _seconds_each(given), _seconds_each(hop)
-    if given.config.num_workers and ours and bare and bare >= _HOP_BOUND * ours:
-        return "transfer"
+    if (workers := given.config.num_workers) and ours and bare:
+        # Workers that keep up with the step hide their work behind it, but receiving a batch comes on top.
+        step = given.config.step_time / given.config.batch_size
+        hidden = sum(stage.seconds for stage in stages if stage.name in _CAUSES) / workers < step
+        if bare >= _HOP_BOUND * (ours - step * hidden):
+            return "transfer"
     return _costliest(stages)
 
 
@@ -135,7 +139,7 @@ def _add_remedies(
     more = {max(2 * workers, math.ceil(runner.session.cpus)), max(4 * workers, 8)}
     for count in sorted({min(count, usable) for count in more}):
         if count > workers:
-            add(f"{count} workers", f"--num-workers {count}", num_workers=count)
+            add(units.counted(count, "worker"), f"--num-workers {count}", num_workers=count)
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
     crew = max(machine.default_workers("direct", runner.session.cpus), workers)

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from loaderbench.backends.files import FileSource, Locations
 from loaderbench.case import Case, changed
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.engines.dataloaders import worker_options
+from loaderbench.engines.dataloaders import many_workers_allowed, worker_options
 from loaderbench.engines.processes import SPAWN_SECONDS
 from loaderbench.errors import UsageError
 from loaderbench.measure import limits
@@ -111,8 +110,7 @@ def study_memory(session: Session, case: Case, synthetic: int | None, ranks: int
     def measure(build: Callable[[], Callable[[int], dict[str, str]]]) -> list[MemorySample]:
         entry = build()
         gc.collect()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
+        with many_workers_allowed():
             return _epoch(session, case, entry, rows)
 
     indexes = []

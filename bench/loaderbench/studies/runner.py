@@ -27,6 +27,7 @@ from loaderbench.studies.session import Session
 from loaderbench.studies.trial import Trial
 
 _IMPORT_SECONDS, _CLOSING_SECONDS = 300, 60  # on top of --timeout, which is meant for batches
+_LONG_STEP = 10
 BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 
 
@@ -54,7 +55,12 @@ class Runner:
         for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
-        session.console.say(describe_setup(session.result, self.cases))
+        session.check_resumed(self.cases)
+        session.console.say(describe_setup(session.machines, self.cases, session.result.command))
+        if (step := cases[0].step_time) >= _LONG_STEP:
+            session.warn(
+                f"--step-time is in seconds, so each batch takes {step:g} s. For {step:g} ms, give {step / 1e3:g}."
+            )
         session.save()
         ours = [case for case in self.cases if case.engine != "loader"]
         if any(c.decoder == "stock" and "audio" in session.data(c).index.source.kinds.values() for c in ours):

@@ -95,6 +95,8 @@ class Session:
 
     def resume(self, earlier: Result) -> None:
         """Take over what an earlier run measured. A case that is asked for again goes on from its last epoch."""
+        if earlier.command not in ("run", "demo"):
+            raise UsageError(f"{self.output} is a result of {earlier.command}, which cannot be resumed. Change -o.")
         self.result.cases = [case for case in earlier.cases if case.summary]
         self.result.cases += [
             case for case in earlier.cases if not case.summary and case.config.ranks != self.ranks.size
@@ -102,6 +104,31 @@ class Session:
         self.result.datasets, self.earlier = earlier.datasets, list(self.result.cases)
         if earlier.environment.world_size > self.ranks.size:  # its cases refer to all of its ranks
             self.result.environment = earlier.environment
+
+    def check_resumed(self, cases: list[Case]) -> None:
+        """Rows that were measured in other ways must not end up in one table."""
+        cases = self.ranks.gather(cases)[0]  # whose paths the result has
+        sizes = {each.data: each.samples for each in self.result.datasets}
+        for record in (record for record in self.earlier if record.config.ranks == self.ranks.size):
+            old = record.config
+            differences = (
+                [
+                    name
+                    for name in Case.__struct_fields__
+                    if name != "timeout" and getattr(old, name) != getattr(new, name)
+                ]
+                for new in cases
+            )
+            if names := min(differences, key=len):
+                was = f"{names[0]} = {getattr(old, names[0])}"
+            elif record.dataset_samples not in (None, sizes.get(old.data)):
+                was = f"{record.dataset_samples:,} samples in {old.data}"
+            else:
+                continue
+            self.result.cases = []
+            raise UsageError(
+                f"{self.output} was measured with {was}. Resume with the same, or start anew with another -o."
+            )
 
     def save(self) -> None:
         if (output := self.output) is None:

@@ -15,7 +15,7 @@ from loaderbench.decoders.options import Options
 from loaderbench.engines import Engine
 from loaderbench.engines.feed import Job
 from loaderbench.engines.processes import SPAWN_SECONDS
-from loaderbench.errors import DataError
+from loaderbench.errors import DataError, Skipped
 from loaderbench.measure import limits, pagecache, steady
 from loaderbench.measure.consume import Consumer, arrays_in
 from loaderbench.measure.loop import Pace, Trace, time_epoch
@@ -71,6 +71,17 @@ class Trial:
         crew, unseen = self.feed.crew, self.case.transform or self.case.engine == "loader"
         headroom = _TENSORS_ALLOWED_FOR * crew.workers * (crew.prefetch + 1) if unseen else 0
         self.record.limits = fit.require(self.session, needs, headroom)
+        self._check_crew()
+
+    def _check_crew(self) -> None:
+        """A user's function may ignore what it is asked for, and its figure would then be put down to that."""
+        case, (workers, prefetch, known) = self.case, self.session.ranks.gather(self.feed.crew)[0]
+        if known and (workers != case.num_workers or (workers and prefetch != case.prefetch_factor)):
+            built = f"num_workers={workers}" if workers != case.num_workers else f"prefetch_factor={prefetch}"
+            problem = f"{case.loader} built a DataLoader with {built}, not with case.{built.partition('=')[0]}."
+            if self.session.result.command == "tune":
+                raise Skipped(f"{problem} Pass that on, or it cannot be tuned.")
+            self.session.warn(problem)
 
     def _probe(self) -> limits.Needs:
         """Load a few samples, which also gets the decoders' imports out of the way.
@@ -83,6 +94,7 @@ class Trial:
         samples = plain.reader(rows, None)(rows.tolist(), Tally())
         self._already_open = limits.open_now()
         self.source.close()
+        self._open_at_rest = limits.open_now()
         return self._needs(() if self.case.transform else (_weigh_as_batch(s, self.case.batch_size) for s in samples))
 
     def _needs(self, batches: Iterable[tuple[int, int]]) -> limits.Needs:
@@ -95,7 +107,7 @@ class Trial:
         """Run epoch ``number``, where 0 warms up, on all ranks together."""
         session, ranks, case = self.session, self.session.ranks, self.case
         open_before, self._kept = limits.open_now(), self._kept if self.feed.workers() else 0
-        self._borrowed = max(0, open_before - self._already_open - self._kept)
+        self._borrowed = max(0, open_before - self._open_at_rest - self._kept)
         self._shm_free = machine.shm_free()
         borrowed = max(ranks.gather(self._borrowed))
         self.record.limits = fit.require(session, ranks.gather(self._needs(())), borrowed=borrowed)

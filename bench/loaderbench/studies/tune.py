@@ -21,7 +21,9 @@ def tune(session: Session, case: Case, goal: Goal) -> None:
     began = time.monotonic()
     with Runner(session, [case]) as runner:
         longest = case.max_seconds or goal.budget
-        probe = changed(runner.cases[0], max_seconds=min(longest, max(goal.budget / _PROBES, _SHORTEST_PROBE)))
+        probe = changed(
+            runner.cases[0], max_seconds=min(longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
+        )
         search = Search(runner, probe, goal, began)
         if finalists := search.run():
             _confirm(search, finalists, longest)
@@ -43,7 +45,7 @@ def _confirm(search: Search, finalists: list[Setting], longest: float) -> None:
     while len(finalists) > 1 and not fit(finalists + others, left):
         finalists.pop()
     running = left / (case.epochs + 1) - sum(map(search.overhead, finalists + others))
-    seconds = min(max(0.9 * running / len(finalists + others), case.max_seconds), longest)
+    seconds = min(max(round(0.9 * running / len(finalists + others), 2), case.max_seconds), longest)
 
     fresh = {each: runner.add(search.case_for(each, max_seconds=seconds), "confirm") for each in sorted(finalists)}
     ours = changed(case, engine="direct", decoder="fast", num_workers=crew.workers, max_seconds=seconds)

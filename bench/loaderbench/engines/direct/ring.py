@@ -9,6 +9,8 @@ import time
 from collections import deque
 from typing import Any
 
+import torch
+
 from loaderbench.engines.direct.slot import Slot
 from loaderbench.engines.direct.worker import Made, Maker, Plan, serve
 from loaderbench.errors import WorkerError
@@ -141,7 +143,10 @@ class Ring:
         self._depth, self._taken, self._total = 0, 0, len(batches)
         for number, lane in enumerate(self._lanes):
             lane_seed = hash((seed, number)) % 2**32
-            lane.send(Plan(batches[number::count], lane_seed, lane_seed if shuffle_buffer else None))
+            draws = (
+                hash((lane_seed, torch.initial_seed())) % 2**32
+            )  # they follow torch.manual_seed, as a DataLoader's do
+            lane.send(Plan(batches[number::count], draws, lane_seed if shuffle_buffer else None))
             lane.unasked = len(batches[number::count])
             lane.ask(1)
         for lane in self._lanes:
