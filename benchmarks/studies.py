@@ -36,7 +36,17 @@ def tune() -> Iterator[Figure]:
         assert advice is not None
         top = max(grid.cases, key=lambda case: summary(case).samples_per_s).config
         best, pick = (top.num_workers, top.prefetch_factor), (advice.num_workers, advice.prefetch_factor)
-        flags = ("--num-workers", best[0], pick[0], "--prefetch-factor", best[1], pick[1], "--max-seconds", 0.5)
+        flags: tuple[object, ...] = (
+            "--num-workers",
+            best[0],
+            pick[0],
+            "--prefetch-factor",
+            best[1],
+            pick[1],
+            "--max-seconds",
+            0.5,
+        )
+        flags += ("--epochs", 8)
         again = {(c.config.num_workers, c.config.prefetch_factor): rates(c) for c in loaderbench(*data, *flags).cases}
         ratio = stats.ratio(again[pick], again[best], paired=True)
         measured = f"{units.times(ratio)}: {pick} against {best}, in {share:.0%} of the time"
