@@ -43,12 +43,13 @@ def accuracy() -> Iterator[Figure]:
         ("4 workers, prefetch 8, capped at 100 samples", 2000, 4, ["--max-samples", "100", "--prefetch-factor", "8"]),
         ("2 spawned workers, capped at 1 s", 2000, 2, ["--max-seconds", "1", "--start-method", "spawn"]),
         ("2 workers that start slowly", 2000, 2, ["--transform", "planted:delay_after_slow_start"]),
+        ("4 workers that must take turns", 2000, 4, ["--transform", "planted:delay_in_turn", "--prefetch-factor", "4"]),
         ("2 workers and a 50 ms step", 2000, 2, ["--step-time", "0.05"]),
         ("2 ranks of 2 workers, capped at 1 s", 2000, 2, ["--max-seconds", "1", "--ranks", "2"]),
     ]:
         common = ("-a", "speech_tokens", "--decoder", "fast", "--epochs", 3, "--transform", "planted:delay")
         result = loaderbench(tiny_corpus(samples), *common, "--num-workers", workers, *flags)
-        truth = result.environment.world_size * max(workers, 1) / each
+        truth = result.environment.world_size * (1 if "planted:delay_in_turn" in flags else max(workers, 1)) / each
         error = summary(result.cases[0]).samples_per_s / truth - 1
         yield Figure(f"Error at 20 ms a sample: {name}", "within 3%", f"{error:+.1%}", abs(error) <= 0.03)
 

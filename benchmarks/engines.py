@@ -77,7 +77,7 @@ def _table(columns: dict[str, dict[str, list[float]]]) -> str:
 def _measure(workload: str, data: Path, annotations: tuple[str, ...] = BOTH[1:], rate: int | None = None) -> Rows:
     """Publish the workload's table, and return its rows on one rank."""
     work = str(SCRATCH / "work")
-    case = Case(data=str(data), annotations=annotations, sample_rate=rate, epochs=6, max_seconds=0.2, work_dir=work)
+    case = Case(data=str(data), annotations=annotations, sample_rate=rate, epochs=5, max_seconds=0.2, work_dir=work)
     names = [name for name in peers.NAMES if find_spec(_LIBRARIES.get(name, name))]
     names = [name for name in names if name != "lhotse" or "wavs" in annotations]
     _check_tensors(case, names)

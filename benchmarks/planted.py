@@ -1,5 +1,6 @@
 """Transforms with a known cost."""
 
+import fcntl
 import time
 from typing import Any
 
@@ -25,6 +26,13 @@ def delay_after_slow_start(sample: Any) -> Any:
         _started = True
         time.sleep(1)
     return delay(sample)
+
+
+def delay_in_turn(sample: Any) -> Any:
+    """As storage that serves one worker at a time."""
+    with open(__file__) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return delay(sample)
 
 
 def latency(sample: Any) -> Any:

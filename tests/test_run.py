@@ -67,6 +67,14 @@ def test_capped_epochs_under_each_worker_option(run, data, flags):
     assert all(2 <= epoch["samples"] < 21 and epoch["ranks"][0]["cut"] for epoch in timed(result["cases"][0]))
 
 
+@pytest.mark.parametrize("engine", ["torch", "direct"])
+def test_all_that_was_loaded_in_a_capped_epoch_is_counted(run, data, engine):
+    flags = ("--engine", engine, "--num-workers", 2, "--prefetch-factor", 3, "--batch-size", 1, "--max-seconds", 1e-6)
+    epochs = run(data, *QUICK, *flags, "--transform", "transforms:record")[1]["cases"][0]["epochs"]
+    assert [epoch["samples"] for epoch in epochs] == [10] * 3 and all(epoch["ranks"][0]["cut"] for epoch in epochs)
+    assert len(Path("delivered.log").read_text().splitlines()) == 30
+
+
 def test_utilization_is_compute_over_total(run, data):
     _, result, output = run(data, *QUICK, "--step-time", 0.01, "--num-workers", 0, "--transform", "transforms:slow")
     assert 0 < result["cases"][0]["summary"]["utilization"] < 0.9 and "Utilization is under 90%" in output

@@ -72,6 +72,10 @@ class Feed(ABC):
     @abstractmethod
     def batches(self) -> Iterator[Any]: ...
 
+    def wind_down(self) -> bool:
+        """Have ``batches`` end after those that are under way; False if this feed cannot."""
+        return False
+
     def workers(self) -> list[int]:
         """The ids of its processes."""
         return []

@@ -122,6 +122,10 @@ class TorchFeed(Feed):
         yield from self._first_round(self._open_gate)
         yield from map(checked, self._iterator)
 
+    def wind_down(self) -> bool:
+        self._orders.pending.clear()
+        return True
+
     def stop(self) -> None:
         self._orders.pending.clear()
         for _ in self._iterator:

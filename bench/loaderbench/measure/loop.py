@@ -10,6 +10,7 @@ from loaderbench.measure.consume import Consumer, arrays_in
 from loaderbench.payload import Delivery, Tally
 
 _TICK_SECONDS = 0.25
+_WAITING_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,13 @@ def time_epoch(
     pace: Pace,
     sync: Callable[[], object] | None = None,
     tick: Callable[[Trace], object] | None = None,
-    count: Callable[[Any], int] = batch_length,
+    wind_down: Callable[[], bool] = lambda: False,
 ) -> Trace:
-    """Consume ``batches`` until they end or the cap is reached. ``tick`` is called a few times a second."""
+    """Consume ``batches`` until they end or the cap is reached. ``tick`` is called a few times a second.
+
+    At the cap, ``wind_down`` may end ``batches`` after those that are under way. They were worked on while the
+    clock ran, at the others' expense, so leaving them out would understate the rate.
+    """
     clock = time.perf_counter
     trace = Trace(clock())
     asked = trace.began
@@ -77,7 +82,7 @@ def time_epoch(
             trace.tally.add(tally)
             trace.samples.append(tally.samples)
         else:
-            trace.samples.append(count(batch))
+            trace.samples.append(batch_length(batch))
         consume(batch)
         del batch  # so that freeing it is not timed as waiting for the next
         if pace.step_time:
@@ -95,8 +100,10 @@ def time_epoch(
             deadline = asked + (pace.max_seconds or deadline)
             trace.lead_read_seconds = trace.tally.read_seconds
         elif asked >= deadline and number % pace.round == 0 and number >= pace.lead + pace.accum_steps:
-            trace.cut = True
-            break
+            trace.cut, deadline = True, float("inf")
+            keeps_up = sum(trace.waits) < _WAITING_SHARE * sum(trace.steps)  # then more steps would only take time
+            if keeps_up or not wind_down():
+                break
         if tick and asked >= next_tick:
             tick(trace)
             next_tick = asked + _TICK_SECONDS

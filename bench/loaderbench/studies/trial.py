@@ -170,9 +170,8 @@ class Trial:
                 usage.sample()
 
         usage.restart()
-        trace = time_epoch(
-            feed.batches(), Consumer(ranks.device, case.non_blocking), pace, lambda: ranks.any(True), tick
-        )
+        consume = Consumer(ranks.device, case.non_blocking)
+        trace = time_epoch(feed.batches(), consume, pace, lambda: ranks.any(True), tick, feed.wind_down)
         cores, disk = usage.cores(), usage.disk_bytes()
         usage.sample()
         self._needs([(0, trace.tally.largest_batch_bytes)])

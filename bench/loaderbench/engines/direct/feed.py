@@ -41,6 +41,11 @@ class DirectFeed(Feed):
             yield from self._first_round(self._ring.open_up)
             yield from islice(self._ring, None)  # a bare "yield from" would close the ring when an epoch is cut
 
+    def wind_down(self) -> bool:
+        if self._ring:
+            self._ring.ask_no_more()
+        return True
+
     def workers(self) -> list[int]:
         return self._ring.pids() if self._ring else []
 

@@ -157,6 +157,9 @@ class Ring:
         for lane in self._lanes:
             lane.ask(self._depth)
 
+    def ask_no_more(self) -> None:
+        self._depth, self._total = 0, self._taken + sum(len(lane.filling) for lane in self._lanes)
+
     def __iter__(self) -> "Ring":
         return self
 
