@@ -1,5 +1,6 @@
 """One workload's rows, each at its best worker count, side by side. engines.py starts it on one rank and on two."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def _rate(record: CaseResult) -> float:
 
 def main(output: Path, base: Case, peers: list[str]) -> None:
     Usage.sample = lambda self: None  # type: ignore[method-assign]  # memory is not compared, and is slow to read
+    logging.disable(logging.WARNING)  # LitData repeats one for every epoch
     ranks = join("cpu", 120)
     session = Session(ranks, None, "run")
     session.console.speaks = False

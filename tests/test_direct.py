@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import itertools
 import os
 import pickle
 import threading
@@ -19,6 +20,7 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, lau
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.backends import BACKENDS
 from loaderbench.cli import main
+from loaderbench.engines.direct import readahead
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")
 
@@ -212,6 +214,19 @@ def test_slow_reads_overlap(dataset, monkeypatch):
     monkeypatch.setattr(os, "open", slow_open)
     assert_equal(list(DirectLoader(dataset, 8, num_workers=0)), expected)
     assert len(threads) > 4
+
+
+def test_files_that_were_opened_ahead_are_closed_after_a_break_or_an_error(data, monkeypatch):
+    monkeypatch.setattr(readahead, "waits", itertools.count().__next__)  # as if every read had waited a little
+    dataset = GenericDataset(data, BOTH[1:])
+    for number, _ in enumerate(DirectLoader(dataset, 2, num_workers=0)):
+        if number == 2:
+            assert any(file.path.endswith(".wav") for file in psutil.Process().open_files())
+            break
+    (data / "speech_tokens/0000009.npy").unlink()
+    with pytest.raises(DataError, match="0000009"):
+        list(DirectLoader(dataset, 2, num_workers=0))
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(data))]
 
 
 def test_workers_draw_their_own_random_numbers(data):

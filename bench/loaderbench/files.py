@@ -28,12 +28,18 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_whole(path: str, limit: int, tally: Tally | None = None, opened: Callable[[], object] | None = None) -> bytes:
-    """Read a sample's file in four system calls, half of what ``open().read()`` makes."""
+def read_whole(
+    path: str,
+    limit: int,
+    tally: Tally | None = None,
+    opened: Callable[[], object] | None = None,
+    descriptor: int | None = None,
+) -> bytes:
+    """Read a sample's file in four system calls, half of what ``open().read()`` makes. It closes ``descriptor``."""
     try:
         if path[0] != "/" and remote.is_url(path):
             return remote.read(path, tally, limit=2 * limit + 2**16)
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY) if descriptor is None else descriptor
         try:
             size = os.fstat(descriptor).st_size
             # A double-precision WAV is twice its decoded size; the decoders apply the exact limit.

@@ -34,6 +34,31 @@ class Locations:
         return folder + key + suffix
 
 
+@dataclass(slots=True)
+class OpenFiles:
+    """A sample's files by annotation, with the descriptors of any that are open already."""
+
+    paths: dict[str, str]
+    descriptors: dict[str, int]
+
+    def read(self, limit: int, tally: Tally) -> dict[str, Encoded]:
+        fields = {}
+        try:
+            for name, path in self.paths.items():
+                content = read_whole(path, limit, tally, None, self.descriptors.pop(name, None))
+                fields[name] = Encoded(content, path)
+                tally.bytes_read += len(content)
+                tally.bytes_used += len(content)
+        except BaseException:
+            self.close()
+            raise
+        return fields
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.popitem()[1])
+
+
 class FileSource(RandomAccess):
     backend = "files"
     shared_files = False
@@ -68,25 +93,20 @@ class FileSource(RandomAccess):
         sizes[list(paths)] = [stamp[0] if stamp else 0 for stamp in stamps(list(paths.values()))]
         return sizes
 
-    def announce(self, row: int) -> bool:
-        for path in self.paths(row, self.keys[row]).values():
-            try:
-                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-                finally:
-                    os.close(descriptor)
-            except OSError:
-                return False  # reading it will say what is wrong
-        return True
+    def open_ahead(self, row: int) -> "OpenFiles | None":
+        """Like ``announce``, but the files stay open, so that reading them need not find them again."""
+        files = OpenFiles(self.paths(row, self.keys._item(row)), {})
+        try:
+            for name, path in files.paths.items():
+                files.descriptors[name] = os.open(path, os.O_RDONLY)
+                os.posix_fadvise(files.descriptors[name], 0, 0, os.POSIX_FADV_WILLNEED)
+        except OSError:
+            files.close()
+            return None  # reading it will say what is wrong
+        return files
 
     def read(self, row: int, key: str, limit: int, tally: Tally) -> dict[str, Encoded]:
-        fields = {}
-        for name, path in self.paths(row, key).items():
-            fields[name] = Encoded(read_whole(path, limit, tally), path)
-            tally.bytes_read += len(fields[name].content)
-            tally.bytes_used += len(fields[name].content)
-        return fields
+        return OpenFiles(self.paths(row, key), {}).read(limit, tally)
 
 
 def _native(path: str) -> str:
