@@ -40,6 +40,7 @@ def running(*command, fault="0 none", output="launched.json", seconds=15):
             stdout=log,
             stderr=log,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
         )
     seen = {}
 
