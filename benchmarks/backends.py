@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, publish, run_checks, summary
-from loaderbench.backends import BACKENDS
-from loaderbench.results import markdown, tables
-from loaderbench.results.notes import verdicts
+from loaderbench.reports import markdown, tables
+from loaderbench.reports.notes import verdicts
+from loaderbench.stores import BACKENDS
 
 
 def table() -> Iterator[Figure]:

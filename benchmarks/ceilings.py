@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from loaderbench import GenericDataset, autocollate
-from loaderbench.case import Case
-from loaderbench.engines.direct.slot import Slot
-from loaderbench.engines.direct.worker import Maker, Plan
-from loaderbench.peers.common import Epochs, records, share
+from loaderbench.harness.case import Case
+from loaderbench.harness.peers.common import Epochs, records, share
+from loaderbench.loading.direct.slot import Slot
+from loaderbench.loading.direct.worker import Maker, Plan
 
 
 def _in_threads(case: Case, rank: int, world_size: int, items: list[Any], work: Callable[[list[Any]], Any]) -> Epochs:

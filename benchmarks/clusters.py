@@ -11,14 +11,15 @@ from pathlib import Path
 
 from common import BOTH, ROOT, SCRATCH, Figure, corpus, loaderbench, run_checks
 from core import empty_files
-from loaderbench import remote
-from loaderbench.results import stats, units
+from loaderbench.io import remote
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.summary import rates
 
 _INDEXING = """
 import sys, time
 from pathlib import Path
-from loaderbench.data.index_file import saved_index
+from loaderbench.catalog.index_file import saved_index
 began = time.perf_counter()
 index = saved_index(Path(sys.argv[1]), sys.argv[2], ["wavs", "speech_tokens"], "drop")
 assert len(index.source.keys) == 5_000_000

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderbench import load_result
-from loaderbench.data.synth import Recipe, synthesize
-from loaderbench.measure.environment import cpu_model
+from loaderbench.harness.measure.environment import cpu_model
+from loaderbench.harness.synth import Recipe, synthesize
 from loaderbench.results.schema import CaseResult, Result, Summary
 
 ROOT = Path(__file__).parent.parent

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from loaderbench.case import Case, changed
-from loaderbench.measure.ranks import join
-from loaderbench.measure.usage import Usage
+from loaderbench.harness.case import Case, changed
+from loaderbench.harness.measure.ranks import join
+from loaderbench.harness.measure.usage import Usage
+from loaderbench.harness.runner.runner import Runner
+from loaderbench.harness.runner.session import Session
 from loaderbench.results.schema import CaseResult
-from loaderbench.studies.runner import Runner
-from loaderbench.studies.session import Session
 
 THREADED = ("spdl", "nodes", "direct in threads", "plain reads")
 

@@ -14,12 +14,13 @@ import torch
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
 from loaderbench import GenericDataset, autocollate
-from loaderbench.data.index import build_index
-from loaderbench.measure.consume import Consumer
-from loaderbench.measure.loop import Pace, time_epoch
-from loaderbench.payload import Delivery, Tally
-from loaderbench.results import stats, units
+from loaderbench.catalog.join import build_index
+from loaderbench.harness.measure.consume import Consumer
+from loaderbench.harness.measure.loop import Pace, time_epoch
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.summary import rates
+from loaderbench.tally import Delivery, Tally
 from planted import delay
 
 

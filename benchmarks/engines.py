@@ -15,12 +15,13 @@ import psutil
 
 from common import BOTH, ROOT, SCRATCH, Figure, corpus, earlier, hardware, markdown, publish, run_checks, summary
 from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, peers
-from loaderbench.case import Case, changed
-from loaderbench.data.verify import identical
-from loaderbench.measure.usage import footprint
-from loaderbench.results import stats, units
+from loaderbench.harness.case import Case, changed
+from loaderbench.harness.measure.usage import footprint
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult
 from loaderbench.results.summary import rates
+from loaderbench.stores.verify import identical
 
 _LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
 _READ_LOOSE_FILES = ("spdl", "lhotse", "nodes")

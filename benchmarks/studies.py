@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from common import BOTH, ROOT, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
-from loaderbench.results import stats, units
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.summary import rates
 
 _SLOW_OPEN = """

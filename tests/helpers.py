@@ -13,10 +13,10 @@ import soundfile
 import torch
 
 from loaderbench import DataError
-from loaderbench.data.synth import Recipe, synthesize
-from loaderbench.decoders import decode
-from loaderbench.decoders.options import Options
-from loaderbench.payload import Encoded, Tally
+from loaderbench.codecs.base import decode
+from loaderbench.codecs.options import Options
+from loaderbench.harness.synth import Recipe, synthesize
+from loaderbench.tally import Encoded, Tally
 from object_store import free_port
 
 ROOT = Path(__file__).parent.parent

@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
 from loaderbench import DataError, DictArray, GenericDataset
-from loaderbench.backends import BACKENDS
-from loaderbench.backends.blocks import BlockCache
 from loaderbench.cli import main
-from loaderbench.payload import Tally
+from loaderbench.stores import BACKENDS
+from loaderbench.stores.blocks import BlockCache
+from loaderbench.tally import Tally
 
 STORES = list(BACKENDS)[1:]
 every_store = pytest.mark.parametrize("backend", STORES)

@@ -10,9 +10,9 @@ from loaderbench import GenericDataset
 from loaderbench.cli import main
 from loaderbench.cli.options import OPTIONS
 from loaderbench.cli.workload import read_workload
-from loaderbench.results.document import Table
-from loaderbench.results.terminal import render
-from loaderbench.studies.sweep import expand
+from loaderbench.harness.runner.sweep import expand
+from loaderbench.reports.document import Table
+from loaderbench.reports.terminal import render
 
 
 @pytest.mark.parametrize(

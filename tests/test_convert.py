@@ -12,9 +12,8 @@ import pytest
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, noise
 from loaderbench import DataError, GenericDataset
-from loaderbench.backends import BACKENDS
 from loaderbench.cli import main
-from loaderbench.data import staging
+from loaderbench.stores import BACKENDS, staging
 
 
 def convert(data, backend="memmap", *flags, to="store"):

@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Subset
 import transforms
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
-from loaderbench.backends import BACKENDS
 from loaderbench.cli import main
-from loaderbench.engines.direct import readahead
+from loaderbench.loading.direct import readahead
+from loaderbench.stores import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")
 

@@ -12,7 +12,7 @@ import pytest
 
 from helpers import LOADERBENCH, QUICK, has_measured, two_ranks, wait_for
 from loaderbench import load_result
-from loaderbench.engines.direct.feed import DirectFeed
+from loaderbench.harness.feeds.direct import DirectFeed
 
 TIMEOUT = 5
 LONG = (

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from loaderbench.measure import steady
-from loaderbench.measure.consume import Consumer
-from loaderbench.measure.loop import Pace, Trace, batch_length, time_epoch
-from loaderbench.results import stats, units
+from loaderbench.harness.measure import steady
+from loaderbench.harness.measure.consume import Consumer
+from loaderbench.harness.measure.loop import Pace, Trace, batch_length, time_epoch
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.schema import Epoch, RankEpoch
 from loaderbench.results.summary import epoch_rate
 

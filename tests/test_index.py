@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from helpers import audio, noise, npy, write
 from loaderbench import DataError, GenericDataset
-from loaderbench.data.index import build_index
-from loaderbench.data.sharing import check_views, view_of
+from loaderbench.catalog.join import build_index
+from loaderbench.catalog.sharing import check_views, view_of
 
 
 def texts(root, *names):
@@ -127,7 +127,7 @@ def test_a_saved_index_is_reused_mapped_and_rebuilt_when_stale(tmp_path, monkeyp
     root = texts(tmp_path / "root", "x/s/a.txt", "x/e\u0301.txt")
     expected = list(GenericDataset(root, ["x"], index="saved"))
     with monkeypatch.context() as patch:
-        patch.setattr("loaderbench.data.index.scan", None)
+        patch.setattr("loaderbench.catalog.join.scan", None)
         reused = GenericDataset(root, ["x"], index="saved")
     assert list(DataLoader(reused, None, num_workers=1, multiprocessing_context="spawn")) == list(reused) == expected
     assert any(region.path.endswith("/saved") for region in psutil.Process().memory_maps())

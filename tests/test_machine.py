@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from helpers import write
-from loaderbench import machine
-from loaderbench.measure import pagecache
+from loaderbench.harness.measure import pagecache
+from loaderbench.system import machine
 
 V2 = {
     "self": "0::/job/step",
@@ -69,7 +69,7 @@ def test_cold_is_verified_in_files_of_another_user():
         file.write(os.urandom(2**20))
         file.flush()
         script = (
-            "import os, sys; from loaderbench.measure import pagecache as p; os.setuid(65534); "
+            "import os, sys; from loaderbench.harness.measure import pagecache as p; os.setuid(65534); "
             "print(p.make_cold(sys.argv[1:]), p.resident_share(sys.argv[1:]), p.make_warm(sys.argv[1:]))"
         )
         assert subprocess.check_output([sys.executable, "-c", script, file.name], text=True) == "0.0 0.0 1.0\n"

@@ -2,7 +2,7 @@ import pytest
 
 from helpers import BOTH, assert_equal, corpus
 from loaderbench import GenericDataset, autocollate, peers
-from loaderbench.case import Case
+from loaderbench.harness.case import Case
 
 LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
 

@@ -11,10 +11,11 @@ import pytest
 
 import object_store
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, corpus, has_measured, launch, wait_for
-from loaderbench import DataError, DirectLoader, GenericDataset, remote
-from loaderbench.backends import BACKENDS
+from loaderbench import DataError, DirectLoader, GenericDataset
 from loaderbench.cli import main
 from loaderbench.errors import Refused
+from loaderbench.io import remote
+from loaderbench.stores import BACKENDS
 
 SUITED = [name for name, backend in BACKENDS.items() if backend.remote]
 

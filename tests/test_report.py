@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 from helpers import BOTH, corpus
 from loaderbench import load_result
 from loaderbench.cli import main
-from loaderbench.results.notes import verdicts
+from loaderbench.reports.notes import verdicts
+from loaderbench.reports.tables import rows_of
 from loaderbench.results.storage import save_result
 from loaderbench.results.summary import summarize
-from loaderbench.results.tables import rows_of
 
 HOSTILE = "=<img src=x onerror=alert(1)>|*b* $x^$ [a](b)"
 

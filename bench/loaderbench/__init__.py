@@ -8,14 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from loaderbench.codecs.file import load_tensor
     from loaderbench.columns import DictArray, IntsArray, NamedTupleArray, StringArray
-    from loaderbench.data.collate import autocollate, pad_or_trim
-    from loaderbench.data.dataset import GenericDataset
-    from loaderbench.decoders.file import load_tensor
-    from loaderbench.engines.direct.loader import DirectLoader
     from loaderbench.errors import DataError
+    from loaderbench.harness.studies.benchmark import benchmark
+    from loaderbench.loading.collate import autocollate, pad_or_trim
+    from loaderbench.loading.dataset import GenericDataset
+    from loaderbench.loading.direct.loader import DirectLoader
     from loaderbench.results.storage import load_result
-    from loaderbench.studies.benchmark import benchmark
 
 __version__ = "0.1.0"
 
@@ -37,16 +37,16 @@ __all__ = [
 _HOMES = {
     "DataError": "errors",
     "DictArray": "columns",
-    "DirectLoader": "engines.direct.loader",
-    "GenericDataset": "data.dataset",
+    "DirectLoader": "loading.direct.loader",
+    "GenericDataset": "loading.dataset",
     "IntsArray": "columns",
     "NamedTupleArray": "columns",
     "StringArray": "columns",
-    "autocollate": "data.collate",
-    "benchmark": "studies.benchmark",
+    "autocollate": "loading.collate",
+    "benchmark": "harness.studies.benchmark",
     "load_result": "results.storage",
-    "load_tensor": "decoders.file",
-    "pad_or_trim": "data.collate",
+    "load_tensor": "codecs.file",
+    "pad_or_trim": "loading.collate",
 }
 
 

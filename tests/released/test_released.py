@@ -13,8 +13,8 @@ import torch
 import loaderbench
 from helpers import assert_equal
 from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, peers
+from loaderbench.catalog.index_file import open_index
 from loaderbench.cli import main
-from loaderbench.data.index_file import open_index
 from released import freeze
 
 RELEASE = Path(__file__).parent / "0.1.0"

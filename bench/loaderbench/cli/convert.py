@@ -6,12 +6,12 @@ With --sample-rate, audio is stored resampled."""
 
 import argparse
 
-from loaderbench import remote
-from loaderbench.backends import BACKENDS, implementation
 from loaderbench.cli import complain, options
 from loaderbench.errors import DataError, UsageError, WriteError
-from loaderbench.measure.launch import launched_ranks
-from loaderbench.studies.sweep import single
+from loaderbench.harness.measure.launch import launched_ranks
+from loaderbench.harness.runner.sweep import single
+from loaderbench.io import remote
+from loaderbench.stores import BACKENDS, implementation
 
 USAGE = "DATA -a NAME [NAME ...] --backend NAME --to DIR [options]"
 _TAKEN = (
@@ -46,9 +46,9 @@ def execute(parsed: argparse.Namespace) -> int:
         raise UsageError("convert is one process with --jobs threads. Start it without a launcher.")
     implementation(case.backend)
 
-    from loaderbench.results import units
-    from loaderbench.studies.console import Console
-    from loaderbench.studies.repack import convert_all, index_folders
+    from loaderbench.harness.runner.console import Console
+    from loaderbench.harness.runner.repack import convert_all, index_folders
+    from loaderbench.reports import units
 
     console = Console()
     index = index_folders(case, console)

@@ -6,8 +6,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from loaderbench.cli import options, run, study, synth
-from loaderbench.data.synth import Recipe
-from loaderbench.studies.console import Console
+from loaderbench.harness.runner.console import Console
+from loaderbench.harness.synth import Recipe
 
 USAGE = "[options]"
 

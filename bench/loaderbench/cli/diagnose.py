@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from loaderbench.cli import options, study
 from loaderbench.errors import UsageError
-from loaderbench.studies.sweep import single
+from loaderbench.harness.runner.sweep import single
 
 if TYPE_CHECKING:
-    from loaderbench.studies.session import Session
+    from loaderbench.harness.runner.session import Session
 
 USAGE = "DATA -a NAME [NAME ...] [options]"
 _SHORTER = {"epochs": 3, "max_seconds": 1.0}  # it measures about ten cases
@@ -27,7 +27,7 @@ def execute(parsed: argparse.Namespace) -> int:
         raise UsageError("diagnose chooses its own engines. Remove loader and engine from the workload.")
 
     def work(session: "Session", _: object) -> None:
-        from loaderbench.studies.diagnose import diagnose
+        from loaderbench.harness.studies.diagnose import diagnose
 
         diagnose(session, case)
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from loaderbench.cli import options, study
 from loaderbench.errors import UsageError
-from loaderbench.studies.sweep import single
+from loaderbench.harness.runner.sweep import single
 
 if TYPE_CHECKING:
-    from loaderbench.studies.session import Session
+    from loaderbench.harness.runner.session import Session
 
 USAGE = "(DATA -a NAME [NAME ...] | --samples N) [options]"
 _TAKEN = (
@@ -49,7 +49,7 @@ def execute(parsed: argparse.Namespace) -> int:
         raise UsageError("--samples, --num-workers, --project-ranks and --project-workers must be 1 or more.")
 
     def work(session: "Session", _: object) -> None:
-        from loaderbench.studies.memory import study_memory
+        from loaderbench.harness.studies.memory import study_memory
 
         study_memory(session, case, parsed.samples, parsed.project_ranks, parsed.project_workers)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import inspect
 
-from loaderbench.case import Case
 from loaderbench.errors import UsageError, suggestion
+from loaderbench.harness.case import Case
 
 
 class Option(NamedTuple):

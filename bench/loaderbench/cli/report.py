@@ -9,10 +9,10 @@ from pathlib import Path
 
 from loaderbench.cli import complain
 from loaderbench.errors import UsageError
-from loaderbench.files import write_atomically
-from loaderbench.results import csv, markdown, terminal
-from loaderbench.results.compare import Named, regressions
-from loaderbench.results.report import full_document
+from loaderbench.io.local import write_atomically
+from loaderbench.reports import csv, markdown, terminal
+from loaderbench.reports.compare import Named, regressions
+from loaderbench.reports.report import full_document
 from loaderbench.results.storage import load_result
 
 USAGE = "A.json [B.json ...] [options]"
@@ -33,7 +33,7 @@ def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str
         return csv.render(results)
     blocks = full_document(results, wide or format == "html")
     if format == "html":
-        from loaderbench.results import html
+        from loaderbench.reports import html
 
         return html.render(blocks)
     return markdown.render(blocks) if format == "md" else terminal.render(blocks, 10_000 if to_file else None)

@@ -8,7 +8,7 @@ import argparse
 from typing import Any
 
 from loaderbench.cli import options, study
-from loaderbench.studies.sweep import expand
+from loaderbench.harness.runner.sweep import expand
 
 USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
 
@@ -27,7 +27,7 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     cases = expand(settings)
 
     def measure(session: Any, cases: Any) -> None:
-        from loaderbench.studies import runner
+        from loaderbench.harness.runner import runner
 
         runner.sweep(session, cases)
 

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from loaderbench.measure.launch import run_ranks
-from loaderbench.results.report import document
+from loaderbench.harness.measure.launch import run_ranks
+from loaderbench.harness.runner.console import Console
+from loaderbench.reports.report import document
+from loaderbench.reports.terminal import render
 from loaderbench.results.storage import load_result, save_result
-from loaderbench.results.terminal import render
-from loaderbench.studies.console import Console
 
 PART = "LOADERBENCH_PART"  # set in such a launch: "new" if it starts the result, "more" if it adds to it
 

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loaderbench.case import Case
 from loaderbench.cli import complain, scaling
 from loaderbench.errors import DataError, Skipped, UsageError, WriteError
-from loaderbench.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
+from loaderbench.harness.case import Case
+from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
 from loaderbench.results.storage import load_result
 
 if TYPE_CHECKING:
+    from loaderbench.harness.runner.session import Session
     from loaderbench.results.schema import Result
-    from loaderbench.studies.session import Session
 
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -50,8 +50,8 @@ def _output(given: Path | None, cases: list[Case]) -> Path:
 
 
 def _show(session: "Session", wide: bool) -> None:
-    from loaderbench.results.report import document
-    from loaderbench.results.terminal import render
+    from loaderbench.reports.report import document
+    from loaderbench.reports.terminal import render
 
     if (
         session.ranks.rank == 0
@@ -86,9 +86,9 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
 
-    from loaderbench.measure.ranks import Failure, RankLost, join
-    from loaderbench.measure.watchdog import Stalled, abandon
-    from loaderbench.studies.session import Session
+    from loaderbench.harness.measure.ranks import Failure, RankLost, join
+    from loaderbench.harness.measure.watchdog import Stalled, abandon
+    from loaderbench.harness.runner.session import Session
 
     session = None
     try:

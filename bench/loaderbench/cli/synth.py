@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from loaderbench.data.synth import FORMATS, Recipe, synthesize
-from loaderbench.studies.console import Console
+from loaderbench.harness.runner.console import Console
+from loaderbench.harness.synth import FORMATS, Recipe, synthesize
 
 USAGE = "DIR [options]"
 _USUAL = Recipe()

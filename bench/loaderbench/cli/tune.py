@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from loaderbench.cli import options, study
 from loaderbench.cli.workload import write_workload
 from loaderbench.errors import UsageError
-from loaderbench.studies.sweep import single
+from loaderbench.harness.runner.sweep import single
 
 if TYPE_CHECKING:
-    from loaderbench.studies.session import Session
+    from loaderbench.harness.runner.session import Session
 
 USAGE = "DATA -a NAME [NAME ...] [options]"
 
@@ -36,8 +36,8 @@ def execute(parsed: argparse.Namespace) -> int:
         )
 
     def work(session: "Session", _: object) -> None:
-        from loaderbench.studies.search import Goal
-        from loaderbench.studies.tune import tune
+        from loaderbench.harness.studies.search import Goal
+        from loaderbench.harness.studies.tune import tune
 
         tune(session, case, Goal(parsed.budget, parsed.utilization, parsed.max_workers))
         if (advice := session.result.recommendation) and session.output:

@@ -8,8 +8,8 @@ import yaml
 
 from loaderbench.cli.options import OPTIONS
 from loaderbench.errors import Refused, UsageError, suggestion
-from loaderbench.files import write_atomically
-from loaderbench.unicode import decode_text
+from loaderbench.io.local import write_atomically
+from loaderbench.io.text import decode_text
 
 WORKLOAD_VERSION = 1
 

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar, overload
 import numpy as np
 
 from loaderbench.columns.buffer import Buffer
-from loaderbench.payload import Array
+from loaderbench.tally import Array
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.payload import Array
+from loaderbench.tally import Array
 
 _WORTH_SHARING = 2**20  # sharing costs a descriptor in each process, so smaller buffers are copied
 

@@ -8,7 +8,7 @@ import torch
 from loaderbench.columns.base import Column
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import IntsArray, Ragged
-from loaderbench.payload import Array
+from loaderbench.tally import Array
 
 
 class NumberArray(Column[Any]):

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderbench.columns.base import Column
 from loaderbench.columns.buffer import Buffer
-from loaderbench.payload import Array
+from loaderbench.tally import Array
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import numpy as np
 from loaderbench.columns.base import Column
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import IntsArray, StringArray
-from loaderbench.payload import Array
+from loaderbench.tally import Array
 
 
 def _column_for(value: Any, given: Any) -> Column[Any]:

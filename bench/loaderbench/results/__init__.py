@@ -1,1 +1,1 @@
-"""The saved schema, and reports as pure functions of it. Nothing here imports torch."""
+"""The saved schema, its statistics and its summaries. Nothing here imports torch."""

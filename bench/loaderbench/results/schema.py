@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from loaderbench.case import Case
-from loaderbench.payload import Found
+from loaderbench.harness.case import Case
+from loaderbench.tally import Found
 
 SCHEMA_VERSION = 1
 

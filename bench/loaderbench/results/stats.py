@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderbench.payload import Array
 from loaderbench.results.schema import Interval
+from loaderbench.tally import Array
 
 _BUCKET = 1.02
 

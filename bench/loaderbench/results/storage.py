@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from loaderbench.errors import DataError, printable
-from loaderbench.files import write_atomically
+from loaderbench.io.local import write_atomically
 from loaderbench.results.schema import SCHEMA_VERSION, Result
 
 

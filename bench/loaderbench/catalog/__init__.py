@@ -1,0 +1,1 @@
+"""What the samples are, and where each of their fields is kept."""

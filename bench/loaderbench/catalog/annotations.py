@@ -1,0 +1,123 @@
+"""What ``-a NAME[=GLOB][:SUFFIX]`` means: which folders, and which files in them."""
+
+import glob
+import os
+import posixpath
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from loaderbench.errors import DataError, printable, some, suggestion
+from loaderbench.io import remote
+from loaderbench.tally import KINDS, last_suffix
+
+_RESERVED = ("key", "shapes")
+
+
+class Annotation(NamedTuple):
+    name: str
+    pattern: str | None
+    suffix: str | None
+
+
+def is_hidden(name: str) -> bool:
+    return (name.startswith(".") and name not in (".", "..")) or name == "__MACOSX"
+
+
+def _parse_one(text: str) -> Annotation:
+    rest, colon, suffix = text.rpartition(":")
+    name, equals, pattern = (rest if colon else text).partition("=")
+    name = name.rstrip("/")  # as shell completion leaves it
+    if not name or (equals and not pattern) or (colon and not suffix):
+        raise DataError(f"Cannot read the annotation '{printable(text)}'. Write NAME[=GLOB][:SUFFIX].")
+    if name in _RESERVED:
+        raise DataError(f"Batches have a field '{name}' of their own. Rename it: -a my_{name}={name}")
+    if colon and "." not in suffix:
+        suffix = "." + suffix
+    if colon and last_suffix(suffix) not in KINDS:
+        raise DataError(f"No decoder reads '{printable(suffix)}' files. Use one of {' '.join(KINDS)}.")
+    return Annotation(name, pattern or None, suffix if colon else None)
+
+
+def parse(texts: Sequence[str] | str) -> list[Annotation]:
+    annotations = [_parse_one(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    names = [annotation.name for annotation in annotations]
+    for name in names:
+        if names.count(name) > 1:
+            raise DataError(f"Two annotations are called '{printable(name)}'. Rename one: -a NAME=FOLDER")
+    return annotations
+
+
+def subfolders(root: str) -> list[str]:
+    try:
+        if remote.is_url(root):
+            names = (entry.name for page in remote.listing(root) for entry in page)
+            return sorted(name[:-1] for name in names if name.endswith("/") and not is_hidden(name[:-1]))
+        with os.scandir(root) as entries:
+            return sorted(e.name for e in entries if not is_hidden(e.name) and os.path.isdir(e.path))
+    except OSError as error:
+        raise DataError(
+            f"Cannot list the dataset root {printable(root)}: {error.strerror}. "
+            "Give the folder that holds the annotation folders."
+        ) from None
+
+
+def _matching(root: str, pattern: str) -> list[str]:
+    if remote.is_url(root):
+        found = ["."]
+        for part in filter(lambda part: part not in ("", "."), pattern.split("/")):
+            below = (
+                (folder, name)
+                for folder in found
+                for name in subfolders(posixpath.join(root, folder).removesuffix("/."))
+            )
+            found = [
+                posixpath.normpath(f"{folder}/{name}")
+                for folder, name in below
+                if name == part or fnmatchcase(name, part)
+            ]
+        return found
+    if os.path.isabs(pattern):
+        pattern = os.path.relpath(pattern, root)
+    literal = os.path.isdir(os.path.join(root, pattern))
+    found = [pattern] if literal else glob.glob(pattern, root_dir=root)
+    return sorted(
+        os.path.normpath(folder)
+        for folder in found
+        if os.path.isdir(os.path.join(root, folder)) and (literal or not any(map(is_hidden, folder.split("/"))))
+    )
+
+
+def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]:
+    """The folders of each annotation, relative to the root."""
+    present = subfolders(root)
+    if not annotations:
+        raise DataError(f"Name the annotations to load with -a. The folders there: {some(present, 20)}.")
+    wanted = {
+        name: _matching(root, pattern or name)
+        if pattern or "/" in name
+        else [folder for folder in present if folder.startswith(name)]
+        for name, pattern, _ in annotations
+    }
+    taken = {}
+    for name, pattern, _ in annotations:
+        claimed = {
+            folder
+            for other, folders in wanted.items()
+            for folder in folders
+            if not pattern and len(other) > len(name) and folder != name
+        }
+        taken[name] = [folder for folder in wanted[name] if folder not in claimed]
+        if not taken[name]:
+            there = f"The folders there: {some(present, 20)}." if present else "It has none: check the path."
+            if len(names := name.replace(",", " ").split()) > 1:
+                there += f" For several annotations, write -a {' '.join(names)}, or in a workload [{', '.join(names)}]."
+                raise DataError(printable(f"No folder in {root} is called '{name}'. {there}"))
+            raise DataError(
+                printable(
+                    f"No folder in {root} matches the annotation '{pattern or name}'. {there}"
+                    f"{suggestion(name, present)} Pick folders with -a {name}=GLOB, "
+                    f"or the root itself with -a {name}=."
+                )
+            )
+    return taken

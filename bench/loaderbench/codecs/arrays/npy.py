@@ -1,0 +1,102 @@
+"""NumPy's npy and npz files to tensors."""
+
+import functools
+import io
+import math
+import re
+import zipfile
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderbench.codecs.options import Options
+from loaderbench.errors import Refused, check_size
+from loaderbench.tally import Array, Tally
+
+MAGIC = b"\x93NUMPY"
+WIDER: dict[np.dtype[Any], np.dtype[Any]] = {np.dtype("u2"): np.dtype("i4"), np.dtype("u4"): np.dtype("i8")}
+_PLAIN = {
+    dtype.str.encode(): dtype
+    for dtype in map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<u4", "<i8", "<f2", "<f4", "<f8"))
+}
+_SIZE = rb"(?:0|[1-9]\d{0,11})"
+_HEADER = re.compile(
+    rb"\{'descr': '(...)', 'fortran_order': False, 'shape': \((|%s,|%s(?:, %s){1,7})\), \} *\n" % (_SIZE, _SIZE, _SIZE)
+)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """A contiguous tensor that owns writable memory, in a dtype that torch can compute with."""
+    dtype = array.dtype
+    if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
+        raise Refused(f"no tensor can hold its dtype {dtype}; save it as plain numbers")
+    dtype = np.dtype(dtype.str[1:])
+    return torch.from_numpy(array.astype(WIDER.get(dtype, dtype), "C", copy=not array.flags.writeable))
+
+
+def _decoded_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return math.prod(shape) * dtype.itemsize * (2 if dtype.kind == "u" and dtype.itemsize in (2, 4) else 1)
+
+
+@functools.lru_cache(4096)
+def _plain_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int, int] | None:
+    """The dtype, the shape, and the stored and decoded sizes."""
+    found = header[:8] == MAGIC + b"\1\0" and _HEADER.fullmatch(header, 10)
+    if not found or (dtype := _PLAIN.get(found[1])) is None:
+        return None
+    shape = tuple(map(int, found[2].replace(b",", b" ").split()))
+    return dtype, shape, math.prod(shape) * dtype.itemsize, _decoded_size(shape, dtype)
+
+
+def read_plain(content: bytes, limit: int) -> Array | None:
+    """View a little-endian, C-ordered array under the header that np.save writes; else None."""
+    start = 10 + int.from_bytes(content[8:10], "little")
+    layout = _plain_layout(content[:start]) if start <= 256 else None
+    if layout is None or not 0 < layout[2] == len(content) - start:
+        return None
+    check_size(layout[3], limit)
+    return np.ndarray(layout[1], layout[0], content, start)
+
+
+def _checked_size(file: Any, file_size: int) -> int:
+    """The decoded size of an npy file, once it is known that the file holds what its header claims."""
+    version = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if version[0] == 1 else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read_header(file)
+    if dtype.hasobject:
+        raise Refused("it holds Python objects, which are never unpickled; save it as plain numbers")
+    claimed, present = math.prod(shape) * dtype.itemsize, file_size - file.tell()
+    if claimed > present or min(shape, default=0) < 0:
+        raise Refused(f"it is cut short: shape {shape} needs {claimed:,} bytes and {present:,} are there")
+    return _decoded_size(shape, dtype)
+
+
+def decode(content: bytes, options: Options, tally: Tally) -> Any:
+    limit = options.max_sample_bytes
+    array = read_plain(content, limit)
+    if options.decoder == "fast" and array is not None:
+        tally.count("fast")
+        return array
+    value: Any
+    if content.startswith(MAGIC):
+        if array is None:  # or stock would parse a plain header twice, and look slower than np.load is
+            check_size(_checked_size(io.BytesIO(content), len(content)), limit)
+        value = to_tensor(np.load(io.BytesIO(content), allow_pickle=False))
+    elif content.startswith(b"PK"):
+        value = _load_archive(content, limit)
+    else:
+        raise Refused("it is not an npy or npz file; write it with np.save")
+    tally.count("library")
+    return value
+
+
+def _load_archive(content: bytes, limit: int) -> dict[str, torch.Tensor]:
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        total = 0
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                total += _checked_size(file, member.file_size)
+        check_size(total, limit)
+    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+        return {name: to_tensor(arrays[name]) for name in arrays.files}

@@ -1,0 +1,130 @@
+"""WAV headers: the fast path for plain files, and the repair of a wrong data size."""
+
+import functools
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaderbench.errors import check_size
+from loaderbench.tally import Sound
+
+_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
+_DTYPES: dict[tuple[int, int], np.dtype[Any]] = {
+    (_PCM, 16): np.dtype("<i2"),
+    (_PCM, 32): np.dtype("<i4"),
+    (_FLOAT, 32): np.dtype("<f4"),
+}
+_GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
+_FORMAT = struct.Struct("<HHIIHH")
+_HARMLESS = (b"LIST", b"JUNK", b"PAD ", b"FLLR", b"bext", b"iXML", b"id3 ", b"ID3 ")
+_MOST_CHUNKS = 1000
+
+
+class DataChunk(NamedTuple):
+    start: int
+    size: int  # as the header has it
+    size_field: struct.Struct
+    size_offset: int
+    format: bytes  # the body of the one "fmt " chunk; empty unless every chunk before the data is an ordinary one
+
+
+def find_data(content: bytes) -> DataChunk | None:
+    container = content[:4]
+    if container not in (b"RIFF", b"RIFX", b"RF64") or content[8:12] != b"WAVE":
+        return None
+    size_field = struct.Struct(">I" if container == b"RIFX" else "<I")
+    position, long_size, ordinary = 12, 0, True
+    formats: list[bytes] = []
+    for _ in range(_MOST_CHUNKS):
+        if position + 8 > len(content):
+            break
+        name, body = content[position : position + 4], position + 8
+        (size,) = size_field.unpack_from(content, position + 4)
+        if name == b"data":
+            offset = position + 4
+            if long_size:
+                size_field, offset = struct.Struct("<Q"), long_size
+                (size,) = size_field.unpack_from(content, offset)
+            return DataChunk(body, size, size_field, offset, formats[0] if ordinary and len(formats) == 1 else b"")
+        if name == b"fmt ":
+            formats.append(content[body : body + size])
+        elif name == b"ds64" and container == b"RF64" and size >= 16:
+            long_size = body + 8
+        elif name == b"PEAK":
+            ordinary &= bool(formats) and size == 8 + 8 * int.from_bytes(formats[0][2:4], "little")
+        else:
+            ordinary &= name in _HARMLESS or (name, size) == (b"fact", 4)
+        position = body + size + size % 2
+    return None
+
+
+def _only_chunks_follow(content: bytes, position: int) -> bool:
+    """Tell an empty recording that ends in tags from one whose header was never finished."""
+    order = ">" if content[:4] == b"RIFX" else "<"
+    while position + 8 <= len(content):
+        name, size = struct.unpack_from(order + "4sI", content, position)
+        if not all(32 <= byte < 127 for byte in name) or position + 8 + size > len(content):
+            return False
+        position += 8 + size + size % 2
+    return position >= len(content)
+
+
+def repaired(content: bytes) -> bytes | None:
+    """The file with its true data size, where the header's is zero, a placeholder or past the end."""
+    data = find_data(content)
+    if data is None:
+        return None
+    present = len(content) - data.start
+    if 0 < data.size <= present or (data.size == 0 and _only_chunks_follow(content, data.start)):
+        return None
+    fixed = bytearray(content)
+    data.size_field.pack_into(fixed, data.size_offset, min(present, 256**data.size_field.size - 1))
+    if data.size_field.size == 4:
+        data.size_field.pack_into(fixed, 4, min(len(content) - 8, 2**32 - 1))
+    return bytes(fixed)
+
+
+def without_tags(content: bytes) -> bytes:
+    """Mark a LIST chunk before the data as padding: libsndfile gives up on a file over one damaged tag."""
+    data = find_data(content)
+    at = content.find(b"LIST", 12, data.start) if data else -1
+    return content if at < 0 else content[:at] + b"JUNK" + content[at + 4 :]
+
+
+@functools.lru_cache(64)
+def _plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
+    """The dtype, channels and rate of a "fmt " chunk that is consistent, and of a kind that we read."""
+    if len(body) not in (16, 18, 40):
+        return None
+    tag, channels, rate, byte_rate, frame_bytes, bits = _FORMAT.unpack_from(body)
+    if tag == _EXTENSIBLE and body[26:] == _GUID_TAIL:
+        tag = int.from_bytes(body[24:26], "little")
+    dtype = _DTYPES.get((tag, bits))
+    if dtype is None or not 0 < channels <= 8 or frame_bytes != channels * dtype.itemsize:
+        return None
+    return (dtype, channels, rate) if 0 < byte_rate == rate * frame_bytes else None
+
+
+def read_plain(content: bytes, limit: int) -> Sound | None:
+    """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
+    if content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data":  # as nearly every file has it
+        start, size, body = 44, int.from_bytes(content[40:44], "little"), content[20:36]
+    elif data := find_data(content):
+        start, size, body = data.start, data.size, data.format[:41]
+    else:
+        return None
+    if content[:4] != b"RIFF" or (found := _plain_format(body)) is None:
+        return None
+    dtype, channels, rate = found
+    if not 0 < size <= len(content) - start or size % (channels * dtype.itemsize):
+        return None
+    check_size(size // dtype.itemsize * 4, limit)
+    samples = np.frombuffer(content, dtype, size // dtype.itemsize, start)
+    if dtype.itemsize == 4:
+        samples = samples.astype(np.float32)
+        if dtype.kind == "i":
+            samples *= np.float32(2**-31)
+        elif not np.isfinite(samples).all():
+            return None
+    return Sound(samples if channels == 1 else samples.reshape(-1, channels).T, rate)

@@ -1,0 +1,21 @@
+"""How files become values."""
+
+from dataclasses import dataclass
+
+from loaderbench.tally import DEFAULT_SAMPLE_LIMIT
+
+
+@dataclass(frozen=True)
+class Options:
+    decoder: str = "fast"
+    sample_rate: int | None = None
+    channels: str = "mono"
+    max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT
+
+    def __post_init__(self) -> None:
+        if self.decoder not in ("stock", "fast"):
+            raise ValueError(f"decoder must be 'stock' or 'fast', not {self.decoder!r}")
+        if self.channels not in ("mono", "keep"):
+            raise ValueError(f"channels must be 'mono' or 'keep', not {self.channels!r}")
+        if self.sample_rate is not None and self.sample_rate <= 0:
+            raise ValueError(f"sample_rate must be positive or None, not {self.sample_rate}")

@@ -1,1 +1,0 @@
-"""From annotation folders to batches: the index, the dataset and collation."""

@@ -1,0 +1,1 @@
+"""Measures loaders, ours or anyone's. The library never imports it."""

@@ -1,0 +1,124 @@
+"""One measurement's settings. Flags, workload files and saved results all come from this declaration."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from loaderbench.tally import DEFAULT_CACHE_BYTES, DEFAULT_SAMPLE_LIMIT, DEFAULT_SHARD_BYTES
+
+_DAY = 86400.0
+
+
+def option(group: str, text: str, metavar: str | None = None, sweep: bool = False, **bounds: Any) -> Any:
+    """What follows " // " in ``text`` holds only for a command that sweeps."""
+    return msgspec.Meta(description=text, extra={"group": group, "metavar": metavar, "sweep": sweep}, **bounds)
+
+
+class Case(msgspec.Struct, frozen=True, kw_only=True):
+    """A default of None is filled in from the machine or means "off"; a saved result has what was used."""
+
+    data: Annotated[
+        str, option("data", "folders or URLs that hold the annotation folders, or stores", "DATA", True)
+    ] = ""
+    annotations: Annotated[
+        tuple[str, ...],
+        option("data", "each NAME[=GLOB][:SUFFIX]: the folders whose names start with NAME", "NAME"),
+    ] = ()
+    index: (
+        Annotated[str, option("data", "keep the listing of the folders in this file, and reuse it", "FILE")] | None
+    ) = None
+    missing: Annotated[Literal["drop", "fail", "keep"], option("data", "a sample that lacks an annotation")] = "drop"
+    on_error: Annotated[Literal["fail", "skip"], option("data", "a file that cannot be read")] = "fail"
+    sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1000)] | None = None
+    channels: Annotated[Literal["mono", "keep"], option("data", "average audio channels, or keep them")] = "mono"
+    transform: Annotated[str, option("data", "a function from sample to sample", "MOD:FUNC")] | None = None
+    max_sample_bytes: Annotated[int, option("data", "refuse a file that decodes to more", "BYTES", ge=1)] = (
+        DEFAULT_SAMPLE_LIMIT
+    )
+
+    batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", True, ge=1)] = 8
+    num_workers: Annotated[int, option("loader", "per rank (default: by a rank's CPUs)", "N", True, ge=0)] | None = None
+    prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", True, ge=1)] = 2
+    decoder: Annotated[
+        Literal["stock", "fast"],
+        option("loader", "the usual libraries, or our fast paths // both, unless something else is swept", None, True),
+    ] = "fast"
+    backend: Annotated[
+        str,
+        option(
+            "storage",
+            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5 or parquet // or all",
+            "NAME",
+            True,
+        ),
+    ] = "files"
+    loader: (
+        Annotated[
+            str,
+            option("loader", "your own: a function of (case, rank, world_size) that returns batches", "MOD:FUNC", True),
+        ]
+        | None
+    ) = None
+    engine: Annotated[
+        Literal["torch", "direct", "accelerate", "loader"],
+        option("loader", "what makes the batches // direct is added unless something is swept", None, True),
+    ] = "torch"
+    shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
+    bucket: Annotated[bool, option("loader", "make batches of similar length")] = False
+    persistent_workers: Annotated[bool, option("loader", "keep workers between epochs")] = False
+    start_method: (
+        Annotated[Literal["fork", "spawn", "forkserver"], option("loader", "how workers start (default: Python's)")]
+        | None
+    ) = None
+    sharing_strategy: (
+        Annotated[
+            Literal["file_descriptor", "file_system"],
+            option("loader", "how batches leave workers (default: torch's)"),
+        ]
+        | None
+    ) = None
+    pin_memory: Annotated[bool, option("loader", "pin batches, where the device is a GPU")] = True
+    non_blocking: Annotated[bool, option("loader", "copy to the GPU without waiting")] = True
+
+    work_dir: (
+        Annotated[str, option("storage", "where repacked copies go (default: ~/.cache/loaderbench/stores)", "DIR")]
+        | None
+    ) = None
+    shard_bytes: Annotated[int, option("storage", "the size of a shard", "BYTES", ge=1, le=2**30)] = DEFAULT_SHARD_BYTES
+    shard_cache_bytes: Annotated[int, option("storage", "shards that each worker may keep", "BYTES", ge=0)] = (
+        DEFAULT_CACHE_BYTES
+    )
+    shard_shuffle: Annotated[
+        Literal["local", "global"], option("storage", "shuffle shard by shard, or across shards", None, True)
+    ] = "local"
+
+    cache: Annotated[
+        Literal["auto", "warm", "cold"],
+        option("measuring", "page cache; auto is warm if the data fits", None, True),
+    ] = "auto"
+    epochs: Annotated[int, option("measuring", "timed epochs of each case, after one to warm up", "N", ge=1)] = 5
+    max_seconds: Annotated[float, option("measuring", "cap on an epoch; 0 times it whole", "S", ge=0, le=_DAY)] = 2.0
+    max_samples: Annotated[int, option("measuring", "cap on an epoch over all ranks; 0: none", "N", ge=0)] = 0
+    seed: Annotated[int, option("measuring", "picks the samples and their order", "N", ge=0, le=2**32)] = 0
+    step_time: Annotated[float, option("measuring", "simulated compute for each batch", "S", ge=0, le=3600)] = 0.0
+    accum_steps: Annotated[int, option("measuring", "batches between rank syncs, with --step-time", "N", ge=1)] = 1
+
+    ranks: (
+        Annotated[
+            int, option("launching", "start this many ranks here; under a launcher, require them", "N", True, ge=1)
+        ]
+        | None
+    ) = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], option("launching", "where batches go")] = "auto"
+    timeout: Annotated[
+        float, option("launching", "give up on a case or a rank that makes no progress", "S", gt=0, le=_DAY)
+    ] = 120.0
+
+    @property
+    def indexed(self) -> bool:
+        """Whether it has a dataset for us to list. A user's loader may come with none."""
+        return self.engine != "loader" or bool(self.data and self.annotations)
+
+
+def changed(case: Case, **changes: Any) -> Case:
+    return msgspec.structs.replace(case, **changes)

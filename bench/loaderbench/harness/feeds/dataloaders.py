@@ -1,0 +1,63 @@
+"""What the engines that are built on a DataLoader share."""
+
+import contextlib
+import multiprocessing
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from loaderbench.errors import WorkerError, describe
+from loaderbench.harness.case import Case
+from loaderbench.loading.collate import collate
+from loaderbench.loading.dataset import Reader
+from loaderbench.system.workers import settle_in
+from loaderbench.tally import Delivery, Tally
+
+
+def _start_worker(strategy: str, worker: int) -> None:
+    torch.multiprocessing.set_sharing_strategy(strategy)  # spawned workers do not inherit it
+    settle_in()
+
+
+def worker_options(case: Case) -> dict[str, Any]:
+    """The DataLoader's arguments about workers."""
+    if not case.num_workers:
+        return {}
+    return {
+        "num_workers": case.num_workers,
+        "prefetch_factor": case.prefetch_factor,
+        "persistent_workers": case.persistent_workers,
+        "multiprocessing_context": multiprocessing.get_context(case.start_method),
+        "worker_init_fn": partial(_start_worker, case.sharing_strategy or "file_descriptor"),
+    }
+
+
+@contextlib.contextmanager
+def many_workers_allowed() -> Iterator[None]:
+    """torch warns of more workers than cores, which is a setting worth measuring."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        yield
+
+
+def as_it_is(value: Any) -> Any:
+    """The ``collate_fn`` of a dataset that collates its own batches."""
+    return value
+
+
+def delivered(load: Reader, rows: list[int]) -> Delivery | WorkerError:
+    """Load and collate, as a DataLoader's own fetcher does. An error is a value, or torch would bury its message."""
+    tally = Tally()
+    try:
+        return Delivery(collate(load(rows, tally), tally), tally)
+    except Exception as error:
+        return WorkerError(describe(error))
+
+
+def checked(outcome: Delivery | WorkerError) -> Delivery:
+    if isinstance(outcome, WorkerError):
+        raise outcome
+    return outcome

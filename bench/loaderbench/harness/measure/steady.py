@@ -1,0 +1,87 @@
+"""From a trace to one rank's figures, with start-up kept apart. docs/method.md explains why."""
+
+import numpy as np
+
+from loaderbench.harness.measure.loop import Pace, Trace
+from loaderbench.results import stats
+from loaderbench.results.schema import RankEpoch
+
+_TIMELINE_POINTS = 100
+
+
+def _window(trace: Trace, pace: Pace) -> slice:
+    """The whole rounds after the start-up. A short last round has idle workers, or a full step for few samples."""
+    count = len(trace.samples)
+    end = count - count % pace.round
+    if end == count and trace.samples[-1] < max(trace.samples):
+        end -= pace.round
+    if not trace.cut and end - pace.tail >= pace.lead + 2 * pace.round:
+        end -= pace.tail
+    return slice(pace.lead, end)
+
+
+def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]:
+    stretches = np.array_split(np.arange(len(waits)), min(len(waits), _TIMELINE_POINTS))
+    longest = [stretch[waits[stretch].argmax()] for stretch in stretches]
+    return [(round(float(times[at]), 6), round(float(waits[at]), 7)) for at in longest]
+
+
+def _read_ahead(trace: Trace, pace: Pace, assigned: int | None) -> float:
+    """The time that the untimed lead spent fetching for later batches, such as a whole shard.
+
+    An epoch that was cut short is charged its share of that.
+    """
+    usual = (trace.tally.read_seconds - trace.lead_read_seconds) / (len(trace.ends) - pace.lead)
+    share = trace.tally.samples / assigned if trace.cut and assigned else 1
+    return max(0.0, trace.lead_read_seconds / pace.lead - usual) * share
+
+
+def reduce(trace: Trace, pace: Pace, start_seconds: float = 0.0, assigned: int | None = None) -> RankEpoch:
+    """``start_seconds`` is what starting the loader took before the loop began."""
+    if not trace.ends:
+        return RankEpoch(assigned=assigned)
+    ends, waits, counts = np.array(trace.ends) - trace.began, np.array(trace.waits), np.array(trace.samples)
+    steps, syncs, samples = np.array(trace.steps), np.array(trace.syncs), int(counts.sum())
+    wall = start_seconds + ends[-1] + trace.device_seconds
+    window = _window(trace, pace)
+    steady = bool(counts[window].sum())
+    if steady:
+        timed = ends[window.stop - 1] - ends[window.start - 1] + trace.device_seconds
+        scale = samples / int(counts[window].sum())
+        if pace.reads_ahead and not pace.step_time:  # in training it would overlap the steps, bar the first
+            timed += _read_ahead(trace, pace, assigned) / scale
+        seconds = timed * scale
+    else:
+        window, seconds, scale = slice(1, len(ends)), wall, 1
+        timed = ends[-1] - ends[0]
+    tally = trace.tally
+    return RankEpoch(
+        samples=samples,
+        seconds=float(seconds),
+        wall_seconds=float(wall),
+        first_batch_seconds=float(start_seconds + waits[0]),
+        steady=steady,
+        cut=trace.cut and samples + len(tally.unreadable) != assigned,
+        assigned=assigned,
+        repeated=tally.repeated,
+        batches=len(ends),
+        utilization=float(steps[window].sum() / timed) if len(steps) > 1 else None,
+        sync_seconds=float(syncs[window].sum() * scale),
+        bytes_read=tally.bytes_read,
+        bytes_used=tally.bytes_used,
+        requests=len(tally.request_seconds),
+        retries=tally.retries,
+        request_histogram=stats.histogram(np.array(tally.request_seconds)),
+        cache_hits=tally.cache_hits,
+        cache_misses=tally.cache_misses,
+        audio_seconds=tally.audio_seconds,
+        payload_bytes=tally.payload_bytes,
+        padded_bytes=tally.padded_bytes,
+        consume_seconds=float(ends[-1] - waits.sum() - steps.sum() - syncs.sum() + trace.device_seconds),
+        stages=tally.stages,
+        staged_samples=tally.staged_samples,
+        files=dict(tally.files),
+        unreadable=len(tally.unreadable),
+        wait_histogram=stats.histogram(waits[window.start :]) if steady else {},
+        wait_timeline=_timeline(ends[window.start :], waits[window.start :]) if steady else [],
+    )

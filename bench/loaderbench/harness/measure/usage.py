@@ -1,0 +1,82 @@
+"""What a rank and its workers use: CPU time, disk reads, memory, descriptors and shared memory."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import psutil
+
+from loaderbench.system import machine
+
+
+class Footprint(NamedTuple):
+    pss: int  # each shared page is split among its users, where summed RSS would count it for each
+    uss: int  # pages that no other process has
+    heap: int  # the part of PSS that is neither files nor shared memory, and so not batches in flight
+
+
+def footprint(pid: int) -> Footprint | None:
+    """It takes milliseconds, so call it off the clock."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+    except OSError:
+        return None
+    sizes = {name: int(size) * 1024 for name, size, _ in map(str.split, lines)}
+    if not sizes:
+        return None
+    uss = sizes["Private_Clean:"] + sizes["Private_Dirty:"]
+    return Footprint(sizes["Pss:"], uss, sizes.get("Pss_Anon:", uss))
+
+
+class Usage:
+    """Create it once the workers run."""
+
+    def __init__(self, workers: list[int]) -> None:
+        self._processes = [psutil.Process(), *(psutil.Process(pid) for pid in workers if psutil.pid_exists(pid))]
+        self.peak_pss: int | None = None
+        self.peak_open_files = 0
+        self.least_shm_free = machine.shm_free()
+        self.worker_heaps: list[int] = []  # the workers' mean at each sample
+        self.restart()
+
+    def restart(self) -> None:
+        self._cpu, self._began = self._cpu_seconds(), time.perf_counter()
+        self._reaped = sum(os.times()[2:4])
+
+    def _cpu_seconds(self) -> dict[int, float]:
+        seconds = {0: time.process_time()}
+        for process in self._processes[1:]:
+            with contextlib.suppress(psutil.Error):
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+        return seconds
+
+    def cores(self) -> float:
+        """How many cores were busy, on average, since the last restart."""
+        now = self._cpu_seconds()
+        used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in now.items())
+        # Workers that ended with the epoch have handed their whole time to this process.
+        if gone := [seconds for pid, seconds in self._cpu.items() if pid not in now]:
+            used += max(0.0, sum(os.times()[2:4]) - self._reaped - sum(gone))
+        return used / (time.perf_counter() - self._began)
+
+    def disk_bytes(self) -> dict[int, int]:
+        """What each process has fetched from a disk so far, the kernel's read-ahead included."""
+        counts = {}
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error, AttributeError):
+                counts[process.pid] = process.io_counters().read_bytes
+        return counts
+
+    def sample(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error):
+                self.peak_open_files = max(self.peak_open_files, process.num_fds())
+        if self.least_shm_free is not None:
+            self.least_shm_free = min(self.least_shm_free, machine.shm_free() or 0)
+        found = [each for process in self._processes if (each := footprint(process.pid))]
+        self.peak_pss = max(self.peak_pss or 0, sum(each.pss for each in found)) or None
+        if len(found) == len(self._processes) > 1:
+            self.worker_heaps.append(round(fmean(each.heap for each in found[1:])))

@@ -1,0 +1,103 @@
+"""What the peers share: the list of files, plain decoding, and a place for their own formats.
+
+All of them collate with ``autocollate``, so that none is slowed by a poorer collation than ours.
+"""
+
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+from filelock import FileLock
+
+from loaderbench.catalog.join import build_index
+from loaderbench.codecs.audio.library import conform
+from loaderbench.codecs.options import Options
+from loaderbench.errors import UsageError
+from loaderbench.harness.case import Case
+from loaderbench.harness.runner.repack import folders_of, work_dir
+from loaderbench.stores.convert import Conversion
+from loaderbench.tally import KINDS, Array, Sound, last_suffix
+
+Record = dict[str, Any]
+
+
+def records(case: Case) -> list[Record]:
+    """The key and the paths of each sample."""
+    if not case.indexed or case.transform or case.channels != "mono" or case.missing == "keep":
+        raise UsageError("The peers need DATA and -a, and take no --transform, --channels keep or --missing keep.")
+    source = folders_of(build_index(case.data, case.annotations, case.missing))
+    return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
+
+
+def is_audio(name: str) -> bool:
+    return KINDS[last_suffix(name)] == "audio"
+
+
+def resampled(samples: Array, rate: int, target: int | None) -> torch.Tensor:
+    """``[T]`` or ``[C, T]`` to mono, through soxr where a peer has no resampler that gives the same values."""
+    return torch.from_numpy(conform(Sound(samples, rate), Options(sample_rate=target)).samples)
+
+
+def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
+    """With the libraries that these loaders' examples use, from the path ``name`` or from bytes."""
+    file, suffix = name if content is None else io.BytesIO(content), last_suffix(name)
+    if is_audio(name):
+        samples, native = soundfile.read(file, dtype="float32")
+        return resampled(samples.T, native, rate)
+    if suffix == ".npy":
+        return torch.from_numpy(np.load(file))
+    if suffix in (".pt", ".pth"):
+        return torch.load(file, weights_only=True)
+    return (content or Path(name).read_bytes()).decode().strip()
+
+
+def load(record: Record, rate: int | None) -> Record:
+    return {name: value if name == "key" else decoded(value, rate) for name, value in record.items()}
+
+
+def worker_options(case: Case) -> dict[str, Any]:
+    if not case.num_workers:
+        return {"num_workers": 0}
+    return {"num_workers": case.num_workers, "prefetch_factor": case.prefetch_factor, "persistent_workers": True}
+
+
+class Epochs:
+    """An iterable from a function of the epoch. ``files`` tells the runner what to warm or evict."""
+
+    def __init__(self, batches: Callable[[int], Iterator[Any]], files: list[str] | None = None) -> None:
+        self._batches, self._epoch, self.files = batches, 0, files
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches(self._epoch)
+
+
+def share(items: list[Any], case: Case, epoch: int, rank: int, world_size: int) -> list[Any]:
+    order = np.random.default_rng([case.seed, epoch]).permutation(len(items)) if case.shuffle else range(len(items))
+    return [items[at] for at in order[rank::world_size]]
+
+
+def packed(case: Case, peer: str, write: Callable[[Path], object]) -> Path:
+    """The dataset in a peer's own format, in the work folder, written once for each state of the source."""
+    source = folders_of(build_index(case.data, case.annotations, case.missing))
+    fingerprint = Conversion(source, np.arange(len(source.keys)), "files").fingerprint()
+    folder = work_dir(case) / f"peer-{peer}-{fingerprint[:10]}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            draft = folder.with_name(f"{folder.name}-partial")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            write(draft)
+            draft.rename(folder)
+    return folder
+
+
+def files_in(folder: Path) -> list[str]:
+    return [str(path) for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,32 @@
+"""The Dataset that most people write: librosa, NumPy and torch called on paths, with none of our checks."""
+
+from typing import Any
+
+import librosa
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from loaderbench.harness.case import Case
+from loaderbench.harness.peers import common
+from loaderbench.loading.collate import autocollate
+
+
+class _Samples(Dataset[common.Record]):
+    def __init__(self, records: list[common.Record], rate: int | None) -> None:
+        self._records, self._rate = records, rate
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def _load(self, path: str) -> Any:
+        if common.is_audio(path):
+            return torch.from_numpy(librosa.load(path, sr=self._rate)[0])
+        return common.decoded(path, None)
+
+    def __getitem__(self, row: int) -> common.Record:
+        return {name: value if name == "key" else self._load(value) for name, value in self._records[row].items()}
+
+
+def build(case: Case, rank: int, world_size: int) -> Any:
+    dataset = _Samples(common.records(case)[rank::world_size], case.sample_rate)
+    return DataLoader(dataset, case.batch_size, case.shuffle, collate_fn=autocollate, **common.worker_options(case))

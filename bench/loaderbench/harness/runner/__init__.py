@@ -1,0 +1,1 @@
+"""Sets cases up on every rank, and runs their epochs in turn."""

@@ -1,0 +1,212 @@
+"""Measure cases side by side: their epochs take turns, so that drift hits all alike."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Self
+
+import msgspec
+
+from loaderbench.errors import DataError, Skipped, UsageError, printable
+from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds import Engine, engine_for
+from loaderbench.harness.measure.ranks import Failure
+from loaderbench.harness.plugins import Plugin
+from loaderbench.harness.runner import repack, subset
+from loaderbench.harness.runner.placement import Placement, place, unknown_placement
+from loaderbench.harness.runner.session import Session
+from loaderbench.harness.runner.trial import Trial
+from loaderbench.io import remote
+from loaderbench.reports.labels import labels
+from loaderbench.reports.report import describe_setup
+from loaderbench.results.schema import CaseResult
+from loaderbench.results.summary import summarize
+from loaderbench.stores import not_installed, not_remote
+from loaderbench.stores.convert import refuse_inside
+
+_IMPORT_SECONDS, _CLOSING_SECONDS = 300, 60  # on top of --timeout, which is meant for batches
+_LONG_STEP = 10
+BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
+
+
+def _import_plugin(name: str) -> None:
+    Plugin(name)
+
+
+def _import_librosa() -> None:
+    import librosa
+
+    librosa.load  # noqa: B018 (librosa imports its parts when they are first named)
+
+
+class Runner:
+    """All that it measures shares one subset of each dataset, which is chosen for the ``cases`` it starts with."""
+
+    def __init__(self, session: Session, cases: Sequence[Case]) -> None:
+        self.session = session
+        self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
+        self._placements: dict[tuple[str, str], Placement] = {}
+        cases = [session.resolve(case) for case in cases]
+        asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
+        if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
+            raise UsageError(f"{session.ranks.hosts[others[0]]} was started with other options. Only paths may differ.")
+        for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
+            session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
+        self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
+        session.check_resumed(self.cases)
+        session.console.say(describe_setup(session.machines, self.cases, session.result.command))
+        if (step := cases[0].step_time) >= _LONG_STEP:
+            session.warn(
+                f"--step-time is in seconds, so each batch takes {step:g} s. For {step:g} ms, give {step / 1e3:g}."
+            )
+        session.save()
+        ours = [case for case in self.cases if case.engine != "loader"]
+        if any(c.decoder == "stock" and "audio" in session.data(c).index.source.kinds.values() for c in ours):
+            # Once, and before any worker is forked. After an install it compiles for up to a minute.
+            notice = threading.Timer(5, session.console.remark, ["Importing librosa, which compiles on first use."])
+            notice.start()
+            try:
+                session.ranks.together("importing librosa", _import_librosa, _IMPORT_SECONDS)
+            finally:
+                notice.cancel()
+        self.rows = subset.choose(session, ours) if ours else {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for trial in self._trials.values():
+            trial.close()
+        gc.unfreeze()
+
+    def _with_real_backend(self, case: Case) -> Case:
+        """A root that is a store already is read as what it is."""
+        if not case.indexed:
+            return case
+        index = self.session.data(case).index
+        if case.backend == "files":
+            return changed(case, backend=index.source.backend)
+        if case.backend != index.source.backend:
+            refuse_inside(repack.store_dir(case), repack.folders_of(index).root, "--work-dir")
+        return case
+
+    @contextlib.contextmanager
+    def _recording(self, record: CaseResult) -> Iterator[None]:
+        """A case that fails or does not fit becomes a row with its cause, and the others go on."""
+        try:
+            yield
+        except (Failure, DataError, Skipped) as error:
+            record.status = "skipped" if isinstance(error, Skipped) else "failed"
+            record.error, record.summary = str(error), None
+            if trial := self._trials.pop(id(record), None):
+                self.session.ranks.attempt("ending the workers", trial.close, _CLOSING_SECONDS)
+
+    def _place(self, record: CaseResult) -> Placement:
+        session, case = self.session, record.config
+        if case.engine == "loader":
+            return unknown_placement(session, case)
+        if problem := next(filter(None, session.ranks.gather(not_installed(case.backend))), None):
+            raise Skipped(problem)
+        if (remote.is_url(case.data) or remote.is_url(case.work_dir)) and (problem := not_remote(case.backend)):
+            raise Skipped(problem)
+        if (where := (case.data, case.backend)) not in self._placements:
+            self._placements[where] = place(session, case, self.rows[case.data])
+        return self._placements[where]
+
+    def add(
+        self, case: Case, stage: str = "", engine: Engine | None = None, placement: Placement | None = None
+    ) -> CaseResult:
+        """Set a case up and add it to the result. ``stage`` says what a study uses it for."""
+        session = self.session
+        record = CaseResult(config=session.resolve(case), stage=stage)
+        case = record.config
+        earlier = self._take_earlier(case)
+        if earlier and earlier.measured_samples not in (None, len(self.rows.get(case.data, ()))):
+            earlier = None  # it read other samples than the rest will
+        if earlier and len(earlier.timed) >= case.epochs:
+            session.result.cases.append(earlier)
+            return earlier
+        session.result.cases.append(record)
+        if earlier:
+            record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
+        with self._recording(record):
+            placement = placement or self._place(record)
+            if case.engine != "loader":
+                record.dataset_samples = session.data(case).info.samples
+                record.measured_samples = len(self.rows[case.data])
+                record.storage = session.ranks.first("sizing the files", partial(placement.describe, case))
+            trial = self._trials[id(record)] = Trial(session, record, placement, engine or engine_for(case))
+            trial.check_fit()
+        return record
+
+    def _take_earlier(self, case: Case) -> CaseResult | None:
+        """The record of this case from the run that is being resumed, taken out of the result."""
+        session = self.session
+        if not session.earlier:
+            return None
+        case = session.ranks.gather(case)[0]  # whose paths the result has
+        earlier = next((each for each in session.earlier if changed(each.config, timeout=case.timeout) == case), None)
+        self.session.result.cases = [each for each in self.session.result.cases if each is not earlier]
+        return earlier
+
+    def can_run(self, record: CaseResult) -> bool:
+        return id(record) in self._trials
+
+    def epoch(self, record: CaseResult, number: int, progress: Callable[[float], object] = lambda share: None) -> None:
+        """Epoch 0 warms up."""
+        if not (trial := self._trials.get(id(record))) or 0 < number <= len(record.timed):
+            return
+        gc.freeze()  # a full collection over all that torch imported would stall a random batch
+        if record.cache == "cold" and trial.source.shared_files:
+            # Workers that persist would keep the store mapped, and so cached.
+            for other in [other for other in self._trials.values() if other.source.root == trial.source.root]:
+                with self._recording(other.record):
+                    self.session.ranks.together("unmapping the store", other.feed.release)
+            if not self.can_run(record):
+                return
+        with self._recording(record):
+            epochs = [*record.epochs, trial.epoch(number, progress)]
+            if number:  # summarised first, so that Ctrl-C cannot leave a summary of other epochs
+                summary = summarize(msgspec.structs.replace(record, epochs=epochs))
+                record.status, record.error, record.summary = "ok", None, summary
+            record.epochs = epochs
+        self.session.save()
+
+    def rest(self, record: CaseResult) -> None:
+        """End a case's workers. It can still run again."""
+        if trial := self._trials.get(id(record)):
+            trial.close()
+
+    def interleave(
+        self, records: list[CaseResult], title: str = "Measuring", has_time: Callable[[int], bool] = lambda number: True
+    ) -> None:
+        """A warm-up for each, then their timed epochs. ``has_time`` is asked before each round."""
+        names = labels([record.config for record in records])
+        named = [(record.stage or name, record) for name, record in zip(names, records, strict=True)]
+        epochs = records[0].config.epochs
+        with self.session.console.bar(title, (epochs + 1) * len(records), shape=BAR) as bar:
+
+            def progress(done: int, share: float) -> None:
+                bar.update(done + share - bar.n)
+
+            for number in range(epochs + 1):
+                if not has_time(number):
+                    for record in records:
+                        record.config = changed(record.config, epochs=number - 1)
+                    bar.total = bar.n
+                    break
+                stage = f"epoch {number} of {epochs}" if number else "warm-up"
+                # Each round runs the other way, so that no case always follows the same one.
+                for done, (name, record) in enumerate(named[:: -1 if number % 2 else 1], number * len(records)):
+                    bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)
+                    self.epoch(record, number, partial(progress, done))
+                    progress(done, 1)
+        for record in records:
+            self.rest(record)
+
+
+def sweep(session: Session, cases: list[Case]) -> None:
+    with Runner(session, cases) as runner:
+        runner.interleave([runner.add(case) for case in runner.cases])

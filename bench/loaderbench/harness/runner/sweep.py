@@ -1,0 +1,59 @@
+"""Settings, some with several values, to the cases that they stand for."""
+
+import itertools
+from typing import Any
+
+from loaderbench.errors import UsageError
+from loaderbench.harness.case import Case, changed
+from loaderbench.io import remote
+from loaderbench.stores import BACKENDS, lookup
+
+# The first varies slowest, so that rows that are compared stand together.
+_ORDER = (
+    "ranks",
+    "cache",
+    "data",
+    "backend",
+    "shard_shuffle",
+    "batch_size",
+    "num_workers",
+    "prefetch_factor",
+    "engine",
+    "loader",
+    "decoder",
+)
+
+
+def expand(settings: dict[str, Any]) -> list[Case]:
+    """Every combination of the settings that are lists. With nothing to compare: stock, fast and direct."""
+    if "data" not in settings and ("loader" not in settings or "engine" in settings):
+        raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
+    for root in (*settings.get("data", ()), settings.get("work_dir") or ""):
+        remote.absolute(root)  # refuses credentials before anything is printed or saved
+    if settings.get("index") and len(set(settings.get("data", ()))) > 1:
+        raise UsageError("--index keeps the listing of one dataset. Give one root, or leave it out.")
+    if "backend" in settings:
+        names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
+        settings = settings | {"backend": [name for name in names if lookup(name)]}
+    swept = {name: list(dict.fromkeys(settings[name])) for name in _ORDER if name in settings}
+    makers: list[dict[str, Any]] = [
+        {"engine": engine, "loader": None} for engine in swept.pop("engine", []) if engine != "loader"
+    ]
+    makers += [{"engine": "loader", "loader": name} for name in swept.pop("loader", [])]
+    if not makers and "engine" in settings:
+        raise UsageError("Name your loader with --loader MOD:FUNC.")
+    if "decoder" not in swept and not makers and all(len(values) == 1 for values in swept.values()):
+        makers = [{"decoder": "stock"}, {"decoder": "fast"}, {"decoder": "fast", "engine": "direct"}]
+    combinations = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
+    cases = [Case(**settings | combination | maker) for combination in combinations for maker in makers or [{}]]
+    # A user's loader reads and decodes in its own way, so it has one row where ours would have several.
+    return list(dict.fromkeys(changed(c, backend="files", decoder="fast") if c.loader else c for c in cases))
+
+
+def single(settings: dict[str, Any], command: str) -> Case:
+    """The one case of a command that does not sweep."""
+    cases = expand({"decoder": ["fast"]} | settings)
+    if len(cases) > 1:
+        several = next(name for name in _ORDER if len({getattr(case, name) for case in cases}) > 1)
+        raise UsageError(f"{command} takes one value for {several}. To compare several, use run.")
+    return cases[0]

@@ -1,0 +1,43 @@
+"""What to plot for a result, as plain numbers."""
+
+from collections import defaultdict
+
+from loaderbench.harness.case import changed
+from loaderbench.reports.document import Bars, Block, Lines, Point
+from loaderbench.reports.labels import labels
+from loaderbench.reports.tables import Row
+
+
+def _point(x: float, row: Row) -> Point:
+    summary = row.case.summary
+    return Point(x, summary.samples_per_s, summary.samples_per_s_ci95) if summary else Point(x, 0)
+
+
+def against_workers(rows: list[Row]) -> list[Block]:
+    groups = defaultdict(list)
+    for row in filter(lambda row: row.case.summary, rows):
+        groups[changed(row.case.config, num_workers=0)].append(_point(row.case.config.num_workers or 0, row))
+    if all(len({point.x for point in points}) < 2 for points in groups.values()):
+        return []
+    series = dict(
+        zip(labels(list(groups)), (sorted(points, key=lambda p: p.x) for points in groups.values()), strict=True)
+    )
+    return [Lines("Throughput against workers", "workers a rank", "samples/s", series)]
+
+
+def _waits(row: Row) -> Lines:
+    series = {
+        f"rank {run.rank}": [Point(time, wait * 1e3) for time, wait in run.wait_timeline]
+        for run in row.case.timed[-1].ranks
+        if run.wait_timeline
+    }
+    return Lines(f"Batch waits: {row.label}", "seconds into the last epoch", "longest wait, ms", series, small=True)
+
+
+def waits(rows: list[Row]) -> list[Block]:
+    return [chart for row in rows if row.case.summary and (chart := _waits(row)).series]
+
+
+def throughput_bars(rows: list[Row]) -> list[Block]:
+    bars = [(row.label, _point(0, row)) for row in rows if row.case.summary]
+    return [Bars("Throughput with 95% intervals", "samples/s", bars)] if bars else []

@@ -1,0 +1,156 @@
+"""Several results side by side: matching cases, their ratios, and what differs between the set-ups."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from loaderbench.errors import some
+from loaderbench.harness.case import Case
+from loaderbench.reports import units
+from loaderbench.reports.document import Block, Notes, tabulate
+from loaderbench.reports.tables import Row, rows_of
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, Result
+from loaderbench.results.summary import rates
+
+
+class Named(NamedTuple):
+    name: str
+    result: Result
+
+
+class Pair(NamedTuple):
+    """A case of the baseline, and its match in another result."""
+
+    before: Row
+    after: CaseResult | None
+    name: str
+
+    @property
+    def ratio(self) -> stats.Estimate | None:
+        old, new = self.before.case, self.after
+        if not (old.summary and new and new.summary):
+            return None
+        value = new.summary.samples_per_s / old.summary.samples_per_s
+        found, interval = stats.ratio(rates(new), rates(old), paired=False)
+        return stats.Estimate(value, interval and (interval[0] * value / found, interval[1] * value / found))
+
+
+def _swept(result: Result) -> set[str]:
+    names = set(Case.__struct_fields__) - {"epochs", "max_seconds"}  # which tune adapts to its budget
+    if len({(case.config.engine, case.config.num_workers) for case in result.cases}) == len(
+        {case.config.engine for case in result.cases}
+    ):
+        names.remove("num_workers")  # each engine's default, which differs between machines
+    return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
+
+
+def _compared(result: Result) -> list[Row]:
+    """Of tune, only the setting that it recommends."""
+    advice = result.recommendation
+    return [Row("recommended", result.cases[advice.case])] if advice else rows_of(result)
+
+
+def pairs(baseline: Named, other: Named) -> list[Pair]:
+    """Cases match on the options that either run swept. Any other difference belongs to the set-up."""
+    names = [] if baseline.result.recommendation else sorted(_swept(baseline.result) | _swept(other.result))
+
+    def identity(case: CaseResult) -> tuple[object, ...]:
+        return case.stage, *(getattr(case.config, name) for name in names)
+
+    found = {identity(row.case): row.case for row in _compared(other.result)}
+    return [Pair(row, found.get(identity(row.case)), other.name) for row in _compared(baseline.result)]
+
+
+def _setup(result: Result, cases: list[CaseResult]) -> dict[str, str]:
+    def listed(values: Iterator[object]) -> str:
+        words = (
+            " ".join(value) if isinstance(value, tuple) else "" if value is None else str(value) for value in values
+        )
+        return some([word or units.NONE for word in dict.fromkeys(words)], 4)
+
+    environment = result.environment
+    return {
+        **environment.versions,
+        "platform": environment.platform,
+        "CPU": environment.cpu_model,
+        "hosts": listed(machine.host for machine in environment.ranks),
+        "devices": listed(machine.device for machine in environment.ranks),
+        "CPUs a rank": listed(f"{machine.cpus:g}" for machine in environment.ranks),
+        "memory": listed(units.size(machine.memory_bytes) for machine in environment.ranks),
+        "samples": listed(case.dataset_samples for case in cases),
+        "samples measured": listed(case.measured_samples for case in cases),
+        "file system": listed(case.storage.file_system for case in cases if case.storage),
+        "cache state": listed(case.summary.cache_state for case in cases if case.summary),
+        **{name: listed(getattr(case.config, name) for case in cases) for name in Case.__struct_fields__},
+    }
+
+
+def _differences(baseline: Named, other: Named) -> Iterator[tuple[str, str, str, str]]:
+    matched = [(pair.before.case, pair.after) for pair in pairs(baseline, other) if pair.after]
+    old = _setup(baseline.result, [before for before, _ in matched] or baseline.result.cases)
+    new = _setup(other.result, [after for _, after in matched] or other.result.cases)
+    for what in old | new:
+        if old.get(what) != new.get(what):
+            yield what, other.name, old.get(what, units.NONE), new.get(what, units.NONE)
+
+
+def _rate(case: CaseResult | None) -> str:
+    return "absent" if case is None else units.number(case.summary.samples_per_s) if case.summary else case.status
+
+
+def _judgement(pair: Pair) -> str:
+    if (ratio := pair.ratio) is None:
+        return units.NONE
+    if ratio.interval is None:
+        return "one epoch: no interval"
+    return "no detectable difference" if not ratio.excludes(1) else "faster" if ratio.value > 1 else "slower"
+
+
+def comparison(results: list[Named]) -> list[Block]:
+    baseline, *others = results
+    matches = [pair for other in others for pair in pairs(baseline, other)]
+    blocks: list[Block] = [
+        tabulate(
+            f"Against {baseline.name}",
+            matches,
+            {
+                "case": lambda pair: pair.before.label,
+                "result": lambda pair: pair.name,
+                "baseline\nsamples/s": lambda pair: _rate(pair.before.case),
+                "samples/s": lambda pair: _rate(pair.after),
+                "ratio\n(95% interval)": lambda pair: units.times(pair.ratio) if pair.ratio else units.NONE,
+                "verdict": _judgement,
+            },
+        )
+    ]
+    if differences := [difference for other in others for difference in _differences(baseline, other)]:
+        columns = {
+            "what": lambda d: d[0],
+            "result": lambda d: d[1],
+            "baseline": lambda d: d[2],
+            "value": lambda d: d[3],
+        }
+        blocks.append(tabulate("What differs between the set-ups", differences, columns))
+    lines = ["These runs were not interleaved, so a change in the machine's load counts as a difference."]
+    for other in others:
+        taken = [id(pair.after) for pair in pairs(baseline, other)]
+        if extra := [row.label for row in _compared(other.result) if id(row.case) not in taken]:
+            lines.append(f"Only in {other.name}: {some(extra, 6)}.")
+    return [*blocks, Notes(lines)]
+
+
+def regressions(results: list[Named], floor: float) -> list[str]:
+    """Why the gate fails. A case that the baseline measured and another result lacks fails it too."""
+    baseline, *others = results
+    matches = [pair for other in others for pair in pairs(baseline, other) if pair.before.case.summary]
+    return [
+        f"{pair.before.label} in {pair.name} "
+        + (
+            f"is at {units.times(pair.ratio)} of the baseline, under {floor:g}."
+            + " That is within the noise, which more epochs would narrow." * (not pair.ratio.excludes(1))
+            if pair.ratio
+            else f"is {_rate(pair.after)}."
+        )
+        for pair in matches
+        if pair.ratio is None or pair.ratio.value < floor
+    ] + [f"{baseline.name} has no measured case."] * (not matches)

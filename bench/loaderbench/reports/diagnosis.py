@@ -1,0 +1,145 @@
+"""The report of ``diagnose``."""
+
+from collections.abc import Iterator
+
+from loaderbench.reports import snippets, tables, units
+from loaderbench.reports.charts import throughput_bars
+from loaderbench.reports.document import Bars, Block, Notes, Point, Table, tabulate
+from loaderbench.reports.notes import notes
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, Diagnosis, Remedy, Result, Stage
+
+_FINDINGS = {
+    "storage": "opening and reading files",
+    "decode": "decoding and resampling",
+    "transform": "your transform; make it cheaper, run it once offline, or move it to the GPU",
+    "collate": "padding samples into batches",
+    "transfer": "moving batches between processes or to the device",
+}
+_NAMES = {"hop": "hop between processes", "device": "copy to the device"}
+_SUM_TOLERANCE = 0.15
+_RUNS = ("as given", "warm", "cold", "replayed")
+
+
+def _name(stage: Stage) -> str:
+    return f"{_NAMES.get(stage.name, stage.name)} {stage.annotation}".strip()
+
+
+def _costs(found: Diagnosis) -> Table:
+    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
+    rows = [
+        [
+            _name(stage),
+            units.duration(stage.seconds),
+            units.percent(stage.seconds / total if stage.name != "hop" else None),
+        ]
+        for stage in found.stages
+    ]
+    hop = rows[-1:] if found.stages[-1].name == "hop" else []
+    sums = [
+        ["sum", units.duration(total), "100%"],
+        ["measured without workers", units.duration(found.measured_seconds), ""],
+    ]
+    return Table("What a sample costs", ["stage", "time", "share"], [*rows[: len(rows) - len(hop)], *sums, *hop])
+
+
+def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
+    given = runs[0].case
+    ceiling = found.ceiling_samples_per_s and (given.config.ranks or 1) / found.ceiling_samples_per_s
+    measured = {
+        row.label if row.label == "replayed" else row.case.summary.cache_state: row for row in runs if row.case.summary
+    }
+
+    def time(seconds: float | None, *between: str) -> str:
+        ends = [measured[name] for name in between if name in measured]
+        if seconds is not None and len(ends) == 2 and not tables.ratio(*ends).excludes(1):
+            return "none detectable"
+        return units.duration(seconds and seconds * given.config.batch_size)
+
+    rows = [
+        ["the step itself (replayed)", time(ceiling)],
+        ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "replayed")],
+        ["fetch stall (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
+    ]
+    return Table("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
+
+
+def _doubts(found: Diagnosis) -> Iterator[str]:
+    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
+    if found.measured_seconds and abs(total / found.measured_seconds - 1) > _SUM_TOLERANCE:
+        yield "The stages' sum is far from the plain epoch's time, so the machine was noisy. More --epochs would help."
+
+
+def _helps(remedy: Remedy) -> bool:
+    return remedy.gain > 1 and stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
+
+
+def _remedies(found: Diagnosis) -> Table:
+    def effect(remedy: Remedy) -> str:
+        detectable = stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
+        return "helps" if _helps(remedy) else "slower" if detectable else "none detectable"
+
+    return tabulate(
+        "Remedies, measured",
+        found.remedies,
+        {
+            "remedy": lambda remedy: remedy.name,
+            "gain (95% interval)": lambda remedy: units.times(stats.Estimate(remedy.gain, remedy.gain_ci95)),
+            "effect": effect,
+            "how": lambda remedy: remedy.how,
+        },
+    )
+
+
+def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
+    case, summary = given.config, given.summary
+    if found.bottleneck == "none":
+        utilization = units.percent(summary.utilization if summary else None)
+        sentence = f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
+    else:
+        sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
+        if best := next(filter(_helps, found.remedies), None):
+            sentence += f" The largest gain measured is {units.number(best.gain)}x, from {best.name}."
+    if found.gpus_projected is None:
+        return [sentence, "Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
+    demand = summary.bytes_per_s / summary.samples_per_s * case.batch_size / case.step_time if summary else 0
+    return [
+        sentence,
+        f"Projection, not measured: at a step of {units.duration(case.step_time)} this machine could feed about "
+        f"{float(f'{found.gpus_projected:.2g}'):,g} GPUs, given enough workers and "
+        f"{units.size(demand)}/s from storage for each.",
+    ]
+
+
+def _to_paste(found: Diagnosis, result: Result) -> Iterator[Block]:
+    helping = {remedy.name for remedy in found.remedies if _helps(remedy)}
+    direct = [case for case in result.cases if case.stage in helping and case.config.engine == "direct"]
+    for case in result.cases:
+        repacked = case.storage and case.storage.copy and case.config.backend != "files"
+        if repacked and case.stage in helping:
+            yield from ("To repack the dataset:", snippets.convert(case.config))
+            break
+    for case in direct:
+        yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
+
+
+def diagnosis(result: Result) -> list[Block]:
+    found = result.diagnosis
+    rows = [tables.Row(case.stage, case) for case in result.cases]
+    if found is None:
+        return [tables.throughput(rows), Notes(notes(rows, result))]
+    given, remedies = result.cases[0], {remedy.name for remedy in found.remedies}
+    runs = [row for row in rows if row.label in _RUNS]
+    shown = [row for row in rows if row.label in remedies or row.label in _RUNS[:3] or not row.case.summary]
+    bars = [(_name(stage), Point(0, stage.seconds * 1e3)) for stage in found.stages]
+    return [
+        tables.throughput(runs),
+        _stalls(found, runs),
+        _costs(found),
+        Bars("What a sample costs", "ms", bars),
+        _remedies(found),
+        *throughput_bars(shown),
+        Notes([*notes(shown, result), *_doubts(found)]),
+        *_to_paste(found, result),
+        *_conclusion(found, given),
+    ]

@@ -1,0 +1,65 @@
+"""A report before it has a format: tables, sentences and charts of plain text and numbers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from loaderbench.reports.units import NONE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]  # a line break marks where a narrow view may wrap
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Notes:
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """Lines to paste, which are never wrapped."""
+
+    lines: list[str]
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Bars:
+    title: str
+    unit: str
+    bars: list[tuple[str, Point]]
+
+
+@dataclass(frozen=True)
+class Lines:
+    title: str
+    x: str
+    y: str
+    series: dict[str, list[Point]]
+    small: bool = False
+
+
+Block = Table | Notes | Heading | Code | Bars | Lines | str  # only HTML draws the charts
+
+
+def tabulate(title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]]) -> Table:
+    """A row for each item. A column with nothing in it is left out."""
+    cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
+    cells = {header: column for header, column in cells.items() if any(cell != NONE for cell in column)}
+    return Table(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)])

@@ -1,0 +1,42 @@
+"""Short names for the rows of a table: the options in which they differ."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from loaderbench.harness.case import Case
+
+_BARE = ("data", "backend", "engine", "decoder", "cache")  # their values speak for themselves
+_SHORT = {"num_workers": "workers", "batch_size": "batch", "prefetch_factor": "prefetch"}
+
+
+def _short_roots(roots: set[str]) -> dict[str, str]:
+    """Leave out the folders that all roots start with."""
+    parts = {root: root.rstrip("/").split("/") for root in roots}
+    folders = zip(*(each[:-1] for each in parts.values()), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    short = {root: "/".join(each[shared:]) if shared > 1 else root for root, each in parts.items()}
+    return short if len(set(short.values())) == len(roots) else {root: root for root in roots}
+
+
+def labels(cases: Sequence[Case]) -> list[str]:
+    names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in (*_BARE, "loader"))]
+    roots = _short_roots({case.data for case in cases})
+
+    def value(case: Case, name: str) -> object:
+        if name == "engine":
+            return case.loader or case.engine
+        return roots[case.data] if name == "data" else getattr(case, name)
+
+    def word(case: Case, name: str) -> str:
+        return str(value(case, name)) if name in _BARE else f"{_SHORT.get(name, name)}={value(case, name)}"
+
+    differing = [name for name in names if len({value(case, name) for case in cases}) > 1]
+    # Each engine has its own default for the workers, which is not worth a word unless they are swept too.
+    if "num_workers" in differing and len({(c.engine, c.num_workers) for c in cases}) == len({c.engine for c in cases}):
+        differing.remove("num_workers")
+    if differing == ["engine", "decoder"] and all(c.decoder == "fast" for c in cases if c.engine != "torch"):
+        return [str(value(case, "decoder" if case.engine == "torch" else "engine")) for case in cases]
+    return [
+        " ".join(word(case, name) for name in differing or ["decoder" if case.engine == "torch" else "engine"])
+        for case in cases
+    ]

@@ -1,0 +1,175 @@
+"""What a reader must know about a table, and what it comes down to."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from loaderbench.errors import some
+from loaderbench.reports import units
+from loaderbench.reports.tables import Row, ratio
+from loaderbench.results.schema import CaseResult, Result, Summary
+
+UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
+
+
+def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
+    if summary.projected and summary.epoch_seconds:
+        subset = case.measured_samples != case.dataset_samples
+        drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
+        yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
+    if not summary.steady:
+        yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
+    if len(case.timed) < case.config.epochs:
+        rest = "; --resume does the rest" * (result.command == "run")
+        yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed{rest}."
+    elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > 2 * summary.samples_per_s_ci95[0]:
+        yield "The interval is wide; more --epochs or a longer --max-seconds narrow it."
+    elif summary.samples_per_s_ci95 is None:
+        yield "One epoch gives no interval; use --epochs 3 or more."
+    if summary.retries:
+        yield f"{units.counted(summary.retries, 'request')} failed and had to be sent again."
+    if summary.requests_per_s:
+        yield "Whether the server had the objects cached cannot be known."
+    if summary.repeated:
+        yield f"accelerate repeated {summary.repeated:,} samples an epoch to even out the ranks; they are not counted."
+    if summary.padding_saved is not None:
+        yield "Batches hold samples of similar length; their saving in bytes is estimated from file sizes."
+    if case.unreadable:
+        yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}, all in the JSON. {case.unreadable[0]}"
+    if repaired := summary.files.get("repaired"):
+        yield f"{units.counted(repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
+    found = sorted((name for name in summary.files if name.endswith(" Hz")), key=lambda name: int(name[:-3]))
+    if len(found) > 1 and not case.config.sample_rate:
+        yield f"Mixed sample rates ({some(found, 6)}); --sample-rate makes them one."
+    if case.config.decoder == "fast" and summary.files.get("library"):
+        share = summary.files["library"] / (summary.files["library"] + summary.files.get("fast", 0))
+        yield f"{share:.0%} of the files have no fast path and went to the library."
+
+
+def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
+    storage, config = case.storage, case.config
+    if storage is None:
+        return
+    if storage.decoded:
+        yield "Stored decoded, so decoding was done once, in the conversion."
+    if storage.shuffle in ("shard-local", "shards + buffer"):
+        yield "The shuffle is approximate: samples of a shard stay close together."
+    for dataset in result.datasets:
+        if dataset.data == config.data and storage.copy and storage.mount_point != dataset.mount_point:
+            yield (
+                f"Read from a copy on {storage.mount_point} ({storage.file_system}), not from the dataset's "
+                f"{dataset.mount_point} ({dataset.file_system}). To measure that storage, put --work-dir on it."
+            )
+    readers = (config.ranks or 1) * max(config.num_workers or 0, 1)
+    if storage.shards is not None and storage.shards < (needed := max(4, 2 * readers)):
+        yield (
+            f"Under {needed} shards is too little data to judge a shard format by. "
+            "Measure more samples, or lower --shard-bytes."
+        )
+
+
+def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
+    if summary.cache_state == "not cold":
+        file_system = case.storage.file_system if case.storage else ""
+        in_memory = file_system in ("tmpfs", "ramfs")
+        why = (
+            f"{file_system} lives in memory; put the data on a disk"
+            if in_memory
+            else "another process may have them mapped"
+        )
+        yield f"Not cold: the files could not be dropped from the page cache ({why})."
+    elif summary.cache_state == "not warm":
+        yield "Not warm: the files did not stay in the page cache. Lower --max-samples or use --cache cold."
+    elif summary.cache_state == "cold":
+        yield "Only this machine's page cache was emptied; metadata, disk and server caches are out of reach."
+    for rank in summary.ranks:
+        if rank.lagging:
+            host = result.environment.ranks[rank.rank].host
+            best = max(other.samples_per_s or 0 for other in summary.ranks)
+            yield (
+                f"Rank {rank.rank} on {host} lags: {units.number(rank.samples_per_s)} samples/s against "
+                f"{units.number(best)} on the fastest rank. The slowest rank sets the time."
+            )
+    if summary.worker_growth_bytes:
+        yield (
+            f"Each worker's memory kept growing, by {units.size(summary.worker_growth_bytes)} an epoch: a leak, or "
+            "Python objects being copied. loaderbench memory shows the second."
+        )
+    if empty := [str(rank.rank) for rank in summary.ranks if not rank.samples]:
+        yield f"No samples for rank {some(empty)}: there are more ranks than samples."
+    if summary.utilization is not None and summary.utilization < UTILIZATION_MARK:
+        yield f"Utilization is under {UTILIZATION_MARK:.0%}: the device would wait for data."
+
+
+def naming(group: list[Row], rows: list[Row]) -> str:
+    """The fewest words that pick ``group`` out of ``rows``: "lmdb" for "lmdb warm" and "lmdb cold"."""
+    if len(group) == len(rows):
+        return ""
+    for name in ("backend", "cache", "engine", "decoder"):
+        values = list(dict.fromkeys(getattr(row.case.config, name) for row in group))
+        shown = all(getattr(row.case.config, name) in row.label.split() for row in group)
+        if shown and len(group) == sum(getattr(row.case.config, name) in values for row in rows):
+            return ", ".join(values)
+    return some([row.label for row in group], 4)
+
+
+def notes(rows: list[Row], result: Result) -> list[str]:
+    """Each remark once, with the rows that it is about."""
+    about = defaultdict(list)
+    measured = [row for row in rows if row.case.summary]
+    for row in rows:
+        if summary := row.case.summary:
+            for note in (
+                *_about_the_work(row.case, summary, result),
+                *_about_the_storage(row.case, result),
+                *_about_the_machine(row.case, summary, result),
+            ):
+                about[note].append(row)
+        else:
+            about[f"{row.case.status.capitalize()}: {row.case.error}"].append(row)
+    lines = [
+        f"{subject}: {note}" if (subject := naming(group, measured if group[0].case.summary else rows)) else note
+        for note, group in about.items()
+    ]
+    if len({row.case.config.batch_size for row in measured if row.case.config.step_time}) > 1:
+        lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
+    crews = defaultdict(set)
+    for config in (row.case.config for row in measured):
+        crews[config.ranks].add((config.engine, config.num_workers))
+    if len(set(map(frozenset, crews.values()))) > 1:
+        lines.append("The workers a rank differ between the rank counts. For scaling alone, give --num-workers.")
+    if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
+        lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
+    return lines
+
+
+def verdicts(rows: list[Row]) -> list[str]:
+    """The cache is not the user's choice, so where other things are compared, each state has its own winner."""
+    states = list(dict.fromkeys(row.case.config.cache for row in rows))
+    groups = (
+        [rows] if len(states) in (1, len(rows)) else [[r for r in rows if r.case.config.cache == s] for s in states]
+    )
+    return [sentence for group in groups if (sentence := _verdict(group))]
+
+
+def _verdict(rows: list[Row]) -> str | None:
+    """Which row wins, by how much, or that the leaders cannot be told apart."""
+    ranked = sorted((row for row in rows if row.case.summary), key=_speed, reverse=True)
+    if len(ranked) < 2:
+        return None
+    best, second = ranked[:2]
+    lead = ratio(best, second)
+    if lead.interval is None:
+        return f"{best.label} ran at {units.times(lead)} {second.label}, but one epoch cannot tell them apart."
+    first = next(row for row in rows if row.case.summary)
+    gain = ratio(best, first)
+    versus = f"{units.times(gain)} as fast as {first.label}"
+    if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
+        rivals = "any of " * (len(tied) > 1) + some(tied, 8)
+        sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
+        return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
+    also = "" if first in (best, second) else f", and {versus}"
+    return f"{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."
+
+
+def _speed(row: Row) -> float:
+    return row.case.summary.samples_per_s if row.case.summary else 0

@@ -1,0 +1,192 @@
+"""The tables of a result's cases."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from loaderbench.errors import some
+from loaderbench.harness.case import Case, changed
+from loaderbench.reports import units
+from loaderbench.reports.document import Table, tabulate
+from loaderbench.reports.labels import labels
+from loaderbench.reports.units import NONE
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, RankSummary, Result, Storage, Summary
+from loaderbench.results.summary import rates
+
+
+class Row(NamedTuple):
+    label: str
+    case: CaseResult
+
+
+def rows_of(result: Result, stage: str | None = None) -> list[Row]:
+    """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
+    cases = [case for case in result.cases if stage in (None, case.stage)]
+    several = len({case.config.data for case in cases}) > 1
+    return [
+        Row(label + " (copy)" * bool(several and case.storage and case.storage.copy), case)
+        for label, case in zip(labels([case.config for case in cases]), cases, strict=True)
+    ]
+
+
+def ratio(row: Row, baseline: Row) -> stats.Estimate:
+    return stats.ratio(
+        rates(row.case), rates(baseline.case), paired=row.case.config.ranks == baseline.case.config.ranks
+    )
+
+
+def figure(cell: Callable[[Summary], str]) -> Callable[[Row], str]:
+    return lambda row: cell(row.case.summary) if row.case.summary else NONE
+
+
+def _cache(summary: Summary) -> str:
+    share = summary.resident_share
+    return summary.cache_state + ("" if share is None else f" {share:.0%}")
+
+
+def throughput(rows: list[Row], title: str = "Throughput") -> Table:
+    first = next((row for row in rows if row.case.summary), None)
+
+    def versus_first(row: Row) -> str:
+        if not row.case.summary or not first:
+            return NONE
+        found = ratio(row, first)
+        return f"{found.value:.2f}x" + "?" * (row is not first and not found.excludes(1))
+
+    return tabulate(
+        title,
+        rows,
+        {
+            "case": lambda row: row.label,
+            "samples/s": lambda row: units.number(s.samples_per_s) if (s := row.case.summary) else row.case.status,
+            "95%\ninterval": figure(lambda s: units.span(s.samples_per_s_ci95)),
+            "vs\nfirst": versus_first,
+            "util.": figure(lambda s: units.percent(s.utilization)),
+            "MB/s\nread": figure(lambda s: units.number(s.bytes_per_s / 1e6 or None)),
+            "audio\ns/s": figure(lambda s: units.number(s.audio_seconds_per_s or None)),
+            "epoch": figure(lambda s: "~" * s.projected + units.duration(s.epoch_seconds) if s.epoch_seconds else NONE),
+            "first\nbatch": figure(lambda s: units.duration(s.first_batch_seconds or None)),
+            "wait, ms\np50/p99": figure(
+                lambda s: f"{units.milliseconds(s.wait_p50)}/{units.milliseconds(s.wait_p99)}" if s.wait_p50 else NONE
+            ),
+            "pad": figure(lambda s: units.percent(s.padding_share)),
+            "bucket\nsaves": figure(lambda s: NONE if s.padding_saved is None else f"~{s.padding_saved:.0%}"),
+            "requests/s": figure(lambda s: units.number(s.requests_per_s)),
+            "request, ms\np50/p99": figure(
+                lambda s: (
+                    f"{units.milliseconds(s.request_p50)}/{units.milliseconds(s.request_p99)}"
+                    if s.request_p50
+                    else NONE
+                )
+            ),
+            "cache": figure(_cache),
+        },
+    )
+
+
+def storage(rows: list[Row]) -> Table:
+    def stored(cell: Callable[[Storage], str]) -> Callable[[Row], str]:
+        return lambda row: cell(row.case.storage) if row.case.storage else NONE
+
+    return tabulate(
+        "Storage",
+        rows,
+        {
+            "case": lambda row: row.label,
+            "read from": stored(lambda s: f"{s.file_system} {s.mount_point}"),
+            "holds": stored(lambda s: "arrays" if s.decoded else "files"),
+            "size\non disk": stored(lambda s: units.size(s.bytes)),
+            "files": stored(lambda s: f"{s.files:,}"),
+            "convert": stored(lambda s: units.duration(s.conversion_seconds)),
+            "read\nampl.": figure(lambda s: f"{s.read_amplification:.2f}x" if s.read_amplification else NONE),
+            "shuffle": stored(lambda s: s.shuffle),
+            "shard\nhits": figure(lambda s: NONE if s.cache_hit_rate is None else f"{s.cache_hit_rate:.1%}"),
+        },
+    )
+
+
+def ranks(rows: list[Row], result: Result) -> Table:
+    machines = result.environment.ranks
+    items = [(row.label, rank) for row in rows if row.case.summary for rank in row.case.summary.ranks]
+    return tabulate(
+        "Ranks",
+        items,
+        {
+            "case": lambda item: item[0],
+            "host": lambda item: machines[item[1].rank].host,
+            "rank": lambda item: str(item[1].rank),
+            "samples": lambda item: f"{item[1].samples:,}",
+            "own\nsamples/s": lambda item: units.number(item[1].samples_per_s),
+            "util.": lambda item: units.percent(item[1].utilization),
+            "wait\np50": lambda item: units.duration(item[1].wait_p50),
+            "wait\np99": lambda item: units.duration(item[1].wait_p99),
+            "CPU\ncores": lambda item: f"{item[1].cpu_cores:.1f}",
+            "peak\nPSS": lambda item: units.size(item[1].peak_pss_bytes),
+            "state": lambda item: "lagging" if item[1].lagging else NONE,
+        },
+    )
+
+
+def hosts(rows: list[Row], result: Result) -> Table:
+    machines = result.environment.ranks
+    groups: dict[tuple[str, str], list[RankSummary]] = defaultdict(list)
+    for row in rows:
+        for rank in row.case.summary.ranks if row.case.summary else ():
+            groups[row.label, machines[rank.rank].host].append(rank)
+    return tabulate(
+        "Hosts",
+        list(groups.items()),
+        {
+            "case": lambda item: item[0][0],
+            "host": lambda item: item[0][1],
+            "ranks": lambda item: some([str(rank.rank) for rank in item[1]], 8),
+            "own\nsamples/s": lambda item: units.number(sum(rank.samples_per_s or 0 for rank in item[1])),
+            "slowest\nrank's": lambda item: units.number(min(rank.samples_per_s or 0 for rank in item[1])),
+            "CPU\ncores": lambda item: f"{sum(rank.cpu_cores for rank in item[1]):.1f}",
+            "stragglers": lambda item: some([f"rank {rank.rank}" for rank in item[1] if rank.lagging], 8) or "none",
+        },
+    )
+
+
+def scaling(rows: list[Row]) -> Table:
+    """Each row against the same case on the fewest ranks."""
+    groups: dict[Case, list[Row]] = defaultdict(list)
+    swept = len({(row.case.config.ranks, row.case.config.engine, row.case.config.num_workers) for row in rows}) > len(
+        {(row.case.config.ranks, row.case.config.engine) for row in rows}
+    )
+    for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):
+        config = row.case.config  # the default number of workers falls as the ranks grow
+        groups[changed(config, ranks=None, num_workers=config.num_workers if swept else None)].append(row)
+
+    def efficiency(row: Row, base: Row) -> str:
+        speedup, interval = ratio(row, base)
+        growth = (row.case.config.ranks or 1) / (base.case.config.ranks or 1)
+        known = interval and row is not base
+        return f"{speedup / growth:.0%}" + (
+            f" ({interval[0] / growth:.0%}-{interval[1] / growth:.0%})" if interval and known else ""
+        )
+
+    return tabulate(
+        "Scaling",
+        [(row, group[0]) for group in groups.values() for row in group],
+        {
+            "case": lambda pair: pair[0].label,
+            "ranks": lambda pair: str(pair[0].case.config.ranks),
+            "samples/s": lambda pair: figure(lambda s: units.number(s.samples_per_s))(pair[0]),
+            "speed-up": lambda pair: f"{ratio(*pair).value:.2f}x",
+            "efficiency": lambda pair: efficiency(*pair),
+        },
+    )
+
+
+def decoding(rows: list[Row]) -> Table:
+    return tabulate(
+        "Files decoded in an epoch",
+        rows,
+        {
+            "case": lambda row: row.label,
+            "by the fast path": figure(lambda s: f"{s.files.get('fast', 0):,}"),
+            "by a library": figure(lambda s: f"{s.files.get('library', 0):,}"),
+        },
+    )

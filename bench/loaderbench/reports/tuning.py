@@ -1,0 +1,112 @@
+"""The report of ``tune``."""
+
+import shlex
+
+from loaderbench.harness.case import Case
+from loaderbench.reports import snippets, tables, units
+from loaderbench.reports.charts import against_workers, throughput_bars, waits
+from loaderbench.reports.document import Block, Code, Notes, Table, tabulate
+from loaderbench.reports.notes import notes
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, Limits, Recommendation, Result
+from loaderbench.results.summary import rates
+
+
+def _setting(case: Case) -> str:
+    workers = f"workers={case.num_workers}" + f" prefetch={case.prefetch_factor}" * bool(case.num_workers)
+    return "direct " * (case.engine == "direct") + workers + " pinned" * case.pin_memory
+
+
+def _search(cases: list[CaseResult]) -> Block:
+    return tabulate(
+        "Search",
+        sorted(cases, key=lambda case: (case.config.num_workers, case.config.prefetch_factor)),
+        {
+            "workers": lambda case: str(case.config.num_workers),
+            "prefetch": lambda case: str(case.config.prefetch_factor) if case.config.num_workers else units.NONE,
+            "pinned": lambda case: "yes" if case.config.pin_memory else units.NONE,
+            "samples/s": lambda case: units.number(case.summary.samples_per_s) if case.summary else case.status,
+            "util.": lambda case: units.percent(case.summary.utilization if case.summary else None),
+            "CPU cores": lambda case: f"{case.summary.cpu_cores:.1f}" if case.summary else units.NONE,
+            "probes": lambda case: str(len(case.epochs)),
+        },
+    )
+
+
+def _limits(advice: Recommendation, case: CaseResult, result: Result) -> list[Block]:
+    machines, runs = result.environment.ranks, [run for epoch in case.epochs for run in epoch.ranks]
+    soft, shm = min(each.open_files_soft for each in machines), min(each.shm_bytes or 0 for each in machines)
+    worst = case.limits or Limits(open_files=0, shm_bytes=0)
+    rows = [
+        [
+            "open files",
+            str(max(run.open_files for run in runs)),
+            str(worst.open_files),
+            str(advice.open_files),
+            f"{soft:,}",
+        ],
+        [
+            "shared memory",
+            *map(units.size, (max(run.shm_bytes for run in runs), worst.shm_bytes, advice.shm_bytes, shm)),
+        ],
+    ]
+    headers = ["limit", "measured peak", "worst case", "advised", "you have"]
+    # Where the limit is high enough already the line is a comment, since pasting it would lower the limit.
+    lines = [f"ulimit -n {advice.open_files}", f"docker run --shm-size={advice.shm_bytes // 2**20}m ..."]
+    enough = [soft >= advice.open_files, shm >= advice.shm_bytes]
+    return [
+        Table("Limits, for loading alone", headers, rows),
+        Code([f"# {line}   (you have enough)" if fine else line for line, fine in zip(lines, enough, strict=True)]),
+    ]
+
+
+def _reason(advice: Recommendation) -> str:
+    setting = units.counted(advice.num_workers, "worker") + f" with prefetch {advice.prefetch_factor}" * bool(
+        advice.num_workers
+    )
+    rate = f"{units.number(advice.samples_per_s)} samples/s"
+    if advice.meets_target:
+        return (
+            f"Use {setting}: the cheapest setting that keeps utilization at {advice.target_utilization:.0%} ({rate})."
+        )
+    nearest = f"Use {setting}: the cheapest setting within 5% of the best ({rate} when confirmed)."
+    if advice.meets_target is None:
+        return nearest
+    return (
+        f"No setting keeps utilization at {advice.target_utilization:.0%}, of those tried; this one reaches "
+        f"{units.percent(advice.utilization)}, and loaderbench diagnose tells why. {nearest}"
+    )
+
+
+def _alternative(advice: Recommendation, result: Result) -> list[Block]:
+    """The direct engine, where it is faster and the DataLoader is not fast enough already."""
+    if advice.direct_case is None or advice.meets_target:
+        return []
+    ours, theirs = result.cases[advice.direct_case], result.cases[advice.case]
+    gain = stats.ratio(rates(ours), rates(theirs), paired=True)
+    if gain.value < 1 or not gain.excludes(1):
+        return []
+    return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours)]
+
+
+def tuning(result: Result) -> list[Block]:
+    searched, confirmed = (tables.rows_of(result, stage) for stage in ("search", "confirm"))
+    blocks: list[Block] = [_search([row.case for row in searched])]
+    remarks = notes([row for row in searched if not row.case.summary], result)
+    if confirmed:
+        confirmed = [row._replace(label=_setting(row.case.config)) for row in confirmed]
+        blocks.append(tables.throughput(confirmed, "Confirmed by fresh runs"))
+        remarks += notes(confirmed, result)
+    advice = result.recommendation
+    if advice and advice.more_workers_may_help:
+        remarks.append("More workers might do better still: raise --budget or --max-workers, or measure more samples.")
+    blocks.append(Notes(remarks))
+    if advice:
+        case = result.cases[advice.case]
+        lines = snippets.direct_loader if case.config.engine == "direct" else snippets.data_loader
+        repack = [snippets.convert(case.config)] * bool(case.storage and case.storage.copy)
+        blocks += [_reason(advice), *repack, lines(case), *_limits(advice, case, result)]
+        if advice.workload:
+            blocks.append(Code([f"loaderbench --config {shlex.quote(advice.workload)}"]))
+        blocks += _alternative(advice, result)
+    return [*blocks, *against_workers(searched), *throughput_bars(confirmed), *waits(confirmed)]

@@ -1,0 +1,57 @@
+"""The columnar layout as datasets in one HDF5 file: a few large ones, which HDF5 handles best."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from loaderbench.stores.columnar import ColumnarReader, ColumnarWriter
+from loaderbench.tally import Array, Kind
+
+_NAME = "data.h5"
+_CHUNK_BYTES = 2**18
+
+
+class Writer(ColumnarWriter):
+    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
+        super().__init__(folder, kinds, shard_bytes)
+        self._file = h5py.File(folder / _NAME, "w", locking=False, rdcc_nbytes=0)
+        self._pending: dict[str, list[Array]] = {}
+        self._sizes: Counter[str] = Counter()
+
+    def extend(self, array: str, values: Array) -> None:
+        self._pending.setdefault(array, []).append(values)
+        self._sizes[array] += values.nbytes
+        if self._sizes[array] >= 4 * _CHUNK_BYTES or len(self._pending[array]) >= 4096:
+            self._flush(array)
+
+    def _flush(self, array: str) -> None:
+        values = np.concatenate(self._pending.pop(array))
+        del self._sizes[array]
+        if array not in self._file:
+            chunk = min(max(values.nbytes, 4096), _CHUNK_BYTES) // values.itemsize
+            self._file.create_dataset(array, (0,), values.dtype, maxshape=(None,), chunks=(chunk,))
+        dataset = self._file[array]
+        start = len(dataset)
+        dataset.resize((start + len(values),))
+        dataset[start:] = values
+
+    def finish(self) -> dict[str, Any]:
+        for array in list(self._pending):
+            self._flush(array)
+        return super().finish()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Reader(ColumnarReader):
+    def files(self, rows: Array) -> list[str]:
+        return [self.path(_NAME)]
+
+    def connect(self) -> dict[str, Any]:
+        # Without a chunk cache HDF5 reads just the slice asked for, not the whole chunks around it.
+        file = h5py.File(self.path(_NAME), "r", locking=False, rdcc_nbytes=0)
+        return {name: file[name] for name in self.arrays()}

@@ -1,0 +1,94 @@
+"""An LMDB database of the original bytes: an entry for each file, under its row and annotation number."""
+
+import os
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import lmdb
+
+from loaderbench.catalog.base import Fields
+from loaderbench.stores.base import IndexedStore, StoreWriter
+from loaderbench.tally import Array, Kind, Tally, last_suffix
+
+_SUFFIX_BYTES = 8  # a value is the file's suffix, padded with spaces, then its content
+_COMMIT_BYTES = 8 * 2**20
+_READ_AHEAD_FROM = 32 * 2**10  # without it a large value is fetched a page at a time
+
+
+def _entry(row: int, number: int) -> bytes:
+    return b"%012d/%04d" % (row, number)
+
+
+class Writer(StoreWriter):
+    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
+        super().__init__(folder, kinds, shard_bytes)
+        self._environment: Any = lmdb.open(str(folder), map_size=2**30, lock=False, sync=False, mode=0o666)
+        self._pending: list[tuple[bytes, bytes]] = []
+        self._count = self._size = 0
+
+    def add(self, key: str, fields: Fields) -> None:
+        for number, name in enumerate(self.kinds):
+            if file := fields.get(name):
+                suffix = last_suffix(file.name).encode().ljust(_SUFFIX_BYTES)
+                self._pending.append((_entry(self._count, number), suffix + file.content))
+                self._size += len(file.content) + 100
+        self._count += 1
+        if self._size >= _COMMIT_BYTES:
+            self._commit()
+
+    def _commit(self) -> None:
+        while self._pending:
+            try:
+                with self._environment.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(self._pending, append=True)
+                self._pending, self._size = [], 0
+            except lmdb.MapFullError:
+                self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+
+    def finish(self) -> dict[str, Any]:
+        self._commit()
+        return {}
+
+    def close(self) -> None:
+        self._environment.close()
+
+
+class _Shared:
+    """lmdb refuses to open a database twice in one process, so its readers share one environment."""
+
+    def __init__(self, root: str, read_ahead: bool) -> None:
+        self.environment: Any = lmdb.open(root, readonly=True, lock=False, readahead=read_ahead)
+        self.pid = os.getpid()
+
+
+_open: "weakref.WeakValueDictionary[int, _Shared]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+class Reader(IndexedStore):
+    def files(self, rows: Array) -> list[str]:
+        return [self.path("data.mdb")]
+
+    def connect(self) -> _Shared:
+        status = os.stat(self.path("data.mdb"))
+        identity = status.st_dev << 64 | status.st_ino
+        with _opening:
+            shared = _open.get(identity)
+            if shared is None or shared.pid != os.getpid():
+                if shared:
+                    shared.environment.close()
+                shared = _open[identity] = _Shared(self.root, status.st_size > _READ_AHEAD_FROM * self.manifest.samples)
+            return shared
+
+    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
+        fields = {}
+        with self.open().environment.begin(buffers=True) as transaction:
+            for name, number in self.numbers.items():
+                if (value := transaction.get(_entry(row, number))) is not None:
+                    suffix = bytes(value[:_SUFFIX_BYTES]).decode().strip()
+                    fields[name] = self.encoded(bytes(value[_SUFFIX_BYTES:]), key, name, suffix)
+                    tally.bytes_read += len(value)
+                    tally.bytes_used += len(value)
+        return fields

@@ -1,0 +1,84 @@
+"""Parquet files of the original bytes, laid out as Hugging Face datasets keeps audio."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from loaderbench.catalog.base import Fields
+from loaderbench.io import remote
+from loaderbench.stores.base import StoreWriter
+from loaderbench.stores.blocks import BlockStore
+from loaderbench.tally import Kind, Tally, last_suffix
+
+_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
+_MOST_ROWS = 1000
+
+
+def _utf8(name: str) -> str:
+    """Parquet holds only valid UTF-8; the exact keys are kept beside it."""
+    return name.encode("utf-8", "backslashreplace").decode()
+
+
+class Writer(StoreWriter):
+    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
+        super().__init__(folder, kinds, shard_bytes)
+        self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in kinds)])
+        self._shards: list[dict[str, Any]] = []
+        self._rows: list[dict[str, Any]] = []
+        self._file: Any = None
+        self._files = self._groups = self._group_size = self._file_size = 0
+
+    def add(self, key: str, fields: Fields) -> None:
+        files = {
+            _utf8(name): {"bytes": file.content, "path": _utf8(key) + last_suffix(file.name)}
+            for name, file in fields.items()
+        }
+        self._rows.append({"key": _utf8(key), **files})
+        self._group_size += sum(len(file.content) for file in fields.values())
+        if self._group_size >= min(_GROUP_BYTES, self.shard_bytes) or len(self._rows) >= _MOST_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        name = f"shard-{self._files:06d}.parquet"
+        if self._file is None:  # media neither compress nor repeat
+            self._file = pq.ParquetWriter(
+                self.folder / name, self._schema, compression="none", use_dictionary=False, write_statistics=False
+            )
+        self._file.write_table(pa.Table.from_pylist(self._rows, self._schema))
+        self._shards.append(
+            {"file": name, "group": self._groups, "samples": len(self._rows), "bytes": self._group_size}
+        )
+        self._file_size += self._group_size
+        self._rows, self._group_size, self._groups = [], 0, self._groups + 1
+        if self._file_size >= self.shard_bytes:
+            self.close()
+            self._files, self._groups, self._file_size = self._files + 1, 0, 0
+
+    def finish(self) -> dict[str, Any]:
+        if self._rows:
+            self._flush()
+        return {"shards": self._shards}
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+class Reader(BlockStore):
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+        source = self.file(shard["file"], tally) if remote.is_url(self.root) else self.path(shard["file"])
+        with pq.ParquetFile(source, pre_buffer=False) as file:
+            return file.read_row_group(shard["group"], list(map(_utf8, self.kinds)), use_threads=False)
+
+    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
+        table, at = self.block_of(row, tally)
+        fields = {}
+        for name in self.kinds:
+            if file := table[_utf8(name)][at].as_py():
+                fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))
+                tally.bytes_used += len(file["bytes"])
+        return fields

@@ -1,0 +1,56 @@
+"""Many samples in each torch.save file."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from loaderbench.catalog.base import Fields
+from loaderbench.io import remote
+from loaderbench.stores import tensors
+from loaderbench.stores.base import StoreWriter
+from loaderbench.stores.blocks import BlockStore
+from loaderbench.tally import Kind, Tally
+
+_MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their bytes suggest
+
+
+class Writer(StoreWriter):
+    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
+        super().__init__(folder, kinds, shard_bytes)
+        self._shards: list[dict[str, Any]] = []
+        self._records: list[dict[str, Any]] = []
+        self._size = 0
+
+    def add(self, key: str, fields: Fields) -> None:
+        self._records.append(tensors.to_record(key, fields))
+        self._size += tensors.size_of(fields)
+        if self._size >= self.shard_bytes or len(self._records) >= _MOST_SAMPLES:
+            self._flush()
+
+    def _flush(self) -> None:
+        path = self.folder / f"shard-{len(self._shards):06d}.pt"
+        with path.open("wb") as file:
+            torch.save(self._records, file)
+        self._shards.append({"file": path.name, "samples": len(self._records), "bytes": path.stat().st_size})
+        self._records, self._size = [], 0
+
+    def finish(self) -> dict[str, Any]:
+        if self._records:
+            self._flush()
+        return {"shards": self._shards}
+
+
+class Reader(BlockStore):
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+        path = self.path(shard["file"])
+        return tensors.load(io.BytesIO(remote.read(path, tally)) if remote.is_url(path) else path)
+
+    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
+        records, at = self.block_of(row, tally)
+        # Copies: a sample must neither keep an evicted shard alive nor let a transform change a cached one.
+        wanted = {name: tensors.mapped(records[at][name], torch.clone) for name in self.kinds if name in records[at]}
+        fields = tensors.from_record(wanted, self.kinds)
+        tally.bytes_used += tensors.size_of(fields)
+        return fields
