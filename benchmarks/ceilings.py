@@ -13,8 +13,9 @@ import numpy as np
 from loaderbench import GenericDataset, autocollate
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers.common import Epochs, records, share
+from loaderbench.loading.direct.builder import BatchBuilder, Task
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.direct.worker import Maker, Plan
+from loaderbench.loading.plan import Batches
 
 
 def _in_threads(case: Case, rank: int, world_size: int, items: list[Any], work: Callable[[list[Any]], Any]) -> Epochs:
@@ -67,10 +68,10 @@ def direct_in_threads(case: Case, rank: int, world_size: int) -> Epochs:
         slots.put(Slot())
 
     def work(rows: list[int]) -> Any:
-        maker, slot = Maker(dataset, 0, False, 0), slots.get()
-        maker.follow(Plan([np.array(rows)]))
-        made = maker.make(slot)
+        builder, slot = BatchBuilder(dataset, 0, False, 0), slots.get()
+        builder.begin(Task({0: Batches.cut(np.array(rows), starts=np.array([0]))}))
+        filled = builder.build(0, slot)
         slots.put(slot)  # behind all that can be in use
-        return slot.open(made.message, made.used, lend=True, pin=False)
+        return slot.open(filled.description, filled.used, lend=True, pin=False)
 
     return _in_threads(case, rank, world_size, list(range(len(dataset))), work)

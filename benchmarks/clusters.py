@@ -18,11 +18,10 @@ from loaderbench.results.summary import rates
 
 _INDEXING = """
 import sys, time
-from pathlib import Path
-from loaderbench.catalog.index_file import saved_index
+from loaderbench.loading.opening import open_catalog
 began = time.perf_counter()
-index = saved_index(Path(sys.argv[1]), sys.argv[2], ["wavs", "speech_tokens"], "drop")
-assert len(index.source.keys) == 5_000_000
+catalog = open_catalog(sys.argv[2], ["wavs", "speech_tokens"], index=sys.argv[1])
+assert len(catalog) == 5_000_000
 print(time.perf_counter() - began, open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 

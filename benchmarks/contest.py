@@ -59,7 +59,8 @@ def main(output: Path, base: Case, peers: list[str]) -> None:
             for name, changes in contenders(peers, ranks.size, cache).items():
                 counts = [0] if "num_workers" in changes else _counts(name, ranks.size, cache)
                 rows[name] = [
-                    runner.add(changed(base, **{"cache": cache, "num_workers": n} | changes), name) for n in counts
+                    runner.add(changed(base, **{"cache": cache, "num_workers": n} | changes), stage=name)
+                    for n in counts
                 ]
             for number in range(base.epochs + 1):
                 for record in [record for records in rows.values() for record in records][:: -1 if number % 2 else 1]:

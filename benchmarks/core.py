@@ -14,9 +14,9 @@ import torch
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
 from loaderbench import GenericDataset, autocollate
-from loaderbench.catalog.join import build_index
 from loaderbench.harness.measure.consume import Consumer
-from loaderbench.harness.measure.loop import Pace, time_epoch
+from loaderbench.harness.measure.loop import LoopSettings, time_epoch
+from loaderbench.loading.opening import open_catalog
 from loaderbench.reports import units
 from loaderbench.results import stats
 from loaderbench.results.summary import rates
@@ -60,7 +60,9 @@ def overhead() -> Iterator[Figure]:
     for name, item in (("an empty loader", {}), ("a ready batch of four tensors", Delivery(batch, Tally(8)))):
 
         def loop(item: object = item) -> object:
-            return time_epoch(itertools.repeat(item, 20_000), Consumer(torch.device("cpu")), Pace(max_seconds=60))
+            return time_epoch(
+                itertools.repeat(item, 20_000), Consumer(torch.device("cpu")), LoopSettings(max_seconds=60)
+            )
 
         cost = median(seconds(loop) for _ in range(5)) / 20_000
         yield Figure(f"The loop's cost for a batch: {name}", "at most 25 µs", units.duration(cost), cost <= 25e-6)
@@ -87,8 +89,8 @@ def dict_of_dicts(root: Path) -> dict[str, dict[str, Path]]:
 
 def index() -> Iterator[Figure]:
     small, large = empty_files(50_000), empty_files(500_000)
-    source = build_index(large, BOTH[1:]).source
-    works = (lambda: build_index(small, BOTH[1:]), lambda: build_index(large, BOTH[1:]), lambda: dict_of_dicts(large))
+    source = open_catalog(large, BOTH[1:])
+    works = (lambda: open_catalog(small, BOTH[1:]), lambda: open_catalog(large, BOTH[1:]), lambda: dict_of_dicts(large))
     tenth, ours, theirs = map(median, zip(*([seconds(work) for work in works] for _ in range(5)), strict=True))
     measured = f"{theirs / ours:.1f}x ({ours:.2f} s against {theirs:.2f} s)"
     yield Figure(
@@ -121,7 +123,7 @@ def decoders() -> Iterator[Figure]:
 
     def guarded() -> None:
         for row in range(len(pairs)):
-            dataset.load([row], Tally())
+            dataset[row]
 
     cost = stats.mean([seconds(guarded) / seconds(plain_calls) for _ in range(7)])
     yield Figure(

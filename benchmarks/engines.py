@@ -56,7 +56,7 @@ def _contest(case: Case, names: list[str], ranks: int) -> Rows:
             *names,
         ]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
-        subprocess.run([sys.executable, *launcher * (ranks > 1), *script], env=environment, check=True)
+        subprocess.run([sys.executable, *(launcher if ranks > 1 else []), *script], env=environment, check=True)
         cases = load_result(f"{folder}/result.json").cases
     return {(each.stage, each.config.cache): each for each in cases if each.stage != "search"}
 
@@ -68,7 +68,8 @@ def _table(columns: dict[str, dict[str, list[float]]]) -> str:
         lines.append([name])
         for cells in columns.values():
             rate, low, high, workers = cells.get(name, [0, 0, 0, 0])
-            mark = "**" * (rate == max(cell[0] for other, cell in cells.items() if other not in _NOT_LOADERS))
+            fastest = max(cell[0] for other, cell in cells.items() if other not in _NOT_LOADERS)
+            mark = "**" if rate == fastest else ""
             lines[-1].append(
                 f"{mark}{units.number(rate)}{mark} ±{(high - low) / 2 / rate:.0%} ({workers})" if rate else ""
             )

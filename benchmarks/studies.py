@@ -76,7 +76,7 @@ def diagnose() -> Iterator[Figure]:
                 "diagnose", root, *BOTH, *flags, "--max-seconds", 0.5, "--work-dir", folder, env=environment
             ).diagnosis
             assert found is not None and found.measured_seconds
-            error = sum(stage.seconds for stage in found.stages if stage.name != "hop") / found.measured_seconds - 1
+            error = found.seconds_in_process / found.measured_seconds - 1
             met = found.bottleneck == cause and abs(error) <= 0.15
             what = f"diagnose on {planted}: the cause, and the stages' sum against a plain epoch"
             yield Figure(what, f"{cause}, within 15%", f"{found.bottleneck}, {error:+.0%}", met)

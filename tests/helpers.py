@@ -9,14 +9,17 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 
 from loaderbench import DataError
-from loaderbench.codecs.base import decode
+from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
+from loaderbench.codecs.registry import codec_for
 from loaderbench.harness.synth import Recipe, synthesize
-from loaderbench.tally import Encoded, Tally
+from loaderbench.system import machine
+from loaderbench.tally import Tally
 from object_store import free_port
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +30,11 @@ QUICK = (*BOTH, "--epochs", "2", "--decoder", "fast", "--timeout", "90")
 def corpus(root, samples, **recipe):
     synthesize(root, Recipe(samples, **{"min_seconds": 0.05, "max_seconds": 0.3, **recipe}))
     return root
+
+
+def require_disk(path):
+    if machine.mount(str(path))[0] in ("tmpfs", "ramfs"):
+        pytest.skip("the temporary folder is in memory, so its files cannot be made cold")
 
 
 def write(root, files):
@@ -64,7 +72,7 @@ def riff_chunk(name, body):
 
 def decoded(content, name, **options):
     tally = Tally()
-    return decode(Encoded(content, name), Options(**options), tally), tally
+    return codec_for(name).load(Encoded(content, name), Options(**options), tally), tally
 
 
 def outcome(content, name, **options):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from loaderbench.loading.direct.loader import DirectLoader
     from loaderbench.results.storage import load_result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DataError",

@@ -4,10 +4,18 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 _OR_SKIP = ' Replace the file, or leave it out with --on-error skip (on_error="skip" in Python).'
+_BRIEF_CHARACTERS = 200  # some libraries' messages run to pages
 
 
 class DataError(ValueError):
-    """A dataset, file or saved result cannot be used. The message names the cause and the way out."""
+    """A dataset, file or saved result cannot be used. The message names the cause and the way out.
+
+    Example:
+        try:
+            sample = dataset[0]
+        except DataError as error:
+            print(error)  # Cannot load /data/wavs/a.wav: it is empty. Replace the file, or ...
+    """
 
     @property
     def cause(self) -> str:
@@ -16,7 +24,7 @@ class DataError(ValueError):
 
 
 class StorageError(DataError):
-    """A server is out of reach. That is no fault of a file, so it is never skipped."""
+    """A server is out of reach, or a stream is broken. More than one sample is lost, so it is never skipped."""
 
 
 class UsageError(ValueError):
@@ -83,3 +91,8 @@ def describe(error: BaseException) -> str:
         text += f". Enlarge /dev/shm (docker run --shm-size), {fewer}"
     ours = isinstance(error, DataError | UsageError | WorkerError | WriteError | Skipped)
     return text if ours else f"{type(error).__name__}: {text}"
+
+
+def describe_briefly(error: BaseException) -> str:
+    """``describe``, cut short enough to quote inside a message of ours."""
+    return describe(error)[:_BRIEF_CHARACTERS]

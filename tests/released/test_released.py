@@ -1,5 +1,6 @@
 """What a release stored still opens whole, and what it offered still works."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -13,8 +14,11 @@ import torch
 import loaderbench
 from helpers import assert_equal
 from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, peers
-from loaderbench.catalog.index_file import open_index
+from loaderbench.catalog.index_file import read_index
 from loaderbench.cli import main
+from loaderbench.codecs.options import Options
+from loaderbench.loading.opening import LAYOUTS
+from loaderbench.loading.pipeline import Pipeline
 from released import freeze
 
 RELEASE = Path(__file__).parent / "0.1.0"
@@ -48,10 +52,14 @@ def test_a_store_gives_every_sample(backend):
 
 
 def test_an_index_gives_every_file():
-    index = open_index(RELEASE / "corpus.index")[0]
+    catalog, request = read_index(RELEASE / "corpus.index", LAYOUTS)
     files = [f"/data/{path.relative_to(RELEASE)}" for path in (RELEASE / "corpus").rglob("*") if path.is_file()]
-    assert index.source.keys.tolist() == [sample["key"] for sample in expected_samples()]
-    assert sorted(index.source.files(np.arange(6))) == sorted(files) and index.found["text"].lacking == 1
+    assert catalog.keys.tolist() == [sample["key"] for sample in expected_samples()]
+    assert sorted(catalog.files(np.arange(6))) == sorted(files) and catalog.annotations["text"].lacking == 1
+    assert request == ("/data/corpus", [(name, None, None) for name in freeze.ANNOTATIONS], "keep")
+    assert catalog.folders == {name: [name] for name in freeze.ANNOTATIONS} and len(catalog.listed) == 12
+    moved = dataclasses.replace(catalog, root=str(RELEASE / "corpus"))
+    assert_equal(list(Pipeline(moved, Options(channels="keep")).each()), expected_samples())
 
 
 def assert_holds(loaded, saved):

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.errors import DataError, printable, some, suggestion
 from loaderbench.io import remote
-from loaderbench.tally import KINDS, last_suffix
+from loaderbench.io.files import folders_in
 
 _RESERVED = ("key", "shapes")
+_FOLDERS_SHOWN = 20
 
 
 class Annotation(NamedTuple):
@@ -34,8 +36,8 @@ def _parse_one(text: str) -> Annotation:
         raise DataError(f"Batches have a field '{name}' of their own. Rename it: -a my_{name}={name}")
     if colon and "." not in suffix:
         suffix = "." + suffix
-    if colon and last_suffix(suffix) not in KINDS:
-        raise DataError(f"No decoder reads '{printable(suffix)}' files. Use one of {' '.join(KINDS)}.")
+    if colon and codec_for(suffix) is None:
+        raise DataError(f"No decoder reads '{printable(suffix)}' files. Use one of {' '.join(SUFFIXES)}.")
     return Annotation(name, pattern or None, suffix if colon else None)
 
 
@@ -50,11 +52,7 @@ def parse(texts: Sequence[str] | str) -> list[Annotation]:
 
 def subfolders(root: str) -> list[str]:
     try:
-        if remote.is_url(root):
-            names = (entry.name for page in remote.listing(root) for entry in page)
-            return sorted(name[:-1] for name in names if name.endswith("/") and not is_hidden(name[:-1]))
-        with os.scandir(root) as entries:
-            return sorted(e.name for e in entries if not is_hidden(e.name) and os.path.isdir(e.path))
+        return sorted(name for name in folders_in(root) if not is_hidden(name))
     except OSError as error:
         raise DataError(
             f"Cannot list the dataset root {printable(root)}: {error.strerror}. "
@@ -62,21 +60,22 @@ def subfolders(root: str) -> list[str]:
         ) from None
 
 
-def _matching(root: str, pattern: str) -> list[str]:
-    if remote.is_url(root):
-        found = ["."]
-        for part in filter(lambda part: part not in ("", "."), pattern.split("/")):
-            below = (
-                (folder, name)
-                for folder in found
-                for name in subfolders(posixpath.join(root, folder).removesuffix("/."))
-            )
+def _matching_objects(url: str, pattern: str) -> list[str]:
+    found = ["."]
+    for part in pattern.split("/"):
+        if part not in ("", "."):
             found = [
                 posixpath.normpath(f"{folder}/{name}")
-                for folder, name in below
+                for folder in found
+                for name in subfolders(posixpath.join(url, folder).removesuffix("/."))
                 if name == part or fnmatchcase(name, part)
             ]
-        return found
+    return found
+
+
+def _matching(root: str, pattern: str) -> list[str]:
+    if remote.is_url(root):
+        return _matching_objects(root, pattern)
     if os.path.isabs(pattern):
         pattern = os.path.relpath(pattern, root)
     literal = os.path.isdir(os.path.join(root, pattern))
@@ -92,7 +91,7 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
     """The folders of each annotation, relative to the root."""
     present = subfolders(root)
     if not annotations:
-        raise DataError(f"Name the annotations to load with -a. The folders there: {some(present, 20)}.")
+        raise DataError(f"Name the annotations to load with -a. The folders there: {some(present, _FOLDERS_SHOWN)}.")
     wanted = {
         name: _matching(root, pattern or name)
         if pattern or "/" in name
@@ -101,6 +100,7 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
     }
     taken = {}
     for name, pattern, _ in annotations:
+        # A folder that starts with two annotations' names, as wavs_clean does, belongs to the longer one.
         claimed = {
             folder
             for other, folders in wanted.items()
@@ -109,7 +109,9 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
         }
         taken[name] = [folder for folder in wanted[name] if folder not in claimed]
         if not taken[name]:
-            there = f"The folders there: {some(present, 20)}." if present else "It has none: check the path."
+            there = (
+                f"The folders there: {some(present, _FOLDERS_SHOWN)}." if present else "It has none: check the path."
+            )
             if len(names := name.replace(",", " ").split()) > 1:
                 there += f" For several annotations, write -a {' '.join(names)}, or in a workload [{', '.join(names)}]."
                 raise DataError(printable(f"No folder in {root} is called '{name}'. {there}"))

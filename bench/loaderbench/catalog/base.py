@@ -1,64 +1,144 @@
-"""What the rest of the package asks of a backend."""
+"""What a catalog is. docs/architecture.md tells how to add one for another layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
 
-from loaderbench.columns import StringArray
-from loaderbench.tally import Array, Kind, Tally
+import numpy as np
 
-# A sample as stored. Each value is an Encoded file or, from a backend that stores decoded, a string, tensors that
-# the caller owns, or a Sound or NumPy array that may be a read-only view. A lacking annotation is left out.
-Fields = dict[str, Any]
+from loaderbench.catalog.annotations import Annotation
+from loaderbench.catalog.reader import Reader, ReadLimits
+from loaderbench.catalog.summary import AnnotationSummary
+from loaderbench.codecs.base import Codec
+from loaderbench.codecs.registry import codec_of_kind
+from loaderbench.columns import Array, StringArray
+from loaderbench.columns.buffer import Buffer
+from loaderbench.errors import UsageError, printable
+from loaderbench.io import remote
+from loaderbench.io.files import stamps
+
+Tick = Callable[[int], object]  # hears of progress, as a number of files or samples
+
+_SAMPLES_CHECKED = 128  # stand for a whole dataset: looking at their files takes a moment, even on a server
 
 
-class Source(ABC):
-    """It pickles, and opens its handles in the process that uses them."""
+class Request(NamedTuple):
+    """What the user asked to load."""
 
-    backend: str
+    root: str  # absolute
+    annotations: list[Annotation]
+    missing: str
+
+
+class Footprint(NamedTuple):
+    bytes: int
+    files: int
+
+
+class Origin(NamedTuple):
+    """The conversion that wrote a store."""
+
+    seconds: float
+    unreadable: list[str]  # the files that it left out
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Catalog(ABC):
+    """A dataset's samples in key order, and where their fields are. It is columnar, pickles, and reads no sample."""
+
+    layout: ClassVar[str]  # a saved index keeps this name
+
     root: str
     keys: StringArray
-    kinds: dict[str, Kind]
-    blocks: Array | None = None  # where samples are fetched in bulk: the first row of each block, then the end
-    shared_files = True  # a file holds many samples, so reading one may bring in others
+    annotations: dict[str, AnnotationSummary]
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that its index takes."""
-        return self.keys.nbytes
+    backend: str = "files"
+    decoded: bool = False  # it holds values, not the files' bytes
+    shared_files: bool = False  # a file holds many samples, so reading one may bring in others
+    streamed: bool = False  # a shard is read from front to back
+    origin: Origin | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @classmethod
+    @abstractmethod
+    def open(cls, request: Request, tick: Tick) -> Self | None:
+        """Index the dataset; None if it has another layout."""
+
+    @abstractmethod
+    def reader(self, limits: ReadLimits) -> Reader: ...
 
     @abstractmethod
     def files(self, rows: Array) -> list[str]:
         """The files that reading ``rows`` touches."""
 
+    @abstractmethod
     def sizes(self, rows: Array) -> Array:
-        """The bytes of each sample's source file for ``leading``: a stand-in for its length."""
-        raise NotImplementedError
+        """The bytes of each sample's ``leading`` file, as a stand-in for its length."""
+
+    @abstractmethod
+    def take(self, rows: Array) -> Self:
+        """A catalog of only these rows, which are sorted."""
+
+    @abstractmethod
+    def to_index(self) -> tuple[dict[str, Any], list[Array]]:
+        """What a saved index needs beyond the root, the keys and the annotations: JSON values, and flat arrays."""
+
+    @classmethod
+    @abstractmethod
+    def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
+        """The reverse of ``to_index``. It must not look at the dataset, which this machine may keep elsewhere."""
+
+    @abstractmethod
+    def is_current(self, request: Request) -> bool:
+        """Whether a catalog from a saved index still describes the dataset."""
+
+    @property
+    def blocks(self) -> Array | None:
+        """Where samples are fetched in bulk, as from shards: the first row of each block, and then the end."""
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes."""
+        return self.keys.nbytes
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is read through this machine's page cache, rather than from a server."""
+        return not remote.is_url(self.root)
+
+    @cached_property
+    def codecs(self) -> dict[str, Codec]:
+        return {name: codec_of_kind(summary.kind) for name, summary in self.annotations.items()}
+
+    @property
+    def audio(self) -> list[str]:
+        """The annotations that hold sound."""
+        return [name for name, summary in self.annotations.items() if summary.kind == "audio"]
 
     @property
     def leading(self) -> str:
-        """The annotation that decides a sample's length: the first audio one, or else the first."""
-        return min(self.kinds, key=lambda name: self.kinds[name] != "audio")
+        """The annotation that decides a sample's length."""
+        return (self.audio or list(self.annotations))[0]
 
-    def open(self) -> Any:
-        """Open the handles now, so that the first read is not charged for it."""
-        return None
+    def spread(self, count: int) -> Array:
+        """Up to ``count`` rows, evenly spaced from the first to the last."""
+        return np.unique(np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.int64))
 
-    def close(self) -> None:
-        """Let go of handles, memory maps and cached samples. A later read opens them again."""
-        return None
+    def some_files(self) -> list[str]:
+        """The files of an even spread of the samples."""
+        return self.files(self.spread(_SAMPLES_CHECKED))
 
+    def footprint(self) -> Footprint:
+        """What its samples take on the storage. This estimate suits files that each belong to one sample."""
+        paths, checked = self.some_files(), min(len(self), _SAMPLES_CHECKED)
+        size = sum(stamp.size for stamp in stamps(paths) if stamp)
+        return Footprint(size * len(self) // checked, len(paths) * len(self) // checked)
 
-class RandomAccess(Source):
-    @abstractmethod
-    def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields: ...
-
-    def announce(self, row: int) -> bool:
-        """Have the kernel start fetching a sample without waiting for it; False if this source cannot."""
-        return False
-
-
-class Stream(Source):
-    @abstractmethod
-    def stream(self, rows: Array, seed: int | None, tally: Tally) -> Iterator[tuple[int, Fields]]:
-        """Each of ``rows`` once, read in runs. With a seed they pass through a shuffle buffer."""
+    def paths(self, row: int, key: str) -> dict[str, str]:
+        """The file of each annotation that a sample has, where each field has a file of its own."""
+        raise UsageError(f"{printable(self.root)} has no file for each field. Give the folders that it was made from.")

@@ -1,31 +1,48 @@
-"""Join the annotations' files into one sorted index of samples."""
+"""Join the annotations' listings by key."""
 
-import os
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from loaderbench.catalog.annotations import Annotation, folders_of, parse
-from loaderbench.catalog.base import Source
-from loaderbench.catalog.files import FileSource, Locations
-from loaderbench.catalog.scan import Listing, key_text, scan
-from loaderbench.columns import StringArray
+from loaderbench.catalog.scan import Listing, key_text
+from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
-from loaderbench.errors import DataError, printable, some
-from loaderbench.io import remote
-from loaderbench.stores import manifest as manifests
-from loaderbench.stores.catalog import open_store
-from loaderbench.tally import Array, Found
+from loaderbench.errors import DataError, printable
+
+_KEYS_SAMPLED = 1000  # to see which of their bytes vary
 
 
 @dataclass(frozen=True)
-class Index:
-    source: Source
-    found: dict[str, Found]
-    folder_times: dict[str, int] = field(default_factory=dict)  # of all that were listed
+class Locations:
+    """Where one annotation's files are. A path is folder + key + suffix, so a byte or two a sample do."""
+
+    places: list[tuple[str, str]]  # the (folder, suffix) pairs that occur
+    codes: Buffer  # for each sample: 1 + its position in places, or 0 if it lacks this annotation
+    respelled_rows: Buffer  # the sorted rows whose name on disk differs from their NFC key
+    respelled_names: StringArray
+
+    def path(self, row: int, key: str) -> str | None:
+        code: int = self.codes.array.item(row)
+        if not code:
+            return None
+        if len(rows := self.respelled_rows.array):
+            at = int(np.searchsorted(rows, row))
+            if at < len(rows) and rows[at] == row:
+                key = self.respelled_names[at]
+        folder, suffix = self.places[code - 1]
+        return folder + key + suffix
+
+    def take(self, rows: Array) -> "Locations":
+        _, new_rows, names = np.intersect1d(rows, self.respelled_rows.array, assume_unique=True, return_indices=True)
+        return Locations(
+            self.places, Buffer(self.codes.array[rows]), Buffer(new_rows), self.respelled_names.take(names)
+        )
+
+    def arrays(self) -> list[Array]:
+        return [self.codes.array, self.respelled_rows.array, *self.respelled_names.to_buffers()]
 
 
 def _rough_order(keys: Array) -> Array:
@@ -33,27 +50,27 @@ def _rough_order(keys: Array) -> Array:
     if keys.dtype == object:
         return np.arange(len(keys))
     letters = keys.view(np.uint8).reshape(len(keys), -1)
-    sample = letters[:: len(keys) // 1000 + 1]
+    sample = letters[:: len(keys) // _KEYS_SAMPLED + 1]
     varying = np.flatnonzero((sample != sample[0]).any(axis=0))[:8]
     leading = np.zeros((len(keys), 8), np.uint8)
     leading[:, : len(varying)] = letters.take(varying, axis=1)
     return np.argsort(leading.view(">u8").ravel().astype(np.uint64))
 
 
-def _sorted(annotation: Annotation, listing: Listing) -> tuple[Array, Array]:
+def _sorted(listing: Listing) -> tuple[Array, Array]:
     """The sorted keys, and the position in the listing of each."""
     order = _rough_order(listing.keys)
     order = order[np.argsort(listing.keys[order], kind="stable")]
     keys = listing.keys[order]
     twins = np.flatnonzero(keys[1:] == keys[:-1])
     if len(twins):
-        raise _duplicate(annotation, listing, *sorted(order[twins[0] : twins[0] + 2]))
+        raise _duplicate(listing, *sorted(order[twins[0] : twins[0] + 2]))
     return keys, order
 
 
-def _duplicate(annotation: Annotation, listing: Listing, first: int, second: int) -> DataError:
+def _duplicate(listing: Listing, first: int, second: int) -> DataError:
     (folder, suffix), (other_folder, other_suffix) = (listing.places[listing.codes[i] - 1] for i in (first, second))
-    name, pattern, wanted = annotation
+    name, pattern, wanted = listing.annotation
     if folder != other_folder:
         option = f"{name}={folder.rstrip('/')}" + (f":{wanted}" if wanted else "")
         remedy = f"Pick one folder with -a {shlex.quote(option)}"
@@ -88,52 +105,37 @@ def _locations(listing: Listing, positions: Array) -> Locations:
     codes = np.where(positions >= 0, listing.codes[positions], 0).astype(listing.codes.dtype)
     rows = np.flatnonzero(np.isin(positions, list(listing.respelled)))
     names = StringArray(listing.respelled[position] for position in positions[rows].tolist())
-    return Locations(listing.kind, listing.places, Buffer(codes), Buffer(rows), names)
+    return Locations(listing.places, Buffer(codes), Buffer(rows), names)
 
 
-def build_index(
-    root: str | os.PathLike[str],
-    annotations: Sequence[str] | str,
-    missing: str = "drop",
-    tick: Callable[[int], object] = lambda files: None,
-) -> Index:
-    """List the folders once, or open a store. ``tick`` hears of every few thousand files."""
-    if missing not in ("drop", "fail", "keep"):
-        raise ValueError(f"missing must be 'drop', 'fail' or 'keep', not {missing!r}")
-    root = remote.absolute(root)
-    parsed = parse(annotations)
-    if manifest := manifests.read(root):
-        index = Index(*open_store(root, manifest, [annotation.name for annotation in parsed], missing))
-    else:
-        index = _index_folders(root, parsed, missing, tick)
-    if missing == "fail" and gaps(index.found):
-        raise DataError(
-            f"Some samples are incomplete: {'; '.join(gaps(index.found))}. "
-            "Add the files, or use --missing drop or --missing keep."
-        )
-    return index
+def _summary(listing: Listing, lacking: Array) -> AnnotationSummary:
+    """``lacking`` holds the keys that only other annotations have."""
+    return AnnotationSummary(
+        kind=listing.kind,
+        folders=list(map(printable, listing.folders)),
+        files=len(listing.keys),
+        skipped={printable(what): count for what, count in listing.skipped.most_common() if count},
+        broken_links=len(listing.broken_links),
+        broken_link_examples=list(map(printable, sorted(listing.broken_links)[:EXAMPLES])),
+        lacking=len(lacking),
+        lacking_examples=[printable(key_text(key)) for key in lacking[:EXAMPLES]],
+    )
 
 
-def _index_folders(root: str, parsed: list[Annotation], missing: str, tick: Callable[[int], object]) -> Index:
-    folders = folders_of(root, parsed)
-    listings = {a.name: scan(root, a, folders[a.name], tick) for a in parsed}
-    columns = {a.name: _sorted(a, listings[a.name]) for a in parsed}
+def join(
+    listings: list[Listing], missing: str
+) -> tuple[StringArray, dict[str, Locations], dict[str, AnnotationSummary]]:
+    """The sorted keys, and for each annotation where its files are and what was found."""
+    by_name = {listing.annotation.name: listing for listing in listings}
+    columns = {name: _sorted(listing) for name, listing in by_name.items()}
     keys = _union([column for column, _ in columns.values()])
-    positions, found = {}, {}
+    positions = {}
     for name, (column, order) in columns.items():
-        positions[name] = np.full(len(keys), -1)
-        positions[name][slice(None) if len(column) == len(keys) else np.searchsorted(keys, column)] = order
-        lacking, listing = np.flatnonzero(positions[name] < 0), listings[name]
-        found[name] = Found(
-            kind=listing.kind,
-            folders=list(map(printable, folders[name])),
-            files=len(column),
-            skipped={printable(what): count for what, count in listing.skipped.most_common() if count},
-            broken_links=len(listing.broken_links),
-            broken_link_examples=list(map(printable, sorted(listing.broken_links)[:5])),
-            lacking=len(lacking),
-            lacking_examples=[printable(key_text(key)) for key in keys[lacking[:5]]],
-        )
+        positions[name] = order
+        if len(column) < len(keys):
+            positions[name] = np.full(len(keys), -1)
+            positions[name][np.searchsorted(keys, column)] = order
+    summaries = {name: _summary(by_name[name], keys[rows < 0]) for name, rows in positions.items()}
     complete = np.logical_and.reduce([rows >= 0 for rows in positions.values()])
     if not complete.any():
         examples = ", ".join(f"'{key_text(column[0])}' in {name}" for name, (column, _) in columns.items())
@@ -142,24 +144,5 @@ def _index_folders(root: str, parsed: list[Annotation], missing: str, tick: Call
             "path below its folder, without the last suffix; -a NAME:SUFFIX leaves out a longer ending."
         )
     kept = complete if missing == "drop" and not complete.all() else slice(None)
-    fields = {name: _locations(listings[name], rows[kept]) for name, rows in positions.items()}
-    times = {folder: time for listing in listings.values() for folder, time in listing.folder_times.items()}
-    return Index(FileSource(root, _strings(keys[kept]), fields), found, times)
-
-
-def gaps(found: dict[str, Found]) -> list[str]:
-    return [
-        f"{each.lacking:,} without {printable(name)} ({some(each.lacking_examples, total=each.lacking)})"
-        for name, each in found.items()
-        if each.lacking
-    ]
-
-
-def concerns(found: dict[str, Found], missing: str) -> list[str]:
-    """What the user should hear about an index."""
-    fate = "dropped" if missing == "drop" else "kept with an empty field"
-    return [f"Samples {fate}: {gap}." for gap in gaps(found)] + [
-        f"Links not followed: {some(each.broken_link_examples, total=each.broken_links)}."
-        for each in found.values()
-        if each.broken_links
-    ]
+    locations = {name: _locations(by_name[name], rows[kept]) for name, rows in positions.items()}
+    return _strings(keys[kept]), locations, summaries

@@ -10,19 +10,26 @@ from itertools import islice
 import numpy as np
 
 from loaderbench.catalog.annotations import Annotation, is_hidden
+from loaderbench.codecs.base import last_suffix
+from loaderbench.codecs.registry import CODECS, SUFFIXES, codec_for
+from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable, some
 from loaderbench.io import remote
-from loaderbench.tally import KINDS, SUFFIXES, Array, Kind, last_suffix
 
 _NAMES_A_TICK = 8192
 _DOT = ord(".")
+# Keys of one width sort fastest, but a single long name would multiply their size. So beyond this width, the
+# longest may be only so many times the mean.
+_CHEAP_WIDTH, _MOST_WASTE = 64, 3
 
 
 @dataclass
 class Listing:
     """One annotation's files, in the order found."""
 
-    kind: Kind = "text"
+    annotation: Annotation
+    folders: list[str]
+    kind: str = ""
     keys: Array = field(default_factory=lambda: np.empty(0, "S1"))  # UTF-8, in NFC
     places: list[tuple[str, str]] = field(default_factory=list)  # (folder, suffix)
     codes: Array = field(default_factory=lambda: np.empty(0, np.uint8))  # 1 + position in places
@@ -111,12 +118,13 @@ def _as_keys(stems: list[bytes], listing: Listing) -> Array:
             if key != spelled:
                 listing.respelled[position] = spelled
     width = max(map(len, stems))
-    # Fixed-width keys sort fastest, but one very long name would multiply their size.
-    return np.array(stems, f"S{width}" if width < 64 or width < 3 * sum(map(len, stems)) / len(stems) else object)
+    if width < _CHEAP_WIDTH or width < _MOST_WASTE * sum(map(len, stems)) / len(stems):
+        return np.array(stems, f"S{width}")
+    return np.array(stems, object)
 
 
 def scan(root: str, annotation: Annotation, folders: list[str], tick: Callable[[int], object]) -> Listing:
-    listing = Listing()
+    listing = Listing(annotation, folders)
     found: dict[tuple[str, str], list[bytes]] = {}
     for folder in folders:
         label = "" if folder == "." else _text(os.fsencode(folder)) + "/"
@@ -135,21 +143,21 @@ def scan(root: str, annotation: Annotation, folders: list[str], tick: Callable[[
                 stems = [] if b"/" in ending else [stem for stem in stems if stem]
             if stems:
                 found[label, _text(ending if annotation.suffix else b"." + ending)] = stems
-    present = {KINDS.get(last_suffix(suffix)) for _, suffix in found}
-    kind = next((kind for kind in SUFFIXES if kind in present), None)
+    present = {codec_for(suffix) for _, suffix in found}
+    codec = next((codec for codec in CODECS if codec in present), None)
     kept: list[bytes] = []
     counts = []
     for place in sorted(found):
         stems = found.pop(place)
-        if kind and KINDS.get(last_suffix(place[1])) == kind:
+        if codec and codec_for(place[1]) is codec:
             listing.places.append(place)
             counts.append(len(stems))
             kept += stems
         else:
             listing.skipped[last_suffix(place[1])] += len(stems)
-    if kind is None:
+    if codec is None:
         raise _nothing_to_load(annotation, folders, listing)
-    listing.kind, listing.keys = kind, _as_keys(kept, listing)
+    listing.kind, listing.keys = codec.kind, _as_keys(kept, listing)
     listing.codes = np.repeat(np.arange(1, len(counts) + 1, dtype=np.min_scalar_type(len(counts))), counts)
     return listing
 
@@ -160,6 +168,6 @@ def _nothing_to_load(annotation: Annotation, folders: list[str], listing: Listin
     return DataError(
         printable(
             f"The annotation '{annotation.name}' has no file to load in {some(folders)} "
-            f"(found: {some(seen, 5) or 'nothing'}). Files must end in {annotation.suffix or ' '.join(KINDS)}."
+            f"(found: {some(seen, 5) or 'nothing'}). Files must end in {annotation.suffix or ' '.join(SUFFIXES)}."
         )
     )

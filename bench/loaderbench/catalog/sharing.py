@@ -1,37 +1,33 @@
-"""One index for all ranks, and the check that every machine sees the same files."""
+"""One catalog for all ranks, and the check that every machine sees the same files."""
 
 import socket
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import torch.distributed as dist
 
-from loaderbench.catalog.join import Index
+from loaderbench.catalog.base import Catalog
 from loaderbench.errors import DataError, describe, printable
-from loaderbench.io.local import stamps
+from loaderbench.io.files import stamps
 
-_SAMPLES_CHECKED = 128
+T = TypeVar("T")
 
 
 class View(NamedTuple):
-    """The sizes of an even spread of the index's files, as one machine sees them; None where it cannot."""
+    """The sizes of an even spread of a catalog's files, as one machine sees them; None where it cannot."""
 
     host: str
     root: str
     sizes: dict[str, int | None]
-    samples: int
 
 
-def view_of(index: Index, host: str | None = None) -> View:
-    source, count = index.source, len(index.source.keys)
-    rows = np.unique(np.linspace(0, count - 1, min(count, _SAMPLES_CHECKED)).astype(np.int64))
-    paths = source.files(rows)
+def view_of(catalog: Catalog, host: str | None = None) -> View:
+    paths = catalog.some_files()
     sizes = {
-        path[len(source.root) + 1 :]: stamp[0] if stamp else None
+        path.removeprefix(f"{catalog.root}/"): stamp.size if stamp else None
         for path, stamp in zip(paths, stamps(paths), strict=True)
     }
-    return View(host or socket.gethostname(), source.root, sizes, len(rows))
+    return View(host or socket.gethostname(), catalog.root, sizes)
 
 
 def check_views(views: list[View]) -> None:
@@ -47,20 +43,26 @@ def check_views(views: list[View]) -> None:
                 )
 
 
-def built_by_rank_zero(build: Callable[[], Index]) -> Index:
-    """Build the index on rank 0 of the default process group, and hand it, or its error, to all."""
+def from_rank_zero(work: Callable[[], T]) -> T:
+    """Do ``work`` on rank 0 of the default process group, and hand its value, or its error, to all."""
     if not dist.is_initialized():
-        return build()
+        return work()
     parcel: list[Any] = [None]
     if dist.get_rank() == 0:
         try:
-            parcel = [build()]
+            parcel = [work()]
         except Exception as error:
-            parcel = [describe(error)]
+            parcel = [DataError(describe(error))]
     dist.broadcast_object_list(parcel)
-    if not isinstance(parcel[0], Index):
-        raise DataError(parcel[0])
-    views: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(views, view_of(parcel[0]))
-    check_views(views)
-    return parcel[0]
+    if isinstance(parcel[0], DataError):
+        raise parcel[0]
+    return cast(T, parcel[0])
+
+
+def shared_catalog(build: Callable[[], Catalog]) -> Catalog:
+    catalog = from_rank_zero(build)
+    if dist.is_initialized():
+        views: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(views, view_of(catalog))
+        check_views(views)
+    return catalog

@@ -44,20 +44,15 @@ def _repeat_interrupt(lost: Any) -> None:
         return
     number = lost.exc_value.number
     signal.signal(signal.SIGALRM, lambda *_: _interrupt(number, None))
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)  # by then the destructor or hook has returned
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     named = bool(arguments) and arguments[0] in COMMANDS
     command = arguments[0] if named else "run"
-    if (
-        arguments
-        and not named
-        and not os.path.exists(arguments[0])
-        and (hint := suggestion(arguments[0], COMMANDS))
-        and arguments[0].isalpha()
-    ):
-        raise UsageError(f"'{arguments[0]}' is neither a command nor a folder.{hint}")
+    first = arguments[0] if arguments else ""
+    if not named and first.isalpha() and not os.path.exists(first) and (hint := suggestion(first, COMMANDS)):
+        raise UsageError(f"'{first}' is neither a command nor a folder.{hint}")
     module = import_module(f"loaderbench.cli.{command}")
     listing = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser(
@@ -71,7 +66,7 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     )
     parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
     module.declare(parser)
-    parsed, unknown = parser.parse_known_args(arguments[named:])
+    parsed, unknown = parser.parse_known_args(arguments[1:] if named else arguments)
     if unknown:
         flags = [flag for action in parser._actions for flag in action.option_strings]
         raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or ' See --help.'}")
@@ -92,7 +87,8 @@ def main(arguments: list[str] | None = None) -> int:
     hook, sys.unraisablehook = sys.unraisablehook, _repeat_interrupt
     speaks = os.environ.get("LOCAL_RANK", "0") == "0"
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
     try:
         command, parsed = _parse(sys.argv[1:] if arguments is None else arguments)
         status: int = import_module(f"loaderbench.cli.{command}").execute(parsed)

@@ -7,6 +7,7 @@ With --sample-rate, audio is stored resampled."""
 import argparse
 
 from loaderbench.cli import complain, options
+from loaderbench.cli.workload import settings_of
 from loaderbench.errors import DataError, UsageError, WriteError
 from loaderbench.harness.measure.launch import launched_ranks
 from loaderbench.harness.runner.sweep import single
@@ -37,7 +38,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    case = single(options.settings(parsed), "convert")
+    case = single(settings_of(parsed), "convert")
     if case.backend == "files":
         raise UsageError(f"Choose what to convert to: --backend {{{','.join(_STORES)}}}")
     if parsed.jobs is not None and parsed.jobs < 1:
@@ -47,13 +48,13 @@ def execute(parsed: argparse.Namespace) -> int:
     implementation(case.backend)
 
     from loaderbench.harness.runner.console import Console
-    from loaderbench.harness.runner.repack import convert_all, index_folders
+    from loaderbench.harness.runner.repack import convert_all, open_source
     from loaderbench.reports import units
 
     console = Console()
-    index = index_folders(case, console)
+    source = open_source(case, console)
     try:
-        manifest = convert_all(index, case, remote.absolute(parsed.to), parsed.jobs, parsed.verify, console)
+        manifest = convert_all(source, case, remote.absolute(parsed.to), parsed.jobs, parsed.verify, console)
     except (DataError, WriteError) as error:
         complain(error)
         return 1

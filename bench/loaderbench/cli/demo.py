@@ -6,6 +6,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from loaderbench.cli import options, run, study, synth
+from loaderbench.cli.workload import settings_of
 from loaderbench.harness.runner.console import Console
 from loaderbench.harness.synth import Recipe
 
@@ -19,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    settings = options.settings(parsed)
+    settings = settings_of(parsed)
     recipe = Recipe(parsed.samples)
     folder = user_cache_path("loaderbench") / f"demo-{recipe.samples}"
     with FileLock(f"{folder}.lock"):  # under a launcher, one rank writes and the others find it done

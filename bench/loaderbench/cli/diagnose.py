@@ -6,6 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from loaderbench.cli import options, study
+from loaderbench.cli.workload import settings_of
 from loaderbench.errors import UsageError
 from loaderbench.harness.runner.sweep import single
 
@@ -22,7 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    case = single(_SHORTER | options.settings(parsed), "diagnose")
+    case = single(_SHORTER | settings_of(parsed), "diagnose")
     if case.engine != "torch":
         raise UsageError("diagnose chooses its own engines. Remove loader and engine from the workload.")
 

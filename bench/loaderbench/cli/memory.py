@@ -7,6 +7,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from loaderbench.cli import options, study
+from loaderbench.cli.workload import settings_of
 from loaderbench.errors import UsageError
 from loaderbench.harness.runner.sweep import single
 
@@ -39,7 +40,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    settings = {"num_workers": [_USUAL["num_workers"]]} | options.settings(parsed)
+    settings = {"num_workers": [_USUAL["num_workers"]]} | settings_of(parsed)
     if ("data" in settings) == (parsed.samples is not None):
         raise UsageError("Give either a dataset with its annotations, or --samples N.")
     case = single({"data": [""]} | settings, "memory")

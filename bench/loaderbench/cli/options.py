@@ -21,6 +21,7 @@ class Option(NamedTuple):
     group: str
     metavar: str | None
     sweep: bool
+    sweep_text: str
 
     @property
     def flag(self) -> str:
@@ -72,7 +73,8 @@ def declare(
         default = (defaults or {}).get(option.name, option.default)
         shown = "" if default in (None, "", ()) else f" (default: {default})"
         text = option.text.partition(" (default")[0] if shown else option.text
-        text = text.replace(" // ", "; ") if sweeps else text.partition(" // ")[0]
+        if sweeps and option.sweep_text:
+            text += f"; {option.sweep_text}"
         details: dict[str, Any] = {
             "help": (text + shown).replace("%", "%%"),
             "default": argparse.SUPPRESS,
@@ -88,17 +90,6 @@ def declare(
             details.update(nargs="*" if sweeps else "?", action="store")
             groups[option.group].add_argument("data", **details)
         else:
-            groups[option.group].add_argument(*["-a"] * (option.name == "annotations"), option.flag, **details)
+            flags = ["-a", option.flag] if option.name == "annotations" else [option.flag]
+            groups[option.group].add_argument(*flags, **details)
     parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML workload; flags override it")
-
-
-def settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    """What the workload file and the flags ask for."""
-    from loaderbench.cli.workload import read_workload
-
-    flags = {
-        name: OPTIONS[name].check(value, OPTIONS[name].flag)
-        for name, value in vars(parsed).items()
-        if name in OPTIONS and value != []
-    }
-    return (read_workload(parsed.config) if parsed.config else {}) | flags

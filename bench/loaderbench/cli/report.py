@@ -9,7 +9,7 @@ from pathlib import Path
 
 from loaderbench.cli import complain
 from loaderbench.errors import UsageError
-from loaderbench.io.local import write_atomically
+from loaderbench.io.files import write_atomically
 from loaderbench.reports import csv, markdown, terminal
 from loaderbench.reports.compare import Named, regressions
 from loaderbench.reports.report import full_document
@@ -36,7 +36,11 @@ def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str
         from loaderbench.reports import html
 
         return html.render(blocks)
-    return markdown.render(blocks) if format == "md" else terminal.render(blocks, 10_000 if to_file else None)
+    return (
+        markdown.render(blocks)
+        if format == "md"
+        else terminal.render(blocks, terminal.UNLIMITED_WIDTH if to_file else None)
+    )
 
 
 def execute(parsed: argparse.Namespace) -> int:

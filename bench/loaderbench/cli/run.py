@@ -8,6 +8,7 @@ import argparse
 from typing import Any
 
 from loaderbench.cli import options, study
+from loaderbench.cli.workload import settings_of
 from loaderbench.harness.runner.sweep import expand
 
 USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
@@ -20,7 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    return sweep(parsed, options.settings(parsed))
+    return sweep(parsed, settings_of(parsed))
 
 
 def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:

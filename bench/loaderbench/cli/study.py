@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from loaderbench.cli import complain, scaling
 from loaderbench.errors import DataError, Skipped, UsageError, WriteError
 from loaderbench.harness.case import Case
-from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks, run_ranks
+from loaderbench.harness.measure.launch import INTERRUPTED, RENDEZVOUS, launched_ranks, run_ranks
 from loaderbench.results.storage import load_result
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
 
     from loaderbench.harness.measure.ranks import Failure, RankLost, join
     from loaderbench.harness.measure.watchdog import Stalled, abandon
+    from loaderbench.harness.runner.resume import resume
     from loaderbench.harness.runner.session import Session
 
     session = None
@@ -97,7 +98,7 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
             output = ranks.first("checking the output file", lambda: _output(parsed.output, cases))
             session = Session(ranks, output, parsed.command)
             if part == "more" or parsed.resume:
-                session.resume(ranks.first("opening the result", lambda: load_result(output)))
+                resume(session, ranks.first("opening the result", lambda: load_result(output)))
             study(session, cases)
             session.result.complete = True
             session.save()
@@ -118,6 +119,6 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
             raise
         # An orderly exit would wait for a collective that can never finish.
         sys.stdout.flush()
-        interrupted = isinstance(error, KeyboardInterrupt)
-        quiet = interrupted and os.environ.get("LOCAL_RANK", "0") != "0"
-        abandon("" if quiet else f"Interrupted ({error})." if interrupted else str(error), 130 if interrupted else 1)
+        if isinstance(error, KeyboardInterrupt):
+            abandon(f"Interrupted ({error})." if os.environ.get("LOCAL_RANK", "0") == "0" else "", INTERRUPTED)
+        abandon(str(error), 1)

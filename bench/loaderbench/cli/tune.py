@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loaderbench.cli import options, study
-from loaderbench.cli.workload import write_workload
+from loaderbench.cli.workload import settings_of, write_workload
 from loaderbench.errors import UsageError
 from loaderbench.harness.runner.sweep import single
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from loaderbench.harness.runner.session import Session
 
 USAGE = "DATA -a NAME [NAME ...] [options]"
+_LONGEST_BUDGET = 1e6  # seconds; it keeps out infinity
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -28,24 +29,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    settings = {k: v for k, v in options.settings(parsed).items() if k not in ("num_workers", "prefetch_factor")}
+    settings = {k: v for k, v in settings_of(parsed).items() if k not in ("num_workers", "prefetch_factor")}
     case = single(settings, "tune")
-    if not 0 < parsed.budget < 1e6 or not 0 < parsed.utilization <= 1 or (parsed.max_workers or 0) < 0:
+    if not 0 < parsed.budget < _LONGEST_BUDGET or not 0 < parsed.utilization <= 1 or (parsed.max_workers or 0) < 0:
         raise UsageError(
             "Give --budget in seconds, --utilization as a share such as 0.9, and --max-workers of 0 or more."
         )
 
     def work(session: "Session", _: object) -> None:
-        from loaderbench.harness.studies.search import Goal
         from loaderbench.harness.studies.tune import tune
 
-        tune(session, case, Goal(parsed.budget, parsed.utilization, parsed.max_workers))
+        tune(session, case, parsed.budget, parsed.utilization, parsed.max_workers)
         if (advice := session.result.recommendation) and session.output:
             path = parsed.workload or session.output.with_suffix(".tuned.yaml")
             tuned = settings | {"num_workers": advice.num_workers, "prefetch_factor": advice.prefetch_factor}
-            tuned |= {"decoder": case.decoder} | (
-                {"pin_memory": advice.pin_memory} if session.ranks.device.type == "cuda" else {}
-            )
+            tuned["decoder"] = case.decoder
+            if session.ranks.device.type == "cuda":
+                tuned["pin_memory"] = advice.pin_memory
             session.ranks.first("saving the workload", lambda: write_workload(path, tuned))
             advice.workload = str(path)
 

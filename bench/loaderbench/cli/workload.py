@@ -1,5 +1,6 @@
 """Workload files: a run's options as YAML."""
 
+import argparse
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import yaml
 
 from loaderbench.cli.options import OPTIONS
 from loaderbench.errors import Refused, UsageError, suggestion
-from loaderbench.io.local import write_atomically
+from loaderbench.io.files import write_atomically
 from loaderbench.io.text import decode_text
 
 WORKLOAD_VERSION = 1
@@ -47,7 +48,10 @@ def write_workload(path: Path, settings: dict[str, Any]) -> None:
     """Paths are made absolute, so that the file works from any folder."""
     content: dict[str, Any] = {"version": WORKLOAD_VERSION}
     for name, value in settings.items():
-        value = value[0] if isinstance(value, list) else list(value) if isinstance(value, tuple) else value
+        if isinstance(value, list):  # an option that can sweep, with its one value
+            value = value[0]
+        elif isinstance(value, tuple):
+            value = list(value)
         is_path = name in ("data", "work_dir", "index") or (name in ("transform", "loader") and ".py:" in value)
         content[name] = os.path.abspath(os.path.expanduser(str(value))) if is_path and "://" not in value else value
     try:
@@ -74,3 +78,13 @@ def read_workload(path: Path) -> dict[str, Any]:
             value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
         settings[option.name] = option.check(value, f"{key} in {path}")
     return settings
+
+
+def settings_of(parsed: argparse.Namespace) -> dict[str, Any]:
+    """What the workload file and the flags ask for. Flags override the file."""
+    flags = {
+        name: OPTIONS[name].check(value, OPTIONS[name].flag)
+        for name, value in vars(parsed).items()
+        if name in OPTIONS and value != []
+    }
+    return (read_workload(parsed.config) if parsed.config else {}) | flags

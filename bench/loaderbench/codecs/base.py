@@ -1,75 +1,99 @@
-"""Bytes to values. ``stock`` calls the usual libraries; ``fast`` gives the same values sooner."""
+"""What a codec is. docs/architecture.md tells how to add one."""
 
-from collections.abc import Callable
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from loaderbench.codecs.arrays import npy, pt
-from loaderbench.codecs.audio import library as audio
 from loaderbench.codecs.options import Options
-from loaderbench.errors import DataError, Refused, check_size, describe, unreadable
-from loaderbench.io.text import decode_text
-from loaderbench.tally import SUFFIXES, Encoded, Sound, Tally, last_suffix, to_float
+from loaderbench.codecs.tensors import to_tensor
+from loaderbench.errors import DataError, Refused, describe_briefly, unreadable
+from loaderbench.tally import Tally
 
 
-def _text(content: bytes, options: Options, tally: Tally) -> str:
-    check_size(len(content), options.max_sample_bytes)
-    return decode_text(content).strip()
+class Encoded(NamedTuple):
+    """A file's bytes, and its name, which ends in its suffix."""
+
+    content: bytes
+    name: str
 
 
-DECODERS: dict[str, Callable[[bytes, Options, Tally], Any]] = {
-    **dict.fromkeys(SUFFIXES["audio"], audio.decode),
-    **dict.fromkeys(SUFFIXES["text"], _text),
-    ".npy": npy.decode,
-    ".npz": npy.decode,
-    ".pt": pt.decode,
-    ".pth": pt.decode,
-}
+def last_suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
 
 
-def _blamed(error: Exception, name: str) -> DataError:
+def _blamed(error: Exception, stored: Any, key: str) -> DataError:
     """On a damaged file the libraries raise errors of nearly any type."""
-    return unreadable(name, error if isinstance(error, Refused) else f"it is damaged ({describe(error)[:200]})")
+    cause = error if isinstance(error, Refused) else f"it is damaged ({describe_briefly(error)})"
+    return unreadable(stored.name if type(stored) is Encoded else key, cause)
 
 
-def _parse_lazily(file: Encoded, options: Options, tally: Tally) -> Any:
-    try:
-        decoder = DECODERS[last_suffix(file.name)]
-        if not file.content and decoder is not _text:
-            raise Refused("it is empty")
-        return decoder(file.content, options, tally)
-    except Exception as error:
-        raise _blamed(error, file.name) from error
+class Codec(ABC):
+    """One kind of file. A subclass needs only ``kind``, ``suffixes`` and ``decode``."""
 
+    kind: str  # stores, indexes and results keep this name, so it never changes
+    suffixes: tuple[str, ...]  # in lower case, with their dot
 
-def parse(file: Encoded, options: Options, tally: Tally) -> Any:
-    """What a file holds: a Sound at its own rate, a tensor, a container of tensors, or a string."""
-    value = _parse_lazily(file, options, tally)
-    return value if isinstance(value, Sound) else finish(value)
+    @abstractmethod
+    def decode(self, file: Encoded, options: Options, tally: Tally) -> Any:
+        """What the file holds. Raise Refused with the cause if it cannot be used.
 
+        That is a string, a NumPy array, which may be a view of the file's bytes, or tensors in dicts, lists and
+        tuples. A codec that returns anything else must override ``finish``, ``compact`` and the record methods.
+        """
 
-def decode_lazily(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
-    """``decode`` short of its last copy: a Sound or a NumPy array may still be a view of what was read."""
-    if type(stored) is Encoded:
-        stored, name = _parse_lazily(stored, options, tally), stored.name
-    if type(stored) is not Sound:
-        return stored
-    tally.count(f"{stored.rate} Hz")
-    tally.audio_seconds += stored.samples.shape[-1] / stored.rate
-    try:
-        return audio.conform(stored, options)
-    except Refused as error:
-        raise _blamed(error, name) from None
+    def conform(self, value: Any, options: Options, tally: Tally) -> Any:
+        """Apply the options to a value from ``decode`` or from a store."""
+        return value
 
+    def finish(self, value: Any) -> Any:
+        """Make the last copy, so that the sample owns its value."""
+        return to_tensor(value) if type(value) is np.ndarray else value
 
-def finish(value: Any) -> Any:
-    if type(value) is Sound:
-        return torch.from_numpy(np.require(to_float(value.samples), requirements=("C", "W")))
-    return npy.to_tensor(value) if type(value) is np.ndarray else value
+    def empty(self) -> Any:
+        """The value for a sample that lacks the annotation."""
+        return torch.empty(0)
 
+    def load(self, stored: Any, options: Options, tally: Tally, key: str = "", finish: bool = True) -> Any:
+        """The value that a sample gets, from an Encoded file or from what a store holds decoded."""
+        try:
+            value = self.decode(stored, options, tally) if type(stored) is Encoded else stored
+            value = self.conform(value, options, tally)
+            return self.finish(value) if finish else value
+        except Exception as error:
+            raise _blamed(error, stored, key) from error
 
-def decode(stored: Any, options: Options, tally: Tally, name: str = "a sample") -> Any:
-    """The value that a sample gets, from a file or from what a backend stored decoded."""
-    return finish(decode_lazily(stored, options, tally, name))
+    # How it is stored.
+
+    def resamples(self, value: Any, options: Options) -> bool:
+        """Whether a conversion must store the conformed value rather than the original."""
+        return False
+
+    def compact(self, value: Any) -> Any:
+        """The value for a store of arrays."""
+        return self.finish(value)
+
+    def encode(self, value: Any) -> Encoded:
+        """A file that decodes to ``value``, for a store of files when there is no original to keep."""
+        raise Refused(f"a decoded {self.kind} value cannot be made a file again; convert from the original files")
+
+    def to_record(self, value: Any) -> Any:
+        """A compact value as what ``torch.load(weights_only=True)`` accepts."""
+        return value
+
+    def from_record(self, record: Any) -> Any:
+        return record
+
+    def for_store(self, stored: Any, options: Options, as_arrays: bool, key: str) -> Any:
+        """What a store keeps. A file is decoded even if it is kept as it is, so that a bad one is found now."""
+        is_file = type(stored) is Encoded
+        try:
+            value = self.decode(stored, options, Tally()) if is_file else stored
+            resamples = self.resamples(value, options)
+            value = self.compact(self.conform(value, options, Tally()) if resamples else value)
+            if as_arrays:
+                return value
+            return stored if is_file and not resamples else self.encode(value)
+        except Exception as error:
+            raise _blamed(error, stored, key) from error

@@ -4,11 +4,12 @@ import os
 import warnings
 from typing import Any
 
-from loaderbench.codecs.base import DECODERS, decode
-from loaderbench.codecs.options import Options
+from loaderbench.codecs.base import Encoded
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
+from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.errors import DataError, printable
-from loaderbench.io.local import read_whole
-from loaderbench.tally import DEFAULT_SAMPLE_LIMIT, Encoded, Tally, last_suffix
+from loaderbench.io.files import read_sample
+from loaderbench.tally import Tally
 
 
 def load_tensor(
@@ -19,15 +20,19 @@ def load_tensor(
     channels: str = "mono",
     max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
 ) -> Any:
-    """Load one file as GenericDataset would: a tensor, a container of tensors, or a string."""
+    """Load one file as GenericDataset would: a tensor, a container of tensors, or a string.
+
+    Example:
+        samples = load_tensor("/data/wavs/a.flac", sample_rate=16000)  # float32 [T]
+    """
     name = os.fspath(path)
-    if last_suffix(name) not in DECODERS:
-        raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(DECODERS)}.")
+    if (codec := codec_for(name)) is None:
+        raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(SUFFIXES)}.")
     options, tally = Options(decoder, sample_rate, channels, max_sample_bytes), Tally()
     try:
-        value = decode(Encoded(read_whole(name, max_sample_bytes), name), options, tally)
+        value = codec.load(Encoded(read_sample(name, max_sample_bytes, tally), name), options, tally)
     except DataError as error:
         raise DataError(error.cause) from error.__cause__
-    if "repaired" in tally.files:
+    if tally.files.repaired:
         warnings.warn(f"{printable(name)} has a wrong data size; the frames present were loaded.", stacklevel=2)
     return value

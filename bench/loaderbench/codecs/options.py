@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from loaderbench.tally import DEFAULT_SAMPLE_LIMIT
+DEFAULT_SAMPLE_LIMIT = 4 * 2**30  # 18 hours of 16 kHz audio
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ page of a list (pytorch/pytorch#13246). Flat buffers are only read, and stay sha
 Vadim Kantorov's tensor-backed arrays.
 """
 
+from loaderbench.columns.buffer import Array
 from loaderbench.columns.ragged import IntsArray, StringArray
 from loaderbench.columns.records import DictArray, NamedTupleArray
 
-__all__ = ["DictArray", "IntsArray", "NamedTupleArray", "StringArray"]
+__all__ = ["Array", "DictArray", "IntsArray", "NamedTupleArray", "StringArray"]

@@ -7,8 +7,7 @@ from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 
-from loaderbench.columns.buffer import Buffer
-from loaderbench.tally import Array
+from loaderbench.columns.buffer import Array, Buffer
 
 T = TypeVar("T")
 

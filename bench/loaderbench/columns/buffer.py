@@ -5,8 +5,9 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from loaderbench.tally import Array
+Array = NDArray[Any]
 
 _WORTH_SHARING = 2**20  # sharing costs a descriptor in each process, so smaller buffers are copied
 
@@ -21,7 +22,7 @@ class Buffer:
         used = len(self.array)
         end = used + len(values)
         if end > len(self._room):
-            room = np.empty(max(end, used + used // 2, 16), self.array.dtype)
+            room = np.empty(max(end, used + used // 2), self.array.dtype)
             room[:used] = self.array
             self._room, self._shared = room, None
         if end > used:

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 from loaderbench.columns.base import Column
-from loaderbench.columns.buffer import Buffer
+from loaderbench.columns.buffer import Array, Buffer
 from loaderbench.columns.ragged import IntsArray, Ragged
-from loaderbench.tally import Array
 
 
 class NumberArray(Column[Any]):

@@ -8,8 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from loaderbench.columns.base import Column
-from loaderbench.columns.buffer import Buffer
-from loaderbench.tally import Array
+from loaderbench.columns.buffer import Array, Buffer
 
 T = TypeVar("T")
 
@@ -67,18 +66,28 @@ class Ragged(Column[T]):
 
 
 class StringArray(Ragged[str]):
-    """Strings as one UTF-8 buffer plus offsets. Any ``str`` fits, lone surrogates and NULs too."""
+    """Strings as one UTF-8 buffer plus offsets. Any ``str`` fits, lone surrogates and NULs too.
+
+    Example:
+        paths = StringArray(str(path) for path in folder.iterdir())
+        paths[-1]
+    """
 
     def __init__(self, strings: Iterable[str] = ()) -> None:
         super().__init__(np.uint8)
         self._fill(strings)
 
     @classmethod
-    def from_buffers(cls, values: Array, offsets: Array) -> Self:
+    def from_buffers(cls, values: Array | Buffer, offsets: Array | Buffer) -> Self:
         """Wrap UTF-8 bytes and ``len + 1`` int64 offsets without copying them."""
         strings = cls()
-        strings._values, strings._offsets = Buffer(values), Buffer(offsets)
+        strings._values, strings._offsets = (
+            each if isinstance(each, Buffer) else Buffer(each) for each in (values, offsets)
+        )
         return strings
+
+    def to_buffers(self) -> tuple[Array, Array]:
+        return self._values.array, self._offsets.array
 
     def append(self, value: str) -> None:
         if not isinstance(value, str):
@@ -90,10 +99,15 @@ class StringArray(Ragged[str]):
 
 
 class IntsArray(Ragged[list[int]]):
-    """Lists of integers, each of its own length. ``dtype`` is a NumPy or torch integer type."""
+    """Lists of integers, each of its own length. ``dtype`` is a NumPy or torch integer type.
+
+    Example:
+        tokens = IntsArray([[5, 9, 2], [7]], dtype=torch.int16)
+        tokens[0]  # [5, 9, 2]
+    """
 
     def __init__(self, rows: Iterable[Iterable[int]] = (), dtype: Any = np.int64) -> None:
-        dtype = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
+        dtype = np.dtype(str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.") else dtype)
         if dtype.kind not in "iu":
             raise TypeError(f"IntsArray needs an integer dtype, not {dtype}")
         super().__init__(dtype)

@@ -7,9 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from loaderbench.columns.base import Column
-from loaderbench.columns.buffer import Buffer
+from loaderbench.columns.buffer import Array, Buffer
 from loaderbench.columns.ragged import IntsArray, StringArray
-from loaderbench.tally import Array
 
 
 def _column_for(value: Any, given: Any) -> Column[Any]:
@@ -49,6 +48,10 @@ class DictArray(Column[dict[str, Any]]):
     ``records`` is any iterable of dicts, or a dict of equally long columns. A field's type comes from its
     first value unless ``types`` gives it: ``str``, ``list``, ``torch.Tensor``, or a Python, NumPy or
     torch number type.
+
+    Example:
+        records = DictArray([{"path": "a.wav", "speaker": 7}], types={"speaker": np.int16})
+        records[0]["path"]
     """
 
     def __init__(
@@ -119,7 +122,12 @@ class DictArray(Column[dict[str, Any]]):
 
 
 class NamedTupleArray(Column[Any]):
-    """Named tuples of one class, stored like a DictArray."""
+    """Named tuples of one class, stored like a DictArray.
+
+    Example:
+        Utterance = namedtuple("Utterance", "path seconds")
+        NamedTupleArray([Utterance("a.wav", 1.5)])[0].seconds
+    """
 
     def __init__(self, records: Iterable[Any] = (), types: Mapping[str, Any] | None = None) -> None:
         self._records = DictArray(types=types)

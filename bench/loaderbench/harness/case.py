@@ -4,21 +4,26 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from loaderbench.tally import DEFAULT_CACHE_BYTES, DEFAULT_SAMPLE_LIMIT, DEFAULT_SHARD_BYTES
+from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT
+from loaderbench.stores import DEFAULT_SHARD_BYTES
 
 _DAY = 86400.0
 
 
-def option(group: str, text: str, metavar: str | None = None, sweep: bool = False, **bounds: Any) -> Any:
-    """What follows " // " in ``text`` holds only for a command that sweeps."""
-    return msgspec.Meta(description=text, extra={"group": group, "metavar": metavar, "sweep": sweep}, **bounds)
+def option(
+    group: str, text: str, metavar: str | None = None, sweep: bool = False, sweep_text: str = "", **bounds: Any
+) -> Any:
+    """With ``sweep``, it takes several values in commands that compare cases, whose help adds ``sweep_text``."""
+    extra = {"group": group, "metavar": metavar, "sweep": sweep, "sweep_text": sweep_text}
+    return msgspec.Meta(description=text, extra=extra, **bounds)
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
     """A default of None is filled in from the machine or means "off"; a saved result has what was used."""
 
     data: Annotated[
-        str, option("data", "folders or URLs that hold the annotation folders, or stores", "DATA", True)
+        str, option("data", "folders or URLs that hold the annotation folders, or stores", "DATA", sweep=True)
     ] = ""
     annotations: Annotated[
         tuple[str, ...],
@@ -36,32 +41,45 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         DEFAULT_SAMPLE_LIMIT
     )
 
-    batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", True, ge=1)] = 8
-    num_workers: Annotated[int, option("loader", "per rank (default: by a rank's CPUs)", "N", True, ge=0)] | None = None
-    prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", True, ge=1)] = 2
+    batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", sweep=True, ge=1)] = 8
+    num_workers: (
+        Annotated[int, option("loader", "per rank (default: by a rank's CPUs)", "N", sweep=True, ge=0)] | None
+    ) = None
+    prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", sweep=True, ge=1)] = 2
     decoder: Annotated[
         Literal["stock", "fast"],
-        option("loader", "the usual libraries, or our fast paths // both, unless something else is swept", None, True),
+        option(
+            "loader",
+            "the usual libraries, or our fast paths",
+            sweep=True,
+            sweep_text="both, unless something else is swept",
+        ),
     ] = "fast"
     backend: Annotated[
         str,
         option(
             "storage",
-            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5 or parquet // or all",
+            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5 or parquet",
             "NAME",
-            True,
+            sweep=True,
+            sweep_text="or all",
         ),
     ] = "files"
     loader: (
         Annotated[
             str,
-            option("loader", "your own: a function of (case, rank, world_size) that returns batches", "MOD:FUNC", True),
+            option(
+                "loader",
+                "your own: a function of (case, rank, world_size) that returns batches",
+                "MOD:FUNC",
+                sweep=True,
+            ),
         ]
         | None
     ) = None
     engine: Annotated[
         Literal["torch", "direct", "accelerate", "loader"],
-        option("loader", "what makes the batches // direct is added unless something is swept", None, True),
+        option("loader", "what makes the batches", sweep=True, sweep_text="direct is added unless something is swept"),
     ] = "torch"
     shuffle: Annotated[bool, option("loader", "read in a new seeded order each epoch")] = True
     bucket: Annotated[bool, option("loader", "make batches of similar length")] = False
@@ -89,12 +107,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         DEFAULT_CACHE_BYTES
     )
     shard_shuffle: Annotated[
-        Literal["local", "global"], option("storage", "shuffle shard by shard, or across shards", None, True)
+        Literal["local", "global"], option("storage", "shuffle shard by shard, or across shards", sweep=True)
     ] = "local"
 
     cache: Annotated[
         Literal["auto", "warm", "cold"],
-        option("measuring", "page cache; auto is warm if the data fits", None, True),
+        option("measuring", "page cache; auto is warm if the data fits", sweep=True),
     ] = "auto"
     epochs: Annotated[int, option("measuring", "timed epochs of each case, after one to warm up", "N", ge=1)] = 5
     max_seconds: Annotated[float, option("measuring", "cap on an epoch; 0 times it whole", "S", ge=0, le=_DAY)] = 2.0
@@ -105,7 +123,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     ranks: (
         Annotated[
-            int, option("launching", "start this many ranks here; under a launcher, require them", "N", True, ge=1)
+            int,
+            option("launching", "start this many ranks here; under a launcher, require them", "N", sweep=True, ge=1),
         ]
         | None
     ) = None
@@ -115,9 +134,13 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     ] = 120.0
 
     @property
-    def indexed(self) -> bool:
-        """Whether it has a dataset for us to list. A user's loader may come with none."""
-        return self.engine != "loader" or bool(self.data and self.annotations)
+    def is_users_loader(self) -> bool:
+        return self.engine == "loader"
+
+    @property
+    def has_dataset(self) -> bool:
+        """Whether there is one for us to list. A user's loader may come with none."""
+        return not self.is_users_loader or bool(self.data and self.annotations)
 
 
 def changed(case: Case, **changes: Any) -> Case:

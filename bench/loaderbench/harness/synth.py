@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 import soundfile
 
+from loaderbench.columns import Array
 from loaderbench.errors import UsageError, printable
-from loaderbench.io.local import write_atomically
-from loaderbench.tally import Array
+from loaderbench.io.files import write_atomically
 
 FORMATS = ("wav", "flac", "mp3", "npy", "pt", "txt")
 _MARKER = ".loaderbench-synth.json"
@@ -30,13 +30,14 @@ class Recipe(msgspec.Struct, frozen=True):
 
 def _speech(random: np.random.Generator, frames: int, rate: int) -> Array:
     """Harmonics of a gliding pitch, in syllables, over breath noise: it compresses about as speech does."""
-    step = rate // 8
+    step = rate // 8  # pitch and loudness take a new course eight times a second
     ramp = np.arange(step, dtype=np.float32) / step
 
     def contour(low: float, high: float) -> Array:
         knots = random.uniform(low, high, (frames // step + 2, 1)).astype(np.float32)
         return np.asarray(knots[:-1] + np.diff(knots, axis=0) * ramp).ravel()[:frames]
 
+    # The phase is a 32-bit fraction of a cycle, whose top ten bits index one cycle of twelve harmonics.
     pitch = random.uniform(90, 240) / rate * 2**32
     phase = np.cumsum(contour(0.8 * pitch, 1.25 * pitch).astype(np.uint32), dtype=np.uint32)  # wraps each cycle
     harmonics = np.arange(1, 13)

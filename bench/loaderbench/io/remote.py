@@ -22,8 +22,9 @@ from loaderbench.tally import Tally
 T = TypeVar("T")
 
 _ATTEMPTS = 8  # the pauses between them add up to about 3 s
-_THREADS = 16
-_NOT_THE_SERVER = ("ParamValidationError", "ProfileNotFound", "InvalidRegionError", "ValueError")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.04, 1.5  # seconds; each pause is twice the last
+THREADS = 16  # for many small requests: enough to hide a server's latency
+_BAD_SETTINGS = ("ParamValidationError", "ProfileNotFound", "InvalidRegionError", "ValueError")
 _clients: dict[tuple[int, str], Any] = {}
 
 
@@ -69,9 +70,12 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
     system, path = _client(url)
     for attempt in range(_ATTEMPTS):
         if attempt:
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(0.02 * 2**attempt, 1.5))
+            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
         began = time.perf_counter()
         try:
+            if url.startswith("s3://"):
+                system.getter.prepare(system)
+                began = time.perf_counter()  # the first preparation would distort this request's latency
             return send(system, path)
         except Refused:
             raise
@@ -82,7 +86,7 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
             cause = f"HTTP {error.status}" if isinstance(error, s3.BadStatus) else type(error).__name__
             if _lacks_descriptors(error):
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
-            if cause in _NOT_THE_SERVER:
+            if cause in _BAD_SETTINGS:
                 raise StorageError(
                     f"Cannot ask for {printable(url)} ({cause}). Check the bucket's name, AWS_PROFILE, the region "
                     "and AWS_ENDPOINT_URL."
@@ -95,7 +99,8 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
         finally:
             if tally:
                 tally.request_seconds.append(time.perf_counter() - began)
-                tally.retries += attempt > 0
+                if attempt:
+                    tally.retries += 1
     raise StorageError(
         f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). Check that the server is up, and that "
         "AWS_ENDPOINT_URL names it."
@@ -104,11 +109,9 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
 
 def read(url: str, tally: Tally | None = None, span: tuple[int, int] | None = None, limit: int | None = None) -> bytes:
     """An object, or the ``span`` of its bytes. S3 refuses one over ``limit`` before fetching it."""
-    if is_s3 := url.startswith("s3://"):
-        _request(url, lambda system, _: system.getter.prepare(system))
 
     def send(system: Any, path: str) -> bytes:
-        content = system.getter.get(path, span, limit) if is_s3 else None
+        content = system.getter.get(path, span, limit) if url.startswith("s3://") else None
         return bytes(system.cat_file(path, *(span or ()))) if content is None else content
 
     return _request(url, send, tally)
@@ -125,22 +128,23 @@ def listing(url: str, recursive: bool = False) -> Iterator[list[Entry]]:
 
     def send(system: Any, path: str) -> list[Entry]:
         found = system.find(path, detail=True).values() if recursive else system.ls(path, detail=True)
-        return [
-            Entry(each["name"][len(path) :].strip("/") + "/" * (each["type"] == "directory"), each.get("size") or 0)
-            for each in found
-        ]
+        entries = []
+        for each in found:
+            name = each["name"][len(path) :].strip("/")
+            entries.append(Entry(f"{name}/" if each["type"] == "directory" else name, each.get("size") or 0))
+        return entries
 
     yield _request(url, send)
 
 
-def glimpses(places: list[tuple[str, str]], count: int) -> list[list[str]]:
+def names_after(places: list[tuple[str, str]], count: int) -> list[list[str]]:
     """For each folder's URL and a name in it, the ``count`` names that follow. Only S3 can list from the middle."""
 
-    def glimpse(place: tuple[str, str]) -> list[str]:
+    def names(place: tuple[str, str]) -> list[str]:
         return _request(place[0], partial(s3.names_after, after=place[1], count=count))
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(glimpse, places))
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(names, places))
 
 
 def stamps(urls: list[str]) -> list[tuple[int, str] | None]:
@@ -155,7 +159,7 @@ def stamps(urls: list[str]) -> list[tuple[int, str] | None]:
             next((info[name] for name in ("ETag", "etag", "mtime", "created") if name in info), "")
         )
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(stamp, urls))
 
 

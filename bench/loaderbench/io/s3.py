@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 from loaderbench.errors import check_size
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
-_KEPT_CONNECTIONS = 64
+_KEPT_CONNECTIONS = 64  # more than the requests that a worker has in flight
 
 
 class BadStatus(Exception):
@@ -68,7 +68,7 @@ class Getter:
         self._elsewhere: set[str] = set()  # buckets in another region
 
     def prepare(self, system: Any) -> None:
-        """Read the standard AWS settings, once. It takes long enough to distort a request's latency."""
+        """Read the standard AWS settings, once."""
         with self._lock:
             if not self._ready:
                 self.place = self.place or (system.s3.meta.endpoint_url, system.s3.meta.region_name)

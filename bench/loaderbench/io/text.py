@@ -6,6 +6,8 @@ import re
 from loaderbench.errors import Refused
 
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_ALPHABETS_END = 0x12  # the high byte of nearly every letter in an alphabetic script is below this
+_LATIN_SHARE = 0.6  # of the bytes; in UTF-16, Latin letters make up half at most
 
 
 def _try(content: bytes, encoding: str) -> str | None:
@@ -25,19 +27,21 @@ def _is_east_asian(text: str) -> bool:
 
 def _unmarked_utf16(content: bytes) -> str | None:
     """UTF-16 without a BOM. Bytes that could be a legacy encoding instead are refused, not guessed at."""
-    readings = [_try(content, "utf-16-le"), _try(content, "utf-16-be")]
-    # In alphabetic scripts nearly every high byte is small, which shows the byte order.
-    little, big = (sum(byte < 0x12 for byte in high) for high in (content[1::2], content[::2]))
-    if _CONTROL.search(content.decode("latin-1")) and 4 * max(little, big) >= len(content):
-        return readings[(big, content[::2].count(0)) > (little, content[1::2].count(0))]
-    east_asian = [text for text in readings if text and _is_east_asian(text)]
-    mostly_latin = len(re.findall(rb"[a-zA-Z ]", content)) > 0.6 * len(content)
+    as_little, as_big = _try(content, "utf-16-le"), _try(content, "utf-16-be")
+    odd, even = content[1::2], content[::2]  # the high bytes, if it is little-endian and if it is big-endian
+    little, big = (sum(byte < _ALPHABETS_END for byte in high) for high in (odd, even))
+    if _CONTROL.search(content.decode("latin-1")) and max(little, big) >= len(content) / 4:  # half of the high bytes
+        return as_big if (big, even.count(0)) > (little, odd.count(0)) else as_little
+    east_asian = [text for text in (as_little, as_big) if text and _is_east_asian(text)]
+    mostly_latin = len(re.findall(rb"[a-zA-Z ]", content)) > _LATIN_SHARE * len(content)
     if len(east_asian) == 1 and not mostly_latin:
         return east_asian[0]
-    zeros = content[1::2].count(0) - content[::2].count(0)  # of spaces, digits and line ends
     # UTF-8 with a stray NUL is not UTF-16. Chance bytes are hardly ever valid UTF-8 beyond ASCII.
-    stray = mostly_latin or not (_try(content.replace(b"\0", b""), "utf-8") or "").isascii()
-    return readings[zeros < 0] if zeros and not stray else None
+    if mostly_latin or not (_try(content.replace(b"\0", b""), "utf-8") or "").isascii():
+        return None
+    if odd.count(0) == even.count(0):  # spaces, digits and line ends have a high byte of zero
+        return None
+    return as_little if odd.count(0) > even.count(0) else as_big
 
 
 def decode_text(content: bytes) -> str:

@@ -21,6 +21,9 @@ def pad_or_trim(x: Any, length: int, dim: int = -1, left: bool = False, value: f
     """Bring ``x``, a tensor or a NumPy array, to ``length`` along ``dim``.
 
     Padding is added and excess is cut on the right, or with ``left`` on the left.
+
+    Example:
+        pad_or_trim(torch.tensor([1, 2, 3]), 5)  # [1, 2, 3, 0, 0]
     """
     if length < 0:
         raise ValueError(f"length must not be negative, but is {length}")
@@ -41,6 +44,9 @@ def autocollate(samples: Sequence[Any], pad_value: float | Mapping[str, float] =
     ``batch["shapes"]`` mirrors the batch's arrays with each sample's shape before padding, as int64
     ``[B, ndim]``. What is not an array or a number stays a list. ``pad_value`` is one number, or a dict
     from field to number; ``left`` pads on the left. Samples that are None are left out.
+
+    Example:
+        DataLoader(dataset, 8, collate_fn=functools.partial(autocollate, pad_value={"speech_tokens": -1}))
     """
     return collate(samples, Tally(), pad_value, left)
 
@@ -49,10 +55,10 @@ def collate(
     samples: Sequence[Any], tally: Tally, pad_value: float | Mapping[str, float] = 0, left: bool = False
 ) -> Any:
     """``autocollate`` that also adds the bytes before and after padding to ``tally``."""
-    return Joiner(samples, tally, pad_value, left).batch()
+    return Collator(samples, tally, pad_value, left).batch()
 
 
-def _absent(value: Any) -> bool:
+def is_absent(value: Any) -> bool:
     """Whether this is the empty field of a sample that lacks an annotation, which fits with any other."""
     return value is None or (isinstance(value, torch.Tensor) and value.shape == (0,))
 
@@ -71,7 +77,9 @@ def _common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
 
 
 @dataclass
-class Joiner:
+class Collator:
+    """Makes one batch. A ``path`` names a field, with a key or a position for each level of nesting."""
+
     samples: Sequence[Any]
     tally: Tally
     pad_value: float | Mapping[str, float]
@@ -110,21 +118,18 @@ class Joiner:
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
         """One field of all samples, joined, and its shapes (None where it holds no array)."""
-        present = [value for value in values if not _absent(value)]
+        present = [value for value in values if not is_absent(value)]
         if all(isinstance(value, torch.Tensor) or _is_numeric(value) for value in present):
             if not present and all(value is None for value in values):
                 return list(values), None
             return self._pad(values, path)
         if all(isinstance(value, Mapping) for value in present):
             names = dict.fromkeys(name for value in present for name in value)
-            joined = {
-                name: self.join([None if _absent(v) else v.get(name) for v in values], (*path, name)) for name in names
-            }
-            shapes = {name: pair[1] for name, pair in joined.items() if pair[1] is not None}
-            return {name: pair[0] for name, pair in joined.items()}, shapes
+            columns = {name: [None if is_absent(value) else value.get(name) for value in values] for name in names}
+            return self.join_fields(columns, path)
         if all(isinstance(value, tuple) and len(value) == len(present[0]) for value in present):
             parts = [
-                self.join([None if _absent(v) else v[i] for v in values], (*path, i)) for i in range(len(present[0]))
+                self.join([None if is_absent(v) else v[i] for v in values], (*path, i)) for i in range(len(present[0]))
             ]
             make = getattr(present[0], "_make", tuple)
             return make(part[0] for part in parts), make(part[1] for part in parts)
@@ -133,8 +138,17 @@ class Joiner:
             raise self._mismatch(path, "structures", kinds)
         return list(values), None
 
+    def join_fields(self, columns: dict[Any, list[Any]], path: tuple[Any, ...]) -> tuple[Any, Any]:
+        """``join`` for dicts, given as a list of values for each field."""
+        batch, shapes = {}, {}
+        for name, values in columns.items():
+            batch[name], field_shapes = self.join(values, (*path, name))
+            if field_shapes is not None:
+                shapes[name] = field_shapes
+        return batch, shapes
+
     def _pad(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = {row: _as_tensor(value) for row, value in enumerate(values) if not _absent(value)}
+        rows = {row: _as_tensor(value) for row, value in enumerate(values) if not is_absent(value)}
         rows = rows or {row: value for row, value in enumerate(values) if value is not None}
         shapes = [tensor.shape for tensor in rows.values()]
         if len(set(map(len, shapes))) > 1:

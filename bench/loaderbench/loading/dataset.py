@@ -1,49 +1,90 @@
-"""GenericDataset: annotation folders as a map-style PyTorch dataset."""
+"""GenericDataset: any catalog as a PyTorch dataset."""
 
+import functools
 import operator
 import os
-import time
-import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, Self, cast
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+import torch.distributed as dist
+from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
-from loaderbench.catalog.base import Fields, RandomAccess, Stream
-from loaderbench.catalog.index_file import saved_index
-from loaderbench.catalog.join import Index, build_index, concerns
-from loaderbench.catalog.sharing import built_by_rank_zero
-from loaderbench.codecs.base import decode
-from loaderbench.codecs.options import Options
+from loaderbench.catalog.sharing import from_rank_zero, shared_catalog
+from loaderbench.catalog.summary import concerns
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
 from loaderbench.columns import StringArray
-from loaderbench.errors import DataError, StorageError, WorkerError, printable
-from loaderbench.loading.plan import BatchSampler, Order, this_rank
-from loaderbench.tally import DEFAULT_SAMPLE_LIMIT, Array, Tally
-
-Sample = dict[str, Any]
-Reader = Callable[[Iterable[int], Tally], list[Any]]
+from loaderbench.loading.opening import is_streamed, open_catalog
+from loaderbench.loading.pipeline import Pipeline, Transform
+from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.tally import Tally
 
 
-def _transformed(sample: Sample, transform: Callable[[Sample], Any]) -> Any:
-    key = printable(sample["key"])
-    try:
-        delivered = transform(sample)
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        error.add_note(f"(in the transform, on '{key}', at {place.filename}:{place.lineno})")
-        raise
-    if delivered is None:
-        raise DataError(f"The transform returned None for '{key}'. Return the sample.")
-    return delivered
+def this_rank() -> tuple[int, int]:
+    """The rank and the world size."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
-class GenericDataset(Dataset[Any]):
+class Warner:
+    """Turns what tallies report into Python warnings."""
+
+    def __init__(self, resampling: bool) -> None:
+        self._resampling = resampling
+        self._rates: set[int] = set()
+
+    def __call__(self, tally: Tally) -> None:
+        for problem in tally.unreadable:
+            warnings.warn(problem, stacklevel=3)
+        if tally.files.repaired:
+            warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=3)
+        rates = tally.files.rates.keys()
+        if not rates <= self._rates and not self._resampling:
+            self._rates |= rates
+            if len(self._rates) > len(rates):  # rates that differ within one sample are its annotations' own
+                listed = ", ".join(sorted(f"{rate} Hz" for rate in self._rates))
+                warnings.warn(f"Mixed sample rates ({listed}); set sample_rate=.", stacklevel=3)
+
+
+class BatchSampler(Sampler[list[int]]):
+    """A plan's batches for a DataLoader with ``workers`` workers."""
+
+    def __init__(self, plan: Plan, workers: int) -> None:
+        self._plan, self._lanes = plan, max(workers, 1)
+        self.batch_size, self.drop_last, self.epoch = plan.batch_size, False, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self._plan.steps()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (rows.tolist() for rows in self._plan.batches(Cursor(self.epoch), lanes=self._lanes))
+
+
+class _ClassByStorage(Dataset[Any]):
+    """A DataLoader tells a stream by its class, so GenericDataset gives a StreamedDataset for a store that is one.
+
+    This is a base class so that help() and type checkers show GenericDataset's own arguments.
+    """
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        root = arguments[0] if arguments else keywords.get("root")
+        if cls is GenericDataset and root is not None:  # unpickling gives no arguments
+            look = functools.partial(is_streamed, root)
+            if from_rank_zero(look) if keywords.get("share_index") else look():
+                return object.__new__(StreamedDataset)
+        return object.__new__(cls)
+
+
+class GenericDataset(_ClassByStorage):
     """Samples joined by key across annotation folders: ``{"key": "s1/a", "wavs": Tensor, ...}``.
+
+    Example:
+        dataset = GenericDataset("/data", ["wavs", "speech_tokens"], sample_rate=24000)
+        loader = DataLoader(dataset, batch_size=8, collate_fn=autocollate)
 
     Args:
         root: The folder that holds the annotation folders, or a store from ``loaderbench convert``.
@@ -71,7 +112,7 @@ class GenericDataset(Dataset[Any]):
         decoder: str = "fast",
         sample_rate: int | None = None,
         channels: str = "mono",
-        transform: Callable[[Sample], Any] | None = None,
+        transform: Transform | None = None,
         on_error: str = "fail",
         max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
         index: str | os.PathLike[str] | None = None,
@@ -82,98 +123,45 @@ class GenericDataset(Dataset[Any]):
             raise ValueError(f"on_error must be 'fail' or 'skip', not {on_error!r}")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function from sample to sample, not {transform!r}")
-        build = partial(build_index, root, annotations, missing)
-        if index is not None:
-            build = partial(saved_index, Path(index), root, annotations, missing, warn=warnings.warn)
-        self._open(built_by_rank_zero(build) if share_index else build(), options, transform, on_error)
-        for concern in concerns(self.index.found, missing):
+        build = functools.partial(open_catalog, root, annotations, missing, index, warn=warnings.warn)
+        catalog = shared_catalog(build) if share_index else build()
+        if catalog.streamed and not isinstance(self, StreamedDataset):
+            raise TypeError(f"A {catalog.backend} store is a stream, which a subclass cannot index. Use transform=.")
+        self._set_up(Pipeline(catalog, options, transform, on_error))
+        for concern in concerns(catalog.annotations, missing):
             warnings.warn(concern, stacklevel=2)
 
-    @classmethod
-    def _over(cls, index: Index, options: Options, transform: Any = None, on_error: str = "fail") -> Self:
-        """A dataset over an index that exists already, perhaps built by another rank."""
-        dataset = cls.__new__(cls)
-        dataset._open(index, options, transform, on_error)
-        return dataset
+    def _set_up(self, pipeline: Pipeline) -> None:
+        self._catalog, self.options, self.transform, self.on_error, self._shards = pipeline
+        self._reader, self._warner = pipeline.reader(), Warner(bool(pipeline.options.sample_rate))
 
-    def _open(self, index: Index, options: Options, transform: Any, on_error: str) -> None:
-        if isinstance(index.source, Stream):
-            if type(self) not in (GenericDataset, StreamedDataset):
-                raise TypeError(
-                    f"A {index.source.backend} store is a stream, which a subclass cannot index. Use transform=."
-                )
-            self.__class__ = StreamedDataset  # only the index can tell, and it is not there when __new__ runs
-            self._rank, self._world_size = this_rank()
-        self.index, self.options, self.transform, self.on_error = index, options, transform, on_error
-        self._kinds = index.source.kinds
-        self._rates: set[str] = set()
-        self._decode = decode  # the direct engine puts off the last copy
+    @property
+    def _pipeline(self) -> Pipeline:
+        """Made anew each time, since users assign to ``transform``."""
+        return Pipeline(self._catalog, self.options, self.transform, self.on_error, self._shards)
 
     @property
     def keys(self) -> StringArray:
-        return self.index.source.keys
+        return self._catalog.keys
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self._catalog)
 
     def __getitem__(self, index: int) -> Any:
-        tally = Tally()
-        samples = self.load([range(len(self))[operator.index(index)]], tally)
-        self._warn(tally)
+        row, tally = range(len(self._catalog))[operator.index(index)], Tally()
+        samples = self._pipeline.load(self._reader, [row], tally)
+        self._warner(tally)
         return samples[0] if samples else None
 
     def batch_sampler(self, batch_size: int, num_workers: int = 0, seed: int = 0, bucket: bool = False) -> BatchSampler:
-        """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once."""
-        return BatchSampler(Order.of(self.index.source, bucket=bucket), len(self), batch_size, num_workers, seed)
+        """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once.
 
-    def _warn(self, tally: Tally) -> None:
-        for problem in tally.unreadable:
-            warnings.warn(problem, stacklevel=3)
-        if "repaired" in tally.files:
-            warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=3)
-        rates = {name for name in tally.files if name.endswith(" Hz")}
-        if not rates <= self._rates and not self.options.sample_rate:
-            self._rates |= rates
-            if len(self._rates) > len(rates):
-                warnings.warn(f"Mixed sample rates ({', '.join(sorted(self._rates))}); set sample_rate=.", stacklevel=3)
-
-    def reader(self, rows: Array, seed: int | None) -> Reader:
-        """A ``load`` for one worker, which will ask for ``rows`` in that order."""
-        self.index.source.open()
-        return self.load
-
-    def load(self, rows: Iterable[int], tally: Tally) -> list[Any]:
-        """The samples in ``rows``, less any that were skipped. What they took is added to ``tally``."""
-        source, limit = cast(RandomAccess, self.index.source), self.options.max_sample_bytes
-
-        def read(row: int) -> tuple[str, Fields]:
-            key = source.keys[row]
-            return key, source.read(row, key, limit, tally)
-
-        return self._samples(rows, read, tally)
-
-    def _samples(self, rows: Iterable[int], read: Callable[[int], tuple[str, Fields]], tally: Tally) -> list[Any]:
-        samples = []
-        for row in rows:
-            heard, began = tally.audio_seconds, time.perf_counter()
-            try:
-                key, fields = read(row)
-                tally.read_seconds += time.perf_counter() - began
-                sample: Sample = {"key": key}
-                for name, kind in self._kinds.items():
-                    if name in fields:
-                        sample[name] = self._decode(fields[name], self.options, tally, key)
-                    else:
-                        sample[name] = "" if kind == "text" else torch.empty(0)
-            except DataError as error:
-                if self.on_error == "fail" or isinstance(error, StorageError):
-                    raise
-                tally.audio_seconds = heard
-                tally.unreadable.append(error.cause)
-                continue
-            samples.append(_transformed(sample, self.transform) if self.transform else sample)
-        tally.samples += len(samples)
-        return samples
+        Example:
+            DataLoader(dataset, batch_sampler=dataset.batch_sampler(8, 4), num_workers=4, collate_fn=autocollate)
+        """
+        lengths = self._pipeline.lengths() if bucket else None
+        plan = replace(self._pipeline.plan(), batch_size=batch_size, shuffle=True, seed=seed, lengths=lengths)
+        return BatchSampler(plan, num_workers)
 
 
 class StreamedDataset(GenericDataset, IterableDataset[Any]):
@@ -182,55 +170,41 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
     Iterating yields each sample once over all ranks and workers: in key order, or shuffled after ``set_epoch``.
     """
 
-    _shuffle: tuple[int, int] | None = None
+    def _set_up(self, pipeline: Pipeline) -> None:
+        super()._set_up(pipeline)
+        self._rank, self._world_size = this_rank()
+        self._shuffle, self._seed, self._epoch = False, 0, 0
 
     def set_epoch(self, epoch: int, seed: int = 0) -> None:
         """Call it before each epoch. Persistent workers keep the order that they started with."""
-        self._shuffle = (seed, epoch)
+        self._shuffle, self._seed, self._epoch = True, seed, epoch
 
     def __len__(self) -> int:
         """This rank's samples."""
         return len(range(self._rank, len(self.keys), self._world_size))
 
     def __getitem__(self, index: int) -> Any:
-        raise TypeError(f"A {self.index.source.backend} store is a stream: iterate over it, or use another backend.")
+        raise TypeError(f"A {self._catalog.backend} store is a stream: iterate over it, or use another backend.")
 
     def __iter__(self) -> Iterator[Any]:
-        order, rows, seed = Order.of(self.index.source), np.arange(len(self.keys)), None
-        if self._shuffle:
-            rows = order.shuffled(rows, *self._shuffle)
-        rows = order.share(rows, self._rank, self._world_size)
+        plan = replace(self._pipeline.plan(self._world_size), shuffle=self._shuffle, seed=self._seed)
+        rows = plan.rows(self._epoch, self._rank)
         if worker := get_worker_info():
-            rows = order.share(rows, worker.id, worker.num_workers)
-        if self._shuffle:
-            seed = hash((*self._shuffle, *rows[:1].tolist()))
-        load = self.reader(rows, seed)
-        for row in rows.tolist():
-            tally = Tally()
-            yield from load([row], tally)
-            self._warn(tally)
+            rows = np.array_split(rows, worker.num_workers)[worker.id]
+        yield from self._pipeline.each(rows, self._warner)
 
-    def reader(self, rows: Array, seed: int | None) -> Reader:
-        """Its ``load`` gives the next samples of the stream, as many as it is asked for."""
-        source, fetched = cast(Stream, self.index.source), Tally()
-        source.open()
-        stream = source.stream(rows, seed, fetched)
 
-        def read(_: int) -> tuple[str, Fields]:
-            try:
-                row, fields = next(stream)
-            except DataError as error:  # the rest of the stream is lost with it, so it cannot be skipped
-                raise WorkerError(str(error)) from None
-            return source.keys[row], fields
+def dataset_of(pipeline: Pipeline) -> GenericDataset:
+    """A dataset over a catalog that exists already, perhaps made by another rank."""
+    dataset = object.__new__(StreamedDataset if pipeline.catalog.streamed else GenericDataset)
+    dataset._set_up(pipeline)
+    return dataset
 
-        def load(rows: Iterable[int], tally: Tally) -> list[Any]:
-            try:
-                samples = self._samples(rows, read, tally)
-            except WorkerError as error:
-                raise DataError(str(error)) from None
-            tally.add(fetched)
-            fetched.bytes_read = fetched.bytes_used = fetched.retries = 0  # the stream keeps this same object
-            fetched.request_seconds = []
-            return samples
 
-        return load
+def pipeline_of(dataset: Any) -> Pipeline | None:
+    """The pipeline that gives a dataset's items; None for one that must be asked for its length and its items."""
+    methods = [getattr(type(dataset), name, None) for name in ("__getitem__", "__len__")]
+    if any(methods == [ours.__getitem__, ours.__len__] for ours in (GenericDataset, StreamedDataset)):
+        pipeline: Pipeline = dataset._pipeline
+        return pipeline
+    return None

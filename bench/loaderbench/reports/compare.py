@@ -7,6 +7,7 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import units
 from loaderbench.reports.document import Block, Notes, tabulate
+from loaderbench.reports.labels import workers_are_swept
 from loaderbench.reports.tables import Row, rows_of
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Result
@@ -37,9 +38,7 @@ class Pair(NamedTuple):
 
 def _swept(result: Result) -> set[str]:
     names = set(Case.__struct_fields__) - {"epochs", "max_seconds"}  # which tune adapts to its budget
-    if len({(case.config.engine, case.config.num_workers) for case in result.cases}) == len(
-        {case.config.engine for case in result.cases}
-    ):
+    if not workers_are_swept([case.config for case in result.cases]):
         names.remove("num_workers")  # each engine's default, which differs between machines
     return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
@@ -95,7 +94,9 @@ def _differences(baseline: Named, other: Named) -> Iterator[tuple[str, str, str,
 
 
 def _rate(case: CaseResult | None) -> str:
-    return "absent" if case is None else units.number(case.summary.samples_per_s) if case.summary else case.status
+    if case is None:
+        return "absent"
+    return units.number(case.summary.samples_per_s) if case.summary else case.status
 
 
 def _judgement(pair: Pair) -> str:
@@ -103,7 +104,9 @@ def _judgement(pair: Pair) -> str:
         return units.NONE
     if ratio.interval is None:
         return "one epoch: no interval"
-    return "no detectable difference" if not ratio.excludes(1) else "faster" if ratio.value > 1 else "slower"
+    if not ratio.excludes(1):
+        return "no detectable difference"
+    return "faster" if ratio.value > 1 else "slower"
 
 
 def comparison(results: list[Named]) -> list[Block]:
@@ -143,14 +146,14 @@ def regressions(results: list[Named], floor: float) -> list[str]:
     """Why the gate fails. A case that the baseline measured and another result lacks fails it too."""
     baseline, *others = results
     matches = [pair for other in others for pair in pairs(baseline, other) if pair.before.case.summary]
-    return [
-        f"{pair.before.label} in {pair.name} "
-        + (
-            f"is at {units.times(pair.ratio)} of the baseline, under {floor:g}."
-            + " That is within the noise, which more epochs would narrow." * (not pair.ratio.excludes(1))
-            if pair.ratio
-            else f"is {_rate(pair.after)}."
-        )
-        for pair in matches
-        if pair.ratio is None or pair.ratio.value < floor
-    ] + [f"{baseline.name} has no measured case."] * (not matches)
+    if not matches:
+        return [f"{baseline.name} has no measured case."]
+    failures = []
+    for pair in matches:
+        subject = f"{pair.before.label} in {pair.name}"
+        if (ratio := pair.ratio) is None:
+            failures.append(f"{subject} is {_rate(pair.after)}.")
+        elif ratio.value < floor:
+            doubt = "" if ratio.excludes(1) else " That is within the noise, which more epochs would narrow."
+            failures.append(f"{subject} is at {units.times(ratio)} of the baseline, under {floor:g}.{doubt}")
+    return failures

@@ -11,6 +11,8 @@ from loaderbench.reports.compare import Named, pairs
 from loaderbench.reports.tables import ratio, rows_of
 from loaderbench.results.stats import Estimate
 
+_NOT_ONE_NUMBER = ("samples_per_s_ci95", "decoded", "files", "ranks")
+
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
@@ -18,7 +20,7 @@ def _cell(value: Any) -> Any:
         value = " ".join(value)
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return f"'{printable(value)}" if value.lstrip().startswith(("=", "+", "-", "@")) else printable(value)
 
 
 def _estimate(name: str, estimate: Estimate | None) -> dict[str, float | None]:
@@ -51,7 +53,7 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
             )
             | _estimate("vs_first", ratio(row, first) if summary and first else None)
             | (_estimate("vs_baseline", against.get(id(case))) if baseline else {})
-            | {name: value for name, value in figures.items() if name not in ("samples_per_s_ci95", "files", "ranks")}
+            | {name: value for name, value in figures.items() if name not in _NOT_ONE_NUMBER}
             | {f"storage_{name}": value for name, value in storage.items()}
             | msgspec.structs.asdict(case.config)
         )

@@ -17,8 +17,7 @@ _FINDINGS = {
     "transfer": "moving batches between processes or to the device",
 }
 _NAMES = {"hop": "hop between processes", "device": "copy to the device"}
-_SUM_TOLERANCE = 0.15
-_RUNS = ("as given", "warm", "cold", "replayed")
+_SUM_TOLERANCE = 0.15  # on a quiet machine the two agree to within 5%
 
 
 def _name(stage: Stage) -> str:
@@ -26,28 +25,21 @@ def _name(stage: Stage) -> str:
 
 
 def _costs(found: Diagnosis) -> Table:
-    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
-    rows = [
-        [
-            _name(stage),
-            units.duration(stage.seconds),
-            units.percent(stage.seconds / total if stage.name != "hop" else None),
-        ]
-        for stage in found.stages
-    ]
-    hop = rows[-1:] if found.stages[-1].name == "hop" else []
-    sums = [
-        ["sum", units.duration(total), "100%"],
-        ["measured without workers", units.duration(found.measured_seconds), ""],
-    ]
-    return Table("What a sample costs", ["stage", "time", "share"], [*rows[: len(rows) - len(hop)], *sums, *hop])
+    total, inside = found.seconds_in_process, found.stages_in_process
+    rows = [[_name(stage), units.duration(stage.seconds), units.percent(stage.seconds / total)] for stage in inside]
+    rows.append(["sum", units.duration(total), "100%"])
+    rows.append(["measured without workers", units.duration(found.measured_seconds), ""])
+    rows += [[_name(stage), units.duration(stage.seconds), units.NONE] for stage in found.stages if stage not in inside]
+    return Table("What a sample costs", ["stage", "time", "share"], rows)
 
 
 def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
     given = runs[0].case
     ceiling = found.ceiling_samples_per_s and (given.config.ranks or 1) / found.ceiling_samples_per_s
     measured = {
-        row.label if row.label == "replayed" else row.case.summary.cache_state: row for row in runs if row.case.summary
+        "ceiling" if row.case.role == "ceiling" else row.case.summary.cache_state: row
+        for row in runs
+        if row.case.summary
     }
 
     def time(seconds: float | None, *between: str) -> str:
@@ -58,15 +50,14 @@ def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
 
     rows = [
         ["the step itself (replayed)", time(ceiling)],
-        ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "replayed")],
+        ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "ceiling")],
         ["fetch stall (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
     ]
     return Table("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
 
 
 def _doubts(found: Diagnosis) -> Iterator[str]:
-    total = sum(stage.seconds for stage in found.stages if stage.name != "hop")
-    if found.measured_seconds and abs(total / found.measured_seconds - 1) > _SUM_TOLERANCE:
+    if found.measured_seconds and abs(found.seconds_in_process / found.measured_seconds - 1) > _SUM_TOLERANCE:
         yield "The stages' sum is far from the plain epoch's time, so the machine was noisy. More --epochs would help."
 
 
@@ -76,8 +67,9 @@ def _helps(remedy: Remedy) -> bool:
 
 def _remedies(found: Diagnosis) -> Table:
     def effect(remedy: Remedy) -> str:
-        detectable = stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
-        return "helps" if _helps(remedy) else "slower" if detectable else "none detectable"
+        if not stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1):
+            return "none detectable"
+        return "helps" if remedy.gain > 1 else "slower"
 
     return tabulate(
         "Remedies, measured",
@@ -112,15 +104,12 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
 
 
 def _to_paste(found: Diagnosis, result: Result) -> Iterator[Block]:
-    helping = {remedy.name for remedy in found.remedies if _helps(remedy)}
-    direct = [case for case in result.cases if case.stage in helping and case.config.engine == "direct"]
-    for case in result.cases:
-        repacked = case.storage and case.storage.copy and case.config.backend != "files"
-        if repacked and case.stage in helping:
-            yield from ("To repack the dataset:", snippets.convert(case.config))
-            break
-    for case in direct:
-        yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
+    helping = [result.cases[remedy.case] for remedy in found.remedies if _helps(remedy)]
+    for case in filter(snippets.is_repacked, helping):
+        yield from ("To repack the dataset:", snippets.convert(case.config))
+    for case in helping:
+        if case.config.engine == "direct":
+            yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
 
 
 def diagnosis(result: Result) -> list[Block]:
@@ -128,9 +117,9 @@ def diagnosis(result: Result) -> list[Block]:
     rows = [tables.Row(case.stage, case) for case in result.cases]
     if found is None:
         return [tables.throughput(rows), Notes(notes(rows, result))]
-    given, remedies = result.cases[0], {remedy.name for remedy in found.remedies}
-    runs = [row for row in rows if row.label in _RUNS]
-    shown = [row for row in rows if row.label in remedies or row.label in _RUNS[:3] or not row.case.summary]
+    given = next(case for case in result.cases if case.role == "given")
+    runs = [row for row in rows if row.case.role in ("given", "other cache", "ceiling")]
+    shown = [row for row in rows if row.case.role in ("given", "other cache", "remedy") or not row.case.summary]
     bars = [(_name(stage), Point(0, stage.seconds * 1e3)) for stage in found.stages]
     return [
         tables.throughput(runs),

@@ -18,6 +18,11 @@ def _short_roots(roots: set[str]) -> dict[str, str]:
     return short if len(set(short.values())) == len(roots) else {root: root for root in roots}
 
 
+def workers_are_swept(cases: Sequence[Case]) -> bool:
+    """Whether one engine has several numbers of workers. Each engine has its own default, which is no sweep."""
+    return len({(case.engine, case.num_workers) for case in cases}) > len({case.engine for case in cases})
+
+
 def labels(cases: Sequence[Case]) -> list[str]:
     names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in (*_BARE, "loader"))]
     roots = _short_roots({case.data for case in cases})
@@ -31,8 +36,7 @@ def labels(cases: Sequence[Case]) -> list[str]:
         return str(value(case, name)) if name in _BARE else f"{_SHORT.get(name, name)}={value(case, name)}"
 
     differing = [name for name in names if len({value(case, name) for case in cases}) > 1]
-    # Each engine has its own default for the workers, which is not worth a word unless they are swept too.
-    if "num_workers" in differing and len({(c.engine, c.num_workers) for c in cases}) == len({c.engine for c in cases}):
+    if "num_workers" in differing and not workers_are_swept(cases):
         differing.remove("num_workers")
     if differing == ["engine", "decoder"] and all(c.decoder == "fast" for c in cases if c.engine != "torch"):
         return [str(value(case, "decoder" if case.engine == "torch" else "engine")) for case in cases]

@@ -7,8 +7,10 @@ from loaderbench.errors import some
 from loaderbench.reports import units
 from loaderbench.reports.tables import Row, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
+from loaderbench.results.summary import UTILIZATION_MARK
 
-UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
+_WIDE_INTERVAL = 2  # its upper end over its lower
+_LEAST_SHARDS, _SHARDS_A_READER = 4, 2  # with fewer, start-up and shared shards decide the figure
 
 
 def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
@@ -19,9 +21,9 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
     if not summary.steady:
         yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
-        rest = "; --resume does the rest" * (result.command == "run")
+        rest = "; --resume does the rest" if result.command == "run" else ""
         yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed{rest}."
-    elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > 2 * summary.samples_per_s_ci95[0]:
+    elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > _WIDE_INTERVAL * summary.samples_per_s_ci95[0]:
         yield "The interval is wide; more --epochs or a longer --max-seconds narrow it."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
@@ -35,13 +37,14 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
         yield "Batches hold samples of similar length; their saving in bytes is estimated from file sizes."
     if case.unreadable:
         yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}, all in the JSON. {case.unreadable[0]}"
-    if repaired := summary.files.get("repaired"):
-        yield f"{units.counted(repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
-    found = sorted((name for name in summary.files if name.endswith(" Hz")), key=lambda name: int(name[:-3]))
-    if len(found) > 1 and not case.config.sample_rate:
-        yield f"Mixed sample rates ({some(found, 6)}); --sample-rate makes them one."
-    if case.config.decoder == "fast" and summary.files.get("library"):
-        share = summary.files["library"] / (summary.files["library"] + summary.files.get("fast", 0))
+    files = summary.decoded
+    if files.repaired:
+        yield f"{units.counted(files.repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
+    if len(files.rates) > 1 and not case.config.sample_rate:
+        rates = some([f"{rate} Hz" for rate in sorted(files.rates)], 6)
+        yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
+    if case.config.decoder == "fast" and files.library:
+        share = files.library / (files.library + files.fast)
         yield f"{share:.0%} of the files have no fast path and went to the library."
 
 
@@ -60,7 +63,7 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
                 f"{dataset.mount_point} ({dataset.file_system}). To measure that storage, put --work-dir on it."
             )
     readers = (config.ranks or 1) * max(config.num_workers or 0, 1)
-    if storage.shards is not None and storage.shards < (needed := max(4, 2 * readers)):
+    if storage.shards is not None and storage.shards < (needed := max(_LEAST_SHARDS, _SHARDS_A_READER * readers)):
         yield (
             f"Under {needed} shards is too little data to judge a shard format by. "
             "Measure more samples, or lower --shard-bytes."
@@ -132,10 +135,10 @@ def notes(rows: list[Row], result: Result) -> list[str]:
     ]
     if len({row.case.config.batch_size for row in measured if row.case.config.step_time}) > 1:
         lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
-    crews = defaultdict(set)
+    workers = defaultdict(set)
     for config in (row.case.config for row in measured):
-        crews[config.ranks].add((config.engine, config.num_workers))
-    if len(set(map(frozenset, crews.values()))) > 1:
+        workers[config.ranks].add((config.engine, config.num_workers))
+    if len(set(map(frozenset, workers.values()))) > 1:
         lines.append("The workers a rank differ between the rank counts. For scaling alone, give --num-workers.")
     if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
         lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
@@ -164,7 +167,7 @@ def _verdict(rows: list[Row]) -> str | None:
     gain = ratio(best, first)
     versus = f"{units.times(gain)} as fast as {first.label}"
     if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
-        rivals = "any of " * (len(tied) > 1) + some(tied, 8)
+        rivals = f"any of {some(tied, 8)}" if len(tied) > 1 else some(tied)
         sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
         return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
     also = "" if first in (best, second) else f", and {versus}"

@@ -21,12 +21,13 @@ _STYLE: Any = {
     "grid.color": "#e4e4e4",
 }
 _MOST_IN_LEGEND = 12
-_LONGEST_LABEL = 48
+_MOST_MARKERS = 19  # on one line
+_LONGEST_LABEL, _LABEL_START = 48, 16  # a longer label keeps its start, and more of its end
 
 
 def _label(text: str) -> str:
     text = printable(text)
-    return text if len(text) <= _LONGEST_LABEL else f"{text[:16]}…{text[17 - _LONGEST_LABEL :]}"
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:_LABEL_START]}…{text[_LABEL_START + 1 - _LONGEST_LABEL :]}"
 
 
 def _errors(points: list[Point]) -> list[list[float]]:
@@ -52,7 +53,7 @@ def _lines(chart: Lines) -> Figure:
             [point.x for point in points],
             [point.y for point in points],
             _errors(points) if any(point.interval for point in points) else None,
-            marker="o" if len(points) < 20 else None,
+            marker="o" if len(points) <= _MOST_MARKERS else None,
             markersize=4,
             linewidth=1.2,
             capsize=3,

@@ -34,11 +34,12 @@ def describe_setup(machines: list[Machine], configs: list[Case], command: str) -
     by_engine = {c.engine: listed([d.num_workers or 0 for d in configs if d.engine == c.engine]) for c in configs}
     differ = len(set(by_engine.values())) > 1
     workers = ", ".join(dict.fromkeys(f"{counts} ({name})" if differ else counts for name, counts in by_engine.items()))
-    return (
+    line = (
         f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
         f"batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total"
-    ) + f"; workers a rank: {workers}" * (command != "tune")
+    )
+    return line if command == "tune" else f"{line}; workers a rank: {workers}"
 
 
 def _sweep(result: Result, wide: bool) -> list[Block]:
@@ -60,18 +61,24 @@ def document(result: Result, wide: bool = False) -> list[Block]:
         return memory(result.memory)
     if result.command not in ("tune", "diagnose"):
         return _sweep(result, wide)
-    rows = tables.rows_of(result, "confirm" if result.command == "tune" else "as given")
-    return [tables.ranks(rows, result)] * wide + (tuning(result) if result.command == "tune" else diagnosis(result))
+    blocks = tuning(result) if result.command == "tune" else diagnosis(result)
+    if wide:
+        blocks.insert(
+            0, tables.ranks(tables.rows_of(result, "confirm" if result.command == "tune" else "given"), result)
+        )
+    return blocks
 
 
 def _context(result: Result) -> Notes:
     environment = result.environment
     lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
-    lines += [describe_setup(environment.ranks, [case.config for case in result.cases], result.command)] * bool(
-        result.cases
-    )
+    if result.cases:
+        lines.append(describe_setup(environment.ranks, [case.config for case in result.cases], result.command))
     lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
-    return Notes(lines + result.warnings + ["The run did not finish."] * (not result.complete))
+    lines += result.warnings
+    if not result.complete:
+        lines.append("The run did not finish.")
+    return Notes(lines)
 
 
 def full_document(results: list[Named], wide: bool) -> list[Block]:
@@ -79,6 +86,6 @@ def full_document(results: list[Named], wide: bool) -> list[Block]:
     blocks: list[Block] = []
     for name, result in results:
         blocks += [Heading(name), _context(result), *document(result, wide)]
-    return blocks + (
-        [Heading("Comparison"), *comparison(results)] if len(results) > 1 and results[0].result.cases else []
-    )
+    if len(results) > 1 and results[0].result.cases:
+        blocks += [Heading("Comparison"), *comparison(results)]
+    return blocks

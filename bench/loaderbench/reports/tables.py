@@ -11,7 +11,7 @@ from loaderbench.reports.document import Table, tabulate
 from loaderbench.reports.labels import labels
 from loaderbench.reports.units import NONE
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult, RankSummary, Result, Storage, Summary
+from loaderbench.results.schema import CaseResult, RankSummary, Result, Role, Storage, Summary
 from loaderbench.results.summary import rates
 
 
@@ -20,12 +20,12 @@ class Row(NamedTuple):
     case: CaseResult
 
 
-def rows_of(result: Result, stage: str | None = None) -> list[Row]:
+def rows_of(result: Result, role: Role | None = None) -> list[Row]:
     """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
-    cases = [case for case in result.cases if stage in (None, case.stage)]
+    cases = [case for case in result.cases if role in (None, case.role)]
     several = len({case.config.data for case in cases}) > 1
     return [
-        Row(label + " (copy)" * bool(several and case.storage and case.storage.copy), case)
+        Row(f"{label} (copy)" if several and case.storage and case.storage.copy else label, case)
         for label, case in zip(labels([case.config for case in cases]), cases, strict=True)
     ]
 
@@ -45,6 +45,12 @@ def _cache(summary: Summary) -> str:
     return summary.cache_state + ("" if share is None else f" {share:.0%}")
 
 
+def _epoch(summary: Summary) -> str:
+    if not summary.epoch_seconds:
+        return NONE
+    return f"~{units.duration(summary.epoch_seconds)}" if summary.projected else units.duration(summary.epoch_seconds)
+
+
 def throughput(rows: list[Row], title: str = "Throughput") -> Table:
     first = next((row for row in rows if row.case.summary), None)
 
@@ -52,7 +58,7 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
         if not row.case.summary or not first:
             return NONE
         found = ratio(row, first)
-        return f"{found.value:.2f}x" + "?" * (row is not first and not found.excludes(1))
+        return f"{found.value:.2f}x" if row is first or found.excludes(1) else f"{found.value:.2f}x?"
 
     return tabulate(
         title,
@@ -65,7 +71,7 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
             "util.": figure(lambda s: units.percent(s.utilization)),
             "MB/s\nread": figure(lambda s: units.number(s.bytes_per_s / 1e6 or None)),
             "audio\ns/s": figure(lambda s: units.number(s.audio_seconds_per_s or None)),
-            "epoch": figure(lambda s: "~" * s.projected + units.duration(s.epoch_seconds) if s.epoch_seconds else NONE),
+            "epoch": figure(_epoch),
             "first\nbatch": figure(lambda s: units.duration(s.first_batch_seconds or None)),
             "wait, ms\np50/p99": figure(
                 lambda s: f"{units.milliseconds(s.wait_p50)}/{units.milliseconds(s.wait_p99)}" if s.wait_p50 else NONE
@@ -162,10 +168,9 @@ def scaling(rows: list[Row]) -> Table:
     def efficiency(row: Row, base: Row) -> str:
         speedup, interval = ratio(row, base)
         growth = (row.case.config.ranks or 1) / (base.case.config.ranks or 1)
-        known = interval and row is not base
-        return f"{speedup / growth:.0%}" + (
-            f" ({interval[0] / growth:.0%}-{interval[1] / growth:.0%})" if interval and known else ""
-        )
+        if interval is None or row is base:
+            return f"{speedup / growth:.0%}"
+        return f"{speedup / growth:.0%} ({interval[0] / growth:.0%}-{interval[1] / growth:.0%})"
 
     return tabulate(
         "Scaling",
@@ -186,7 +191,7 @@ def decoding(rows: list[Row]) -> Table:
         rows,
         {
             "case": lambda row: row.label,
-            "by the fast path": figure(lambda s: f"{s.files.get('fast', 0):,}"),
-            "by a library": figure(lambda s: f"{s.files.get('library', 0):,}"),
+            "by the fast path": figure(lambda s: f"{s.decoded.fast:,}"),
+            "by a library": figure(lambda s: f"{s.decoded.library:,}"),
         },
     )

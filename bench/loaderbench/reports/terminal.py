@@ -1,55 +1,66 @@
 """A document as text for a terminal."""
 
+import io
 import re
 import shutil
 import textwrap
+from typing import NamedTuple
 
+import rich.table
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from loaderbench.errors import printable
 from loaderbench.reports.document import Block, Code, Heading, Notes, Table
 
+UNLIMITED_WIDTH = 10_000
 
-def _grid(columns: list[list[str]], header_lines: int, gap: str) -> str:
-    widths = [max(map(cell_len, column)) for column in columns]
-    # Figures align on the right, words on the left.
-    words = [
-        at == 0 or not any(re.match(r"~?-?\d", cell) for cell in column[header_lines:])
-        for at, column in enumerate(columns)
-    ]
-    lines = []
-    for cells in zip(*columns, strict=True):
-        padding = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
-        aligned = [cell + pad if left else pad + cell for cell, pad, left in zip(cells, padding, words, strict=True)]
-        lines.append(gap.join(aligned).rstrip())
-    lines.insert(header_lines, gap.join("-" * width for width in widths))
-    return "\n".join(line for line in lines if line)
+
+class _Column(NamedTuple):
+    header: str
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        return max(map(cell_len, [*self.header.split("\n"), *self.cells]))
+
+
+def _fits(columns: list[_Column], gap: int, width: int) -> bool:
+    return sum(column.width + gap for column in columns) - gap <= width
+
+
+def _grid(columns: list[_Column], gap: int) -> str:
+    grid = rich.table.Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
+    for header, cells in columns:
+        has_figures = bool(grid.columns) and any(re.match(r"~?-?\d", cell) for cell in cells)
+        grid.add_column(Text(header), justify="right" if has_figures else "left")
+    grid.add_row(*("-" * column.width for column in columns))
+    for row in zip(*(column.cells for column in columns), strict=True):
+        grid.add_row(*map(Text, row))  # as Text, so that a name is never taken for markup
+    text = io.StringIO()
+    Console(file=text, width=UNLIMITED_WIDTH, height=1, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def _table(table: Table, width: int) -> str:
     """A table too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
     if not table.headers:
         return ""
-    height = max(header.count("\n") for header in table.headers) + 1
-    columns = [
-        [*[""] * (height - 1 - header.count("\n")), *header.split("\n"), *map(printable, cells)]
-        for header, *cells in zip(table.headers, *table.rows, strict=True)
-    ]
-
-    def fits(part: list[list[str]], gap: int) -> bool:
-        return sum(max(map(cell_len, column)) + gap for column in part) - gap <= width
-
-    parts = [[columns[0]]]
-    for column in columns[1:]:
-        if len(parts[-1]) > 1 and not fits([*parts[-1], column], 1):
-            parts.append([columns[0]])
+    first, *others = (
+        _Column(header, list(map(printable, cells))) for header, *cells in zip(table.headers, *table.rows, strict=True)
+    )
+    parts = [[first]]
+    for column in others:
+        if len(parts[-1]) > 1 and not _fits([*parts[-1], column], 1, width):
+            parts.append([first])
         parts[-1].append(column)
-    return table.title + "\n" + "\n\n".join(_grid(part, height, "  " if fits(part, 2) else " ") for part in parts)
+    return table.title + "\n" + "\n\n".join(_grid(part, 2 if _fits(part, 2, width) else 1) for part in parts)
 
 
 def render(blocks: list[Block], width: int | None = None) -> str:
     """Where there is no terminal, lines are left whole for whatever reads them."""
-    width = width or shutil.get_terminal_size((10_000, 0)).columns
+    width = width or shutil.get_terminal_size((UNLIMITED_WIDTH, 0)).columns
 
     def wrapped(text: str, lead: str = "") -> str:
         return textwrap.fill(

@@ -13,8 +13,13 @@ from loaderbench.results.summary import rates
 
 
 def _setting(case: Case) -> str:
-    workers = f"workers={case.num_workers}" + f" prefetch={case.prefetch_factor}" * bool(case.num_workers)
-    return "direct " * (case.engine == "direct") + workers + " pinned" * case.pin_memory
+    words = ["direct"] if case.engine == "direct" else []
+    words.append(f"workers={case.num_workers}")
+    if case.num_workers:
+        words.append(f"prefetch={case.prefetch_factor}")
+    if case.pin_memory:
+        words.append("pinned")
+    return " ".join(words)
 
 
 def _search(cases: list[CaseResult]) -> Block:
@@ -61,9 +66,9 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> list[Bl
 
 
 def _reason(advice: Recommendation) -> str:
-    setting = units.counted(advice.num_workers, "worker") + f" with prefetch {advice.prefetch_factor}" * bool(
-        advice.num_workers
-    )
+    setting = units.counted(advice.num_workers, "worker")
+    if advice.num_workers:
+        setting += f" with prefetch {advice.prefetch_factor}"
     rate = f"{units.number(advice.samples_per_s)} samples/s"
     if advice.meets_target:
         return (
@@ -90,7 +95,7 @@ def _alternative(advice: Recommendation, result: Result) -> list[Block]:
 
 
 def tuning(result: Result) -> list[Block]:
-    searched, confirmed = (tables.rows_of(result, stage) for stage in ("search", "confirm"))
+    searched, confirmed = tables.rows_of(result, "search"), tables.rows_of(result, "confirm")
     blocks: list[Block] = [_search([row.case for row in searched])]
     remarks = notes([row for row in searched if not row.case.summary], result)
     if confirmed:
@@ -104,7 +109,7 @@ def tuning(result: Result) -> list[Block]:
     if advice:
         case = result.cases[advice.case]
         lines = snippets.direct_loader if case.config.engine == "direct" else snippets.data_loader
-        repack = [snippets.convert(case.config)] * bool(case.storage and case.storage.copy)
+        repack = [snippets.convert(case.config)] if snippets.is_repacked(case) else []
         blocks += [_reason(advice), *repack, lines(case), *_limits(advice, case, result)]
         if advice.workload:
             blocks.append(Code([f"loaderbench --config {shlex.quote(advice.workload)}"]))

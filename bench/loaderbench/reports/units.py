@@ -3,6 +3,7 @@
 from loaderbench.results.stats import Estimate
 
 NONE = "-"
+_ROUNDS_TO_ONE = 0.9995  # at three digits
 
 
 def number(value: float | None) -> str:
@@ -20,10 +21,10 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return NONE
     for unit, length, least in (
-        ("h", 3600, 5400),
+        ("h", 3600, 90 * 60),
         ("min", 60, 120),
-        ("s", 1, 0.9995),
-        ("ms", 1e-3, 0.9995e-3),
+        ("s", 1, _ROUNDS_TO_ONE),
+        ("ms", 1e-3, _ROUNDS_TO_ONE * 1e-3),
     ):
         if seconds >= least:
             return f"{number(seconds / length)} {unit}"
@@ -31,14 +32,18 @@ def duration(seconds: float | None) -> str:
 
 
 def milliseconds(seconds: float | None) -> str:
-    return NONE if seconds is None else f"{seconds * 1e3:.{2 if seconds < 1e-3 else 1 if seconds < 0.01 else 0}f}"
+    if seconds is None:
+        return NONE
+    if seconds < 1e-3:
+        return f"{seconds * 1e3:.2f}"
+    return f"{seconds * 1e3:.1f}" if seconds < 0.01 else f"{seconds * 1e3:.0f}"
 
 
 def size(count: float | None) -> str:
     if count is None:
         return NONE
     for unit, length in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= 0.9995 * length:
+        if count >= _ROUNDS_TO_ONE * length:
             return f"{number(count / length)} {unit}"
     return f"{count:.0f} B"
 
@@ -52,4 +57,4 @@ def times(ratio: Estimate) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,20 +1,38 @@
 """What a saved result holds. Times are in seconds and sizes in bytes.
 
-A later release must open every file that this one writes: give new fields a default, and when a field's
-meaning changes, raise SCHEMA_VERSION and migrate in ``storage.py``.
+A later release must open every file that this one writes: keep each field, and give new ones a default.
+Where the default would be wrong for an older file, raise SCHEMA_VERSION and add to ``migration.py``.
 """
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.harness.case import Case
-from loaderbench.tally import Found
+from loaderbench.tally import FileCounts
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 Interval = tuple[float, float]
 Bottleneck = Literal["storage", "decode", "transform", "collate", "transfer", "none"]
+Role = Literal[
+    "compared",  # run: a row of the sweep
+    "search",  # tune: a short probe
+    "confirm",  # tune: a fresh run of a finalist
+    "given",  # diagnose: the user's setting
+    "other cache",  # diagnose: that setting, cold if it was warm and warm if it was cold
+    "ceiling",  # diagnose: batches replayed from memory
+    "remedy",  # diagnose: that setting with something changed
+    "probe",  # diagnose: a measurement behind the stages or the projection
+]
+
+
+def named_counts(counts: FileCounts) -> dict[str, int]:
+    """The ``files`` field, which has the same counts as ``decoded`` for programs that read them by name."""
+    named = {"fast": counts.fast, "library": counts.library, "repaired": counts.repaired}
+    named |= {f"{rate} Hz": count for rate, count in counts.rates.items()}
+    return {name: count for name, count in named.items() if count}
 
 
 class Machine(Struct, kw_only=True):
@@ -41,13 +59,19 @@ class Environment(Struct, kw_only=True):
 class DatasetInfo(Struct, kw_only=True):
     data: str
     samples: int
-    annotations: dict[str, Found]
+    annotations: dict[str, AnnotationSummary]
     estimated_bytes: int
     file_system: str
     mount_point: str
     backend: str
     index_seconds: float
     index_bytes: int
+
+
+class Stage(Struct):
+    name: str
+    annotation: str  # empty for a stage that works on whole samples
+    seconds: float
 
 
 class RankEpoch(Struct, kw_only=True):
@@ -75,7 +99,8 @@ class RankEpoch(Struct, kw_only=True):
     audio_seconds: float = 0.0
     payload_bytes: int = 0
     padded_bytes: int = 0
-    files: dict[str, int] = {}  # by way of decoding, by repair and by sample rate
+    decoded: FileCounts = field(default_factory=FileCounts)
+    files: dict[str, int] = {}  # see named_counts
     unreadable: int = 0
     wait_histogram: dict[int, int] = {}  # n -> batches that were awaited for about 1.02**n microseconds
     wait_timeline: list[tuple[float, float]] = []  # (time, the longest wait in that stretch)
@@ -88,6 +113,10 @@ class RankEpoch(Struct, kw_only=True):
     stages: dict[str, float] = {}  # from diagnose: "stage/annotation" -> the seconds that staged_samples took
     staged_samples: int = 0
     resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
+
+    @property
+    def timed_stages(self) -> list[Stage]:
+        return [Stage(key.partition("/")[0], key.partition("/")[2], seconds) for key, seconds in self.stages.items()]
 
 
 class Epoch(Struct, kw_only=True):
@@ -132,7 +161,8 @@ class Summary(Struct, kw_only=True):
     retries: int  # in all timed epochs
     cache_state: str
     resident_share: float | None
-    files: dict[str, int]  # in the last epoch
+    decoded: FileCounts = field(default_factory=FileCounts)  # in the last epoch
+    files: dict[str, int]  # see named_counts
     cpu_cores: float
     peak_pss_bytes: int | None
     worker_growth_bytes: int | None  # an epoch, where it keeps growing
@@ -155,7 +185,7 @@ class Storage(Struct, kw_only=True):
 
 
 class Limits(Struct, kw_only=True):
-    """The most that a case may need, by the model in measure/limits.py."""
+    """The most that a case may need, by the model in harness/measure/limits.py."""
 
     open_files: int  # in one process
     shm_bytes: int  # on one host
@@ -163,7 +193,8 @@ class Limits(Struct, kw_only=True):
 
 class CaseResult(Struct, kw_only=True):
     config: Case
-    stage: str = ""  # what tune or diagnose measured it for
+    role: Role = "compared"
+    stage: str = ""  # the name that tune or diagnose gives it
     status: Literal["ok", "failed", "skipped"] = "skipped"
     error: str | None = "The run ended before this case was measured."
     dataset_samples: int | None = None
@@ -196,17 +227,12 @@ class Recommendation(Struct, kw_only=True):
     workload: str | None = None
 
 
-class Stage(Struct):
-    name: str
-    annotation: str
-    seconds: float  # a sample
-
-
 class Remedy(Struct):
     name: str
     how: str
     gain: float
     gain_ci95: Interval | None
+    case: int = 0  # the place in `cases` of the runs that measured it
 
 
 class Diagnosis(Struct, kw_only=True):
@@ -214,12 +240,21 @@ class Diagnosis(Struct, kw_only=True):
 
     bottleneck: Bottleneck
     stages: list[Stage]
-    measured_seconds: float | None  # without workers: what the stages, less the hop, should add up to
+    measured_seconds: float | None  # without workers: what seconds_in_process should come to
     ceiling_samples_per_s: float | None
     preparation_stall_seconds: float | None
     fetch_stall_seconds: float | None
     remedies: list[Remedy]
     gpus_projected: float | None
+
+    @property
+    def stages_in_process(self) -> list[Stage]:
+        """Those that a loader without workers has too: all but the hop between processes."""
+        return [stage for stage in self.stages if stage.name != "hop"]
+
+    @property
+    def seconds_in_process(self) -> float:
+        return sum(stage.seconds for stage in self.stages_in_process)
 
 
 class ProcessMemory(Struct):

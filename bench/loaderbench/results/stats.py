@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderbench.results.schema import Interval
-from loaderbench.tally import Array
 
-_BUCKET = 1.02
+_BUCKET = 1.02  # so a percentile is right to within 1%
+_SHORTEST_MICROSECONDS = 0.1  # about the clock's resolution
 
 
 class Estimate(NamedTuple):
@@ -52,9 +52,9 @@ def ratio(values: Sequence[float], baseline: Sequence[float], paired: bool) -> E
     return _estimate(difference, sum(errors), sum(errors) ** 2 / spread if spread else 1)
 
 
-def histogram(seconds: Array) -> dict[int, int]:
+def histogram(seconds: np.ndarray) -> dict[int, int]:
     """Counts in buckets 2% wide, which merge exactly over ranks and epochs where percentiles would not."""
-    buckets = np.rint(np.log(np.maximum(seconds * 1e6, 0.1)) / math.log(_BUCKET)).astype(int)
+    buckets = np.rint(np.log(np.maximum(seconds * 1e6, _SHORTEST_MICROSECONDS)) / math.log(_BUCKET)).astype(int)
     return dict(zip(*(part.tolist() for part in np.unique(buckets, return_counts=True)), strict=True))
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from loaderbench.errors import DataError, printable
-from loaderbench.io.local import write_atomically
+from loaderbench.io.files import write_atomically
+from loaderbench.results import migration
 from loaderbench.results.schema import SCHEMA_VERSION, Result
 
 
@@ -17,7 +18,11 @@ def save_result(result: Result, path: Path) -> None:
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    """Open a saved result. Its attributes are the JSON's fields: ``result.cases[0].summary.samples_per_s``."""
+    """Open a saved result. Its attributes are the JSON's fields.
+
+    Example:
+        load_result("results/run.json").cases[0].summary.samples_per_s
+    """
     name = printable(os.fspath(path))
     try:
         raw = json.loads(Path(path).read_bytes())
@@ -33,6 +38,9 @@ def load_result(path: str | os.PathLike[str]) -> Result:
             f"{name} has schema version {version}, and this release reads up to {SCHEMA_VERSION}. Upgrade loaderbench."
         )
     try:
-        return msgspec.convert(raw, Result, str_keys=True)
-    except msgspec.ValidationError as error:
+        result = msgspec.convert(raw, Result, str_keys=True)
+        if version == 1:
+            migration.from_version_1(result)
+    except (msgspec.ValidationError, ValueError) as error:
         raise DataError(f"{name} is damaged ({printable(error)}). Run the benchmark again.") from None
+    return result

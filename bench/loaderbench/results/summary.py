@@ -1,15 +1,19 @@
 """A case's figures, from its epochs."""
 
-from collections import Counter
 from collections.abc import Iterable
 from statistics import fmean, median
 
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult, Epoch, RankEpoch, RankSummary, Summary
+from loaderbench.results.schema import CaseResult, Epoch, RankEpoch, RankSummary, Summary, named_counts
+from loaderbench.tally import FileCounts
 
+UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95
-_GROWTH_BYTES = 24e6
+_GROWTH_BYTES = 24e6  # in an epoch; less is an allocator settling in
+_TREND_POINTS = 4  # the fewest that show whether growth levels off
+_LEVELLED_OFF = 0.1  # of the growth, in its second half
 _LAGGING_BELOW = 0.85  # of the other ranks' median rate
+_PLAINLY_LAGGING, _PLAIN_BATCHES = 0.6, 8  # so far behind over so many batches is no noise, even in one epoch
 
 
 def epoch_rate(epoch: Epoch) -> float:
@@ -50,7 +54,7 @@ def _lags(rank: int, epochs: list[Epoch]) -> bool:
     if not shares:
         return False
     share = stats.mean(shares)
-    plain = max(shares) < 0.6 and sum(epoch.ranks[rank].batches for epoch in epochs) >= 8  # even from one epoch
+    plain = max(shares) < _PLAINLY_LAGGING and sum(epoch.ranks[rank].batches for epoch in epochs) >= _PLAIN_BATCHES
     return plain or (share.value < _LAGGING_BELOW and share.excludes(1))
 
 
@@ -89,8 +93,11 @@ def _growth(case: CaseResult) -> int | None:
         series = [epoch.ranks[rank].worker_heaps for epoch in case.epochs]
         gains = [heaps[-1] - heaps[0] for heaps in series if len(heaps) > 1]  # workers may end with the epoch
         longest = max(series, key=len)  # the warm-up is sampled throughout
-        levels_off = len(longest) > 3 and longest[-1] - longest[len(longest) // 2] < (longest[-1] - longest[0]) / 10
-        if (len(gains) > 1 or len(longest) > 3) and min(gains) > _GROWTH_BYTES and not levels_off:
+        if len(longest) >= _TREND_POINTS:
+            goes_on = longest[-1] - longest[len(longest) // 2] >= _LEVELLED_OFF * (longest[-1] - longest[0])
+        else:
+            goes_on = len(gains) > 1
+        if goes_on and min(gains) > _GROWTH_BYTES:
             return int(median(gains))
     return None
 
@@ -115,6 +122,9 @@ def summarize(case: CaseResult) -> Summary:
     used, lookups = sum(run.bytes_used for run in runs), sum(run.cache_hits + run.cache_misses for run in runs)
     # Ranks can fetch each other's bytes, so the two counts are compared only as totals.
     fetched = max(sum(run.bytes_read for run in runs), sum(run.disk_bytes for run in runs))
+    decoded = FileCounts()
+    for run in epochs[-1].ranks:
+        decoded.add(run.decoded)
     return Summary(
         samples_per_s=rate.value,
         samples_per_s_ci95=rate.interval,
@@ -138,7 +148,8 @@ def summarize(case: CaseResult) -> Summary:
         retries=sum(run.retries for run in runs),
         cache_state=cache_state,
         resident_share=resident_share,
-        files=dict(sum((Counter(run.files) for run in epochs[-1].ranks), Counter[str]())),
+        decoded=decoded,
+        files=named_counts(decoded),
         cpu_cores=sum(rank.cpu_cores for rank in ranks),
         peak_pss_bytes=sum(rank.peak_pss_bytes or 0 for rank in ranks) or None,
         worker_growth_bytes=_growth(case),

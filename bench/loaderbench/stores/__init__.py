@@ -1,4 +1,4 @@
-"""Where samples live. docs/backends.md tells how to add a backend."""
+"""The formats that we write, one file each. docs/architecture.md tells how to add one."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -7,21 +7,25 @@ from typing import NamedTuple
 
 from loaderbench.errors import UsageError, printable, suggestion
 
+DEFAULT_SHARD_BYTES = 64 * 2**20  # a server's latency is small beside it, and a worker can hold several
+
 
 class Backend(NamedTuple):
-    module: str
+    module: str  # "files" has none: it is the dataset as it stands
     decoded: bool = False  # it stores arrays, not the files' bytes
     library: str | None = None  # what its pip extra, which has the backend's name, installs
     remote: bool = False  # it can be read from object storage
+    shared_files: bool = True  # a file holds many samples
+    streamed: bool = False  # its shards are read from front to back
 
 
 BACKENDS = {
-    "files": Backend("files", remote=True),
-    "pt": Backend("pt", decoded=True, remote=True),
+    "files": Backend("", remote=True),
+    "pt": Backend("pt", decoded=True, remote=True, shared_files=False),
     "pt-shards": Backend("pt_shards", decoded=True, remote=True),
     "memmap": Backend("memmap", decoded=True),
     "tensordict": Backend("tensordict", decoded=True, library="tensordict"),
-    "webdataset": Backend("webdataset", library="webdataset", remote=True),
+    "webdataset": Backend("webdataset", library="webdataset", remote=True, streamed=True),
     "lmdb": Backend("lmdb", library="lmdb"),
     "hdf5": Backend("hdf5", decoded=True, library="h5py"),
     "parquet": Backend("parquet", library="pyarrow", remote=True),
@@ -46,12 +50,10 @@ def not_installed(name: str) -> str | None:
 
 def not_remote(name: str) -> str | None:
     """What to tell the user if the backend does not suit object storage."""
+    if lookup(name).remote:
+        return None
     suited = ", ".join(other for other, backend in BACKENDS.items() if backend.remote)
-    return (
-        None
-        if lookup(name).remote
-        else f"It maps or seeks in local files, so it does not suit a URL. These do: {suited}."
-    )
+    return f"It maps or seeks in local files, so it does not suit a URL. These do: {suited}."
 
 
 def implementation(name: str) -> ModuleType:

@@ -6,14 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch.utils.data import get_worker_info
 
-from loaderbench.columns.ragged import offsets_of
-from loaderbench.stores.base import IndexedStore
-from loaderbench.stores.manifest import Manifest
+from loaderbench.stores.base import StoreReader
 from loaderbench.system import machine
-from loaderbench.tally import DEFAULT_CACHE_BYTES, Array, Tally
+from loaderbench.tally import Tally
 
 
 class BlockCache:
@@ -40,37 +37,25 @@ class BlockCache:
         tally.cache_misses += 1
         budget = self._budget()
         while self._blocks and self.nbytes + size > budget:
-            self.nbytes -= self._blocks.popitem(last=False)[1][1]
+            self.nbytes -= self._blocks.pop(next(iter(self._blocks)))[1]  # the oldest
         self._blocks[number] = load(), size
         self.nbytes += size
         tally.bytes_read += size
         return self._blocks[number][0]
 
 
-class BlockStore(IndexedStore):
-    """Its layout has ``shards``: for each block, its ``file``, its number of ``samples`` and its ``bytes``."""
-
-    cache_bytes = DEFAULT_CACHE_BYTES
-    readers = 1  # the workers of this rank, where they are not a DataLoader's
-
-    def __init__(self, root: str, manifest: Manifest, names: list[str]) -> None:
-        super().__init__(root, manifest, names)
-        self.shards: list[dict[str, Any]] = manifest.layout["shards"]
-        self.blocks = self._starts = offsets_of(np.array([shard["samples"] for shard in self.shards]))
+class BlockReader(StoreReader):
+    """Each of its layout's ``shards`` is a block, and also has its size in ``bytes``."""
 
     @abstractmethod
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any: ...
 
-    def files(self, rows: Array) -> list[str]:
-        numbers = np.unique(np.searchsorted(self._starts, self.stored(rows), "right") - 1)
-        return list(dict.fromkeys(self.path(self.shards[number]["file"]) for number in numbers))
-
     def connect(self) -> BlockCache:
-        return BlockCache(self.cache_bytes, readers=max(self.readers, 1))
+        return BlockCache(self.limits.cache_bytes, readers=self.limits.readers)
 
-    def block_of(self, row: int, tally: Tally) -> tuple[Any, int]:
-        """The block that holds ``row``, and the row's place in it."""
-        number = int(self._starts.searchsorted(row, "right")) - 1
-        shard = self.shards[number]
-        block = self.open().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
-        return block, row - self._starts.item(number)
+    def block_of(self, stored: int, tally: Tally) -> tuple[Any, int]:
+        """The block that holds a sample, and the sample's place in it."""
+        number = int(self.catalog.shard_of(stored))
+        shard = self.layout["shards"][number]
+        block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
+        return block, stored - self.catalog.shard_starts.item(number)

@@ -1,39 +1,161 @@
-"""Opening a converted dataset as an index."""
+"""The catalog of a converted dataset, whatever its backend."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
 import numpy as np
 
+from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Tick
+from loaderbench.catalog.reader import Reader, ReadLimits
+from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.columns import Array, StringArray
+from loaderbench.columns.buffer import Buffer
+from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import DataError, describe, printable, suggestion
 from loaderbench.io import remote
-from loaderbench.stores import implementation, not_remote
-from loaderbench.stores.base import Store
+from loaderbench.io.files import read_bytes, sizes_in
+from loaderbench.stores import implementation, lookup, not_remote
+from loaderbench.stores import manifest as manifests
 from loaderbench.stores.manifest import Manifest, damaged
-from loaderbench.tally import Found
 
 
-def open_store(root: str, manifest: Manifest, names: list[str], missing: str) -> tuple[Store, dict[str, Found]]:
-    """No ``names`` means all of the store's annotations."""
-    for name in names:
-        if name not in manifest.annotations:
-            raise DataError(
-                printable(f"The store {root} has no annotation '{name}'. It has {', '.join(manifest.annotations)}.")
-                + suggestion(name, manifest.annotations)
+def _check_files(root: str, manifest: Manifest) -> None:
+    present = sizes_in(root)
+    for name, size in manifest.sizes.items():
+        if (found := present.get(name)) != size:
+            raise damaged(root, f"{name} is missing" if found is None else f"{name} has {found:,} of {size:,} bytes")
+
+
+def _read_keys(root: str, manifest: Manifest) -> StringArray:
+    text = np.frombuffer(read_bytes(f"{root}/{manifests.KEYS}"), np.uint8)
+    ends = np.flatnonzero(text == 0)
+    if len(ends) != manifest.samples:
+        raise damaged(root, f"it has {len(ends):,} keys for {manifest.samples:,} samples")
+    return StringArray.from_buffers(text[text != 0], np.append(0, ends - np.arange(len(ends))))
+
+
+def _read_sizes(root: str, manifest: Manifest) -> dict[str, Array]:
+    table = np.frombuffer(read_bytes(f"{root}/{manifests.SIZES}"), "<i8").reshape(manifest.samples, -1)
+    return dict(zip(manifest.annotations, table.T, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoreCatalog(Catalog):
+    layout = "store"
+
+    manifest: Manifest
+    kept: Array | None = None  # the place in the store of each row, where the catalog has only some of its samples
+
+    @classmethod
+    def _of(cls, manifest: Manifest, **common: Any) -> Self:
+        implementation(manifest.backend)  # which says so now if its library is missing
+        backend = lookup(manifest.backend)
+        return cls(
+            **common,
+            manifest=manifest,
+            backend=manifest.backend,
+            decoded=backend.decoded,
+            shared_files=backend.shared_files,
+            streamed=backend.streamed,
+            origin=Origin(manifest.seconds, manifest.unreadable),
+        )
+
+    @classmethod
+    def open(cls, request: Request, tick: Tick) -> Self | None:
+        """A request that names no annotation gets all of the store's."""
+        root = request.root
+        if (manifest := manifests.read(root)) is None:
+            return None
+        names = [annotation.name for annotation in request.annotations] or list(manifest.annotations)
+        for name in names:
+            if name not in manifest.annotations:
+                raise DataError(
+                    printable(f"The store {root} has no annotation '{name}'. It has {', '.join(manifest.annotations)}.")
+                    + suggestion(name, manifest.annotations)
+                )
+        if remote.is_url(root) and (problem := not_remote(manifest.backend)):
+            raise DataError(f"{printable(root)} is a {manifest.backend} store. {problem} Copy it to a disk.")
+        try:
+            _check_files(root, manifest)
+            keys, sizes = _read_keys(root, manifest), _read_sizes(root, manifest)
+            return cls._with_annotations(request, manifest, keys, {name: sizes[name] >= 0 for name in names})
+        except (OSError, LookupError, TypeError) as error:
+            raise damaged(root, describe(error)) from None
+
+    @classmethod
+    def _with_annotations(cls, request: Request, manifest: Manifest, keys: StringArray, has: dict[str, Array]) -> Self:
+        """``has`` tells which samples have each annotation that was asked for."""
+        has_any, has_all = np.logical_or.reduce(list(has.values())), np.logical_and.reduce(list(has.values()))
+        summaries = {}
+        for name, present in has.items():
+            lacking = np.flatnonzero(has_any & ~present)
+            examples = [printable(keys[row]) for row in lacking[:EXAMPLES].tolist()]
+            summaries[name] = AnnotationSummary(
+                manifest.annotations[name], [], int(present.sum()), lacking=len(lacking), lacking_examples=examples
             )
-    if remote.is_url(root) and (problem := not_remote(manifest.backend)):
-        raise DataError(f"{printable(root)} is a {manifest.backend} store. {problem} Copy it to a disk.")
-    try:
-        store: Store = implementation(manifest.backend).Reader(root, manifest, names or list(manifest.annotations))
-    except (OSError, LookupError, TypeError) as error:
-        raise damaged(root, describe(error)) from None
-    presence = store.presence()
-    anything, complete = np.logical_or.reduce(list(presence.values())), np.logical_and.reduce(list(presence.values()))
-    found = {}
-    for name, present in presence.items():
-        lacking = np.flatnonzero(anything & ~present)
-        examples = [printable(store.keys[row]) for row in lacking[:5].tolist()]
-        found[name] = Found(store.kinds[name], [], int(present.sum()), lacking=len(lacking), lacking_examples=examples)
-    kept = complete if missing == "drop" else anything
-    if not kept.any():
-        raise DataError(f"No sample in {printable(root)} has all those annotations. Use --missing keep.")
-    if not kept.all():
-        store.keep(np.flatnonzero(kept))
-    return store, found
+        wanted = has_all if request.missing == "drop" else has_any
+        if not wanted.any():
+            raise DataError(f"No sample in {printable(request.root)} has all those annotations. Use --missing keep.")
+        catalog = cls._of(manifest, root=request.root, keys=keys, annotations=summaries)
+        catalog.reader(ReadLimits())  # which finds a layout that it cannot use
+        return catalog if wanted.all() else catalog.take(np.flatnonzero(wanted))
+
+    def reader(self, limits: ReadLimits) -> Reader:
+        reader: Reader = implementation(self.backend).Reader(self, limits)
+        return reader
+
+    def stored(self, rows: Any) -> Any:
+        """The place in the store of a row, or of an array of rows."""
+        return rows if self.kept is None else self.kept[rows]
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    @cached_property
+    def shard_starts(self) -> Array:
+        """The place in the store of each shard's first sample, and then the end."""
+        return offsets_of(np.array([shard["samples"] for shard in self.manifest.layout["shards"]]))
+
+    def shard_of(self, stored: Any) -> Any:
+        return self.shard_starts.searchsorted(stored, "right") - 1
+
+    @property
+    def blocks(self) -> Array | None:
+        if "shards" not in self.manifest.layout:
+            return None
+        return self.shard_starts if self.kept is None else np.searchsorted(self.kept, self.shard_starts)
+
+    def files(self, rows: Array) -> list[str]:
+        stored = self.stored(rows)
+        if shards := self.manifest.layout.get("shards"):
+            names = list(dict.fromkeys(shards[number]["file"] for number in np.unique(self.shard_of(stored))))
+        else:
+            names = implementation(self.backend).Reader(self, ReadLimits()).file_names(stored)
+        return [self.path(name) for name in names]
+
+    def sizes(self, rows: Array) -> Array:
+        return np.asarray(_read_sizes(self.root, self.manifest)[self.leading][self.stored(rows)].clip(0))
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, keys=self.keys.take(rows), kept=self.stored(rows))
+
+    def footprint(self) -> Footprint:
+        size = self.manifest.bytes * len(self) // self.manifest.samples
+        if self.kept is None:
+            return Footprint(size, self.manifest.file_count)
+        return Footprint(size, len(self.files(np.arange(len(self)))) if self.shared_files else len(self))
+
+    def to_index(self) -> tuple[dict[str, Any], list[Array]]:
+        return {"manifest": msgspec.to_builtins(self.manifest)}, [] if self.kept is None else [self.kept]
+
+    @classmethod
+    def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
+        kept = next(arrays, None)
+        return cls._of(msgspec.convert(header["manifest"], Manifest), kept=kept.array if kept else None, **common)
+
+    def is_current(self, request: Request) -> bool:
+        _check_files(self.root, self.manifest)
+        return manifests.read(self.root) == self.manifest

@@ -26,11 +26,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderbench.catalog.base import Fields
+from loaderbench.catalog.reader import Fields
+from loaderbench.codecs.audio.sound import Sound
+from loaderbench.codecs.base import Codec
+from loaderbench.columns import Array
 from loaderbench.errors import DataError
-from loaderbench.stores.base import IndexedStore, StoreWriter
-from loaderbench.tally import Array, Kind, Sound, Tally
+from loaderbench.stores.base import StoreReader, StoreWriter
+from loaderbench.tally import Tally
 
+# Tensors of these dtypes are handed on as NumPy views, which the direct engine copies straight into a batch.
 _AS_NUMPY = {(name, np.dtype(name).char) for name in ("int16", "int32", "int64", "float16", "float32", "float64")}
 _MOST_ARRAYS = 200  # each is an open file
 
@@ -49,8 +53,8 @@ def _as_array(tensor: torch.Tensor) -> Array:
 
 
 class ColumnarWriter(StoreWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
         self.lengths: Counter[str] = Counter()
         self.dtypes: dict[str, str] = {}
         self._arrays: dict[tuple[int, str, str], str] = {}
@@ -94,14 +98,15 @@ class ColumnarWriter(StoreWriter):
         return [type(value).__name__, [self._flatten(item, number, f"{place}/*", index) for item in value]]
 
     def add(self, key: str, fields: Fields) -> None:
-        for number, name in enumerate(self.kinds):
+        for number, name in enumerate(self.codecs):
             index: list[int] = []
             if name in fields:
                 structure = json.dumps(self._flatten(fields[name], number, "", index))
                 index.insert(0, self._structures.setdefault(structure, len(self._structures)))
             start = self._append(f"{number}_index", np.array(index, np.int64))
-            first = not self.lengths[f"{number}_offsets"]
-            self._append(f"{number}_offsets", np.array([0] * first + [start + len(index)], np.int64))
+            if not self.lengths[f"{number}_offsets"]:
+                self._append(f"{number}_offsets", np.zeros(1, np.int64))
+            self._append(f"{number}_offsets", np.array([start + len(index)], np.int64))
 
     def finish(self) -> dict[str, Any]:
         return {"arrays": self.dtypes, "structures": list(map(json.loads, self._structures))}
@@ -115,18 +120,19 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def _shape(leaf: list[Any], index: Iterator[int]) -> list[int]:
-    return list(islice(index, leaf[2] if len(leaf) > 2 else 1))
+    ndim = leaf[2] if leaf[0] in ("sound", "tensor") else 1
+    return list(islice(index, ndim))
 
 
-class ColumnarReader(IndexedStore):
+class ColumnarReader(StoreReader):
     """``connect`` returns the flat arrays by name, as anything that slices to a NumPy array."""
 
     def arrays(self) -> dict[str, str]:
         """The dtypes of the arrays that hold the annotations asked for."""
         wanted = {str(number) for number in self.numbers.values()}
-        return {name: dtype for name, dtype in self.manifest.layout["arrays"].items() if name.split("_")[0] in wanted}
+        return {name: dtype for name, dtype in self.layout["arrays"].items() if name.split("_")[0] in wanted}
 
-    def spans(self, row: int) -> Iterator[tuple[str, int, int]]:
+    def spans(self, stored: int) -> Iterator[tuple[str, int, int]]:
         """The array, start and length of each of a sample's leaves."""
 
         def walk(structure: list[Any], index: Iterator[int]) -> Iterator[tuple[str, int, int]]:
@@ -136,14 +142,14 @@ class ColumnarReader(IndexedStore):
             else:
                 yield structure[1], next(index), math.prod(_shape(structure, index))
 
-        for _, structure, index in self._described(row):
+        for _, structure, index in self._described(stored):
             yield from walk(structure, index)
 
-    def _described(self, row: int) -> Iterator[tuple[str, list[Any], Iterator[int]]]:
+    def _described(self, stored: int) -> Iterator[tuple[str, list[Any], Iterator[int]]]:
         """Each annotation that the sample has, with its structure and its leaves' offsets and shapes."""
-        arrays, structures = self.open(), self.manifest.layout["structures"]
+        arrays, structures = self.handles(), self.layout["structures"]
         for name, number in self.numbers.items():
-            start, end = arrays[f"{number}_offsets"][row : row + 2].tolist()
+            start, end = arrays[f"{number}_offsets"][stored : stored + 2].tolist()
             if end > start:
                 index = iter(arrays[f"{number}_index"][start:end].tolist())
                 yield name, structures[next(index)], index
@@ -175,30 +181,31 @@ class ColumnarReader(IndexedStore):
         owned = (values if values.flags.owndata else values.copy()).reshape(shape)
         return torch.from_numpy(owned).view(getattr(torch, structure[3]))
 
-    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
-        arrays = self.open()
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+        arrays = self.handles()
         return {
-            name: self._build(structure, index, arrays, tally, True) for name, structure, index in self._described(row)
+            name: self._build(structure, index, arrays, tally, top=True)
+            for name, structure, index in self._described(stored)
         }
 
-    def views(self, rows: Array, tally: Tally) -> dict[str, list[Any]] | None:
-        """A batch at once, as a Sound or an array for each sample of each annotation; None if any is more than that."""
-        arrays, structures, columns, size = self.open(), self.manifest.layout["structures"], {}, 0
-        stored = self.stored(rows).tolist()
+    def views(self, stored: list[int], tally: Tally) -> list[Fields] | None:
+        """Many samples in one go, which is several times faster; None if a field is more than a sound or an array."""
+        arrays, structures, size = self.handles(), self.layout["structures"], 0
+        samples: list[Fields] = [{} for _ in stored]
         for name, number in self.numbers.items():
-            offsets, index, column = arrays[f"{number}_offsets"], arrays[f"{number}_index"], list[Any]()
-            for row in stored:
-                if not (entry := index[offsets[row] : offsets[row + 1]].tolist()):
+            offsets, index = arrays[f"{number}_offsets"], arrays[f"{number}_index"]
+            for at, fields in zip(stored, samples, strict=True):
+                if not (entry := index[offsets[at] : offsets[at + 1]].tolist()):
                     return None
-                kind, array, *details = structures[entry[0]]
-                if kind not in ("sound", "tensor"):
+                structure, start, shape = structures[entry[0]], entry[1], entry[2:]
+                if structure[0] not in ("sound", "tensor"):
                     return None
-                values = arrays[array][entry[1] : entry[1] + math.prod(entry[2:])].reshape(entry[2:])
-                if kind == "tensor" and (details[1], values.dtype.char) not in _AS_NUMPY:
+                kind, array, _, rate_or_dtype = structure
+                values = arrays[array][start : start + math.prod(shape)].reshape(shape)
+                if kind == "tensor" and (rate_or_dtype, values.dtype.char) not in _AS_NUMPY:
                     return None
-                column.append(Sound(values, details[1]) if kind == "sound" else values)
+                fields[name] = Sound(values, rate_or_dtype) if kind == "sound" else values
                 size += values.nbytes
-            columns[name] = column
         tally.bytes_read += size
         tally.bytes_used += size
-        return columns
+        return samples

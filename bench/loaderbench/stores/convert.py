@@ -1,10 +1,8 @@
-"""Repacking annotation folders into a store, and checking the result."""
+"""Writing any catalog as a store."""
 
 import contextlib
 import hashlib
-import io
 import json
-import os
 import shutil
 import time
 from collections import deque
@@ -13,129 +11,141 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
-import soundfile
 
-from loaderbench.catalog.base import Fields
-from loaderbench.catalog.files import FileSource
-from loaderbench.codecs.audio import library as audio
-from loaderbench.codecs.base import parse
+from loaderbench.catalog.base import Catalog, Tick
+from loaderbench.catalog.reader import Fields, ReadLimits
+from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
-from loaderbench.errors import DataError, StorageError, UsageError, WriteError, describe, printable
-from loaderbench.io import remote
-from loaderbench.io.local import stamps, write_atomically
-from loaderbench.stores import implementation, lookup, staging
+from loaderbench.columns import Array
+from loaderbench.errors import DataError, StorageError, UsageError, WriteError, describe_briefly, printable
+from loaderbench.io.files import stamps, write_atomically
+from loaderbench.stores import DEFAULT_SHARD_BYTES, implementation, lookup, staging
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.manifest import Manifest
 from loaderbench.stores.tensors import size_of
-from loaderbench.tally import DEFAULT_SHARD_BYTES, Array, Encoded, Sound, Tally
+from loaderbench.tally import Tally
 
+Item = TypeVar("Item")
 T = TypeVar("T")
-Tick = Callable[[int], object]
 
-_PROBED_SAMPLES = 32
+_PROBED_SAMPLES = 32  # to estimate the store's size from
 _OVERHEAD_A_SAMPLE = 2048  # headers, and the part of a disk block that is left empty
+_SPACE_MARGIN = 1.05  # for the error of that estimate
+_ROWS_A_DIGEST = 256  # part of the fingerprint: another value would make every store look outdated
 
 
-def in_parallel(work: Callable[[int], T], rows: Iterable[Any], jobs: int) -> Iterator[T]:
+def in_parallel(work: Callable[[Item], T], items: Iterable[Item], jobs: int) -> Iterator[T]:
     """The outcomes in order, with only a few waiting. Threads do: reading and decoding release the GIL."""
     with ThreadPoolExecutor(jobs) as pool:
         waiting: deque[Future[T]] = deque()
-        for row in rows:
-            waiting.append(pool.submit(work, int(row)))
+        for item in items:
+            waiting.append(pool.submit(work, item))
             if len(waiting) > 2 * jobs:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
 
 
-def narrowed(sound: Sound) -> Sound:
-    """As int16, where that loses nothing."""
-    if sound.samples.dtype == np.int16 or not np.all(np.abs(sound.samples) <= 1):
-        return sound
-    scaled = sound.samples * np.float32(32768)
-    whole = scaled.clip(max=32767).astype(np.int16)
-    return Sound(whole, sound.rate) if np.array_equal(whole, scaled) else sound
+class _Sample(NamedTuple):
+    key: str
+    fields: Fields
+    sizes: list[int]  # of each annotation in the source, or -1 where it is lacking
 
 
 @dataclass(frozen=True)
 class Conversion:
-    source: FileSource
-    rows: Array  # sorted
+    source: Catalog
     backend: str
     options: Options = Options()  # noqa: RUF009 (frozen)
     on_error: str = "fail"
     shard_bytes: int = DEFAULT_SHARD_BYTES
 
+    @property
+    def _kinds(self) -> dict[str, str]:
+        return {name: summary.kind for name, summary in self.source.annotations.items()}
+
     def fingerprint(self, tick: Tick = lambda samples: None) -> str:
         """It changes with the settings, and with any source file's name, size or time."""
-        settings = (self.backend, self.source.kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
+        settings = (self.backend, self._kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
         resampling = self.options.sample_rate and (self.options.sample_rate, self.options.channels)
         digest = hashlib.sha256(ascii((manifests.FORMAT_VERSION, settings, resampling)).encode())
-        for start in range(0, len(self.rows), 256):
-            paths = self.source.files(rows := self.rows[start : start + 256])
-            digest.update(ascii((self.source.keys.take(rows).tolist(), paths, stamps(paths))).encode())
+        for start in range(0, len(self.source), _ROWS_A_DIGEST):
+            rows = np.arange(start, min(start + _ROWS_A_DIGEST, len(self.source)))
+            paths = self.source.files(rows)
+            versions = [tuple(stamp) if stamp else None for stamp in stamps(paths)]
+            digest.update(ascii((self.source.keys.take(rows).tolist(), paths, versions)).encode())
             tick(len(rows))
         return digest.hexdigest()
 
-    def _stored_form(self, file: Encoded) -> Any:
-        """Every file is decoded, even one that is stored as it is, so that a bad one is found now."""
-        value = parse(file, self.options, Tally())
-        resampled = isinstance(value, Sound) and self.options.sample_rate not in (None, value.rate)
-        if resampled:
-            value = audio.conform(value, self.options)
-        if lookup(self.backend).decoded:
-            return narrowed(value) if isinstance(value, Sound) else value
-        if not resampled:
-            return file
-        content = io.BytesIO()
-        soundfile.write(content, value.samples.T, value.rate, "FLOAT", format="WAV")
-        return Encoded(content.getvalue(), ".wav")
-
-    def _load(self, row: int) -> tuple[str, Fields | DataError, list[int]]:
-        """The key, the sample in its stored form, and the size of each source file."""
-        key = self.source.keys[row]
+    def _converted(self, sample: _Sample | DataError) -> _Sample | DataError:
+        if isinstance(sample, DataError):
+            return sample
+        codecs, as_arrays = self.source.codecs, lookup(self.backend).decoded
         try:
-            files = self.source.read(row, key, self.options.max_sample_bytes, Tally())
-            sizes = [len(files[name].content) if name in files else -1 for name in self.source.kinds]
-            return key, {name: self._stored_form(file) for name, file in files.items()}, sizes
+            fields = {
+                name: codecs[name].for_store(stored, self.options, as_arrays, sample.key)
+                for name, stored in sample.fields.items()
+            }
         except DataError as error:
-            return key, error, []
+            return error
+        return sample._replace(fields=fields)
+
+    def _samples(self, rows: Array, jobs: int) -> Iterator[_Sample | DataError]:
+        """In their stored form, or else the reason why not."""
+        reader = self.source.reader(ReadLimits(self.options.max_sample_bytes, cache_bytes=0))
+
+        def read(row: int) -> _Sample | DataError:
+            key = self.source.keys[row]
+            try:
+                fields = reader.read(row, key, Tally())
+            except DataError as error:
+                return error
+            sizes = {
+                name: len(each.content) if type(each) is Encoded else size_of(each) for name, each in fields.items()
+            }
+            return _Sample(key, fields, [sizes.get(name, -1) for name in self.source.annotations])
+
+        with contextlib.closing(reader):
+            reader.expect(rows)
+            if reader.concurrent:
+                yield from in_parallel(lambda row: self._converted(read(row)), map(int, rows), jobs)
+            else:
+                yield from in_parallel(self._converted, map(read, map(int, rows)), jobs)
 
     def estimated_bytes(self) -> int:
-        probed = self.rows[np.linspace(0, len(self.rows) - 1, min(len(self.rows), _PROBED_SAMPLES)).astype(int)]
-        sizes = [size_of(fields) for _, fields, _ in map(self._load, probed.tolist()) if isinstance(fields, dict)]
-        return int((sum(sizes) / max(len(sizes), 1) + _OVERHEAD_A_SAMPLE) * len(self.rows))
+        probed = self._samples(self.source.spread(_PROBED_SAMPLES), jobs=1)
+        sizes = [size_of(sample.fields) for sample in probed if isinstance(sample, _Sample)]
+        return int((sum(sizes) / max(len(sizes), 1) + _OVERHEAD_A_SAMPLE) * len(self.source))
 
     def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: dict[Path, int]) -> Manifest:
         backend = implementation(self.backend)
-        began, kinds = time.perf_counter(), self.source.kinds
-        samples, unreadable = 0, []
-        writer: StoreWriter = backend.Writer(folder, kinds, self.shard_bytes)
+        began, samples, unreadable = time.perf_counter(), 0, []
+        writer: StoreWriter = backend.Writer(folder, self.source.codecs, self.shard_bytes)
         with (
             contextlib.closing(writer),
             (folder / manifests.KEYS).open("wb") as keys,
             (folder / manifests.SIZES).open("wb") as all_sizes,
         ):
-            for key, fields, sizes in in_parallel(self._load, self.rows, jobs):
+            for sample in self._samples(np.arange(len(self.source)), jobs):
                 tick(1)
-                if isinstance(fields, DataError):
-                    if self.on_error == "fail" or isinstance(fields, StorageError):
-                        raise fields
-                    unreadable.append(fields.cause)
+                if isinstance(sample, DataError):
+                    if self.on_error == "fail" or isinstance(sample, StorageError):
+                        raise sample
+                    unreadable.append(sample.cause)
                     continue
-                writer.add(key, fields)
-                keys.write(key.encode("utf-8", "surrogatepass") + b"\0")
-                all_sizes.write(np.array(sizes, "<i8").tobytes())
+                writer.add(sample.key, sample.fields)
+                keys.write(sample.key.encode("utf-8", "surrogatepass") + b"\0")
+                all_sizes.write(np.array(sample.sizes, "<i8").tobytes())
                 samples += 1
             if not samples:
                 raise DataError(f"No sample could be read. {unreadable[0]}")
             layout = writer.finish()
-        count, total, sizes_at_top = 1, 0, {}
+        count, total, sizes_at_top = 1, 0, {}  # the one file is the manifest
         for path, size in chain(gone.items(), ((path, path.stat().st_size) for path in staging.files_below(folder))):
             count, total = count + 1, total + size
             if path.parent == folder:
@@ -144,7 +154,7 @@ class Conversion:
         return Manifest(
             backend=self.backend,
             samples=samples,
-            annotations=kinds,
+            annotations=self._kinds,
             layout=layout,
             sizes=dict(sorted(sizes_at_top.items())),
             file_count=count,
@@ -158,7 +168,7 @@ class Conversion:
     def write(self, folder: Path, fingerprint: str, estimate: int, jobs: int, tick: Tick) -> Manifest:
         """Write the store into ``folder``, which the caller has claimed."""
         staging.require_empty(folder)
-        if (free := shutil.disk_usage(folder).free) < 1.05 * estimate:
+        if (free := shutil.disk_usage(folder).free) < _SPACE_MARGIN * estimate:
             raise WriteError(
                 f"The {self.backend} store needs about {estimate / 1e6:,.1f} MB, and {printable(folder)} has "
                 f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
@@ -177,13 +187,7 @@ class Conversion:
             raise
         except Exception as error:  # each library has its own way of reporting a full disk
             raise WriteError(
-                f"Cannot write the store in {printable(folder.parent)} ({printable(describe(error))[:200]}). "
+                f"Cannot write the store in {printable(folder.parent)} ({printable(describe_briefly(error))}). "
                 "If the disk is full, make room or choose another folder, and convert again."
             ) from error
         return manifest
-
-
-def refuse_inside(folder: str | Path, root: str, option: str) -> None:
-    inner, outer = (path if remote.is_url(path) else os.path.realpath(path) for path in (str(folder), root))
-    if f"{inner}/".startswith(outer.rstrip("/") + "/"):
-        raise UsageError(f"{printable(folder)} is inside the dataset, which is never written to. Change {option}.")

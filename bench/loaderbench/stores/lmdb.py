@@ -8,12 +8,15 @@ from typing import Any
 
 import lmdb
 
-from loaderbench.catalog.base import Fields
-from loaderbench.stores.base import IndexedStore, StoreWriter
-from loaderbench.tally import Array, Kind, Tally, last_suffix
+from loaderbench.catalog.reader import Fields
+from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.errors import DataError
+from loaderbench.stores.base import StoreReader, StoreWriter
+from loaderbench.tally import Tally
 
 _SUFFIX_BYTES = 8  # a value is the file's suffix, padded with spaces, then its content
-_COMMIT_BYTES = 8 * 2**20
+_COMMIT_BYTES = 8 * 2**20  # held in memory between transactions
+_ENTRY_BYTES = 100  # what Python needs to hold an entry, beyond its value
 _READ_AHEAD_FROM = 32 * 2**10  # without it a large value is fetched a page at a time
 
 
@@ -22,18 +25,20 @@ def _entry(row: int, number: int) -> bytes:
 
 
 class Writer(StoreWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
         self._environment: Any = lmdb.open(str(folder), map_size=2**30, lock=False, sync=False, mode=0o666)
         self._pending: list[tuple[bytes, bytes]] = []
         self._count = self._size = 0
 
     def add(self, key: str, fields: Fields) -> None:
-        for number, name in enumerate(self.kinds):
+        for number, name in enumerate(self.codecs):
             if file := fields.get(name):
                 suffix = last_suffix(file.name).encode().ljust(_SUFFIX_BYTES)
+                if len(suffix) > _SUFFIX_BYTES:
+                    raise DataError(f"An lmdb store has no room for the suffix {suffix.decode()}. Use another backend.")
                 self._pending.append((_entry(self._count, number), suffix + file.content))
-                self._size += len(file.content) + 100
+                self._size += len(file.content) + _ENTRY_BYTES
         self._count += 1
         if self._size >= _COMMIT_BYTES:
             self._commit()
@@ -63,30 +68,29 @@ class _Shared:
         self.pid = os.getpid()
 
 
-_open: "weakref.WeakValueDictionary[int, _Shared]" = weakref.WeakValueDictionary()
+_open: "weakref.WeakValueDictionary[tuple[int, int], _Shared]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
 
 
-class Reader(IndexedStore):
-    def files(self, rows: Array) -> list[str]:
-        return [self.path("data.mdb")]
-
+class Reader(StoreReader):
     def connect(self) -> _Shared:
-        status = os.stat(self.path("data.mdb"))
-        identity = status.st_dev << 64 | status.st_ino
+        status = os.stat(self.catalog.path("data.mdb"))
+        identity = status.st_dev, status.st_ino
         with _opening:
             shared = _open.get(identity)
             if shared is None or shared.pid != os.getpid():
                 if shared:
                     shared.environment.close()
-                shared = _open[identity] = _Shared(self.root, status.st_size > _READ_AHEAD_FROM * self.manifest.samples)
+                shared = _open[identity] = _Shared(
+                    self.catalog.root, status.st_size > _READ_AHEAD_FROM * self.catalog.manifest.samples
+                )
             return shared
 
-    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
         fields = {}
-        with self.open().environment.begin(buffers=True) as transaction:
+        with self.handles().environment.begin(buffers=True) as transaction:
             for name, number in self.numbers.items():
-                if (value := transaction.get(_entry(row, number))) is not None:
+                if (value := transaction.get(_entry(stored, number))) is not None:
                     suffix = bytes(value[:_SUFFIX_BYTES]).decode().strip()
                     fields[name] = self.encoded(bytes(value[_SUFFIX_BYTES:]), key, name, suffix)
                     tally.bytes_read += len(value)

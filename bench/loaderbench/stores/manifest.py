@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 
 from loaderbench.errors import DataError, printable
-from loaderbench.io.local import read_bytes, stamps
-from loaderbench.tally import Kind
+from loaderbench.io.files import exists, read_bytes
 
 NAME = "metadata.json"
 STAGING = ".loaderbench-partial"
@@ -23,7 +22,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     backend: str
     samples: int
-    annotations: dict[str, Kind]
+    annotations: dict[str, str]  # the kind of each
     layout: dict[str, Any]  # the backend's own description
     sizes: dict[str, int]  # of the files that are checked on opening
     file_count: int
@@ -60,13 +59,10 @@ def parse(content: bytes | None, root: object, has_keys: bool) -> Manifest | Non
 
 
 def read(root: str | Path) -> Manifest | None:
-    def has(name: str) -> bool:
-        return stamps([f"{root}/{name}"]) != [None]
-
     try:
         content = read_bytes(f"{root}/{NAME}")
     except OSError:
         content = None
-    if content is None and has(STAGING):
+    if content is None and exists(f"{root}/{STAGING}"):
         raise DataError(f"The conversion into {printable(root)} has not finished. Let it end, or run it again.")
-    return parse(content, root, has(KEYS))
+    return parse(content, root, exists(f"{root}/{KEYS}"))

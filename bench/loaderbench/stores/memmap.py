@@ -1,24 +1,24 @@
 """The columnar layout as raw files, mapped read-only."""
 
 import contextlib
-import ctypes
-import mmap
 import os
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from loaderbench.catalog.reader import Announced, Fields
+from loaderbench.codecs.base import Codec
+from loaderbench.columns import Array
 from loaderbench.stores.columnar import ColumnarReader, ColumnarWriter
-from loaderbench.tally import Array, Kind
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+from loaderbench.system import libc
+from loaderbench.tally import Tally
 
 
 class Writer(ColumnarWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
         self._files: dict[str, BinaryIO] = {}
         self._closing = contextlib.ExitStack()
 
@@ -32,20 +32,30 @@ class Writer(ColumnarWriter):
 
 
 class Reader(ColumnarReader):
-    def files(self, rows: Array) -> list[str]:
-        return [self.path(f"{name}.bin") for name in self.arrays()]
+    announces = True
+
+    def file_names(self, stored: Array) -> list[str]:
+        return [f"{name}.bin" for name in self.arrays()]
 
     def connect(self) -> dict[str, Array]:
         def mapped(path: str, dtype: str) -> Array:
             # As a plain ndarray, which slices several times faster than np.memmap does.
             return np.asarray(np.memmap(path, dtype, "r")) if os.path.getsize(path) else np.empty(0, dtype)
 
-        return {name: mapped(self.path(f"{name}.bin"), dtype) for name, dtype in self.arrays().items()}
+        return {name: mapped(self.catalog.path(f"{name}.bin"), dtype) for name, dtype in self.arrays().items()}
 
-    def announce(self, row: int) -> bool:
-        arrays = self.open()
-        for name, start, count in self.spans(int(self.stored(row))):
-            address = arrays[name].ctypes.data + start * arrays[name].itemsize
-            inside = address % mmap.PAGESIZE
-            _madvise(address - inside, inside + count * arrays[name].itemsize, mmap.MADV_WILLNEED)
-        return True
+    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+        try:
+            return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist(), tally)
+        except (LookupError, ValueError):
+            return None  # it is damaged, and reading the samples one by one will say which
+
+    def announce(self, row: int, key: str) -> Announced | None:
+        arrays = self.handles()
+        try:
+            for name, start, count in self.spans(int(self.catalog.stored(row))):
+                item_bytes = arrays[name].itemsize
+                libc.will_need(arrays[name].ctypes.data + start * item_bytes, count * item_bytes)
+        except (LookupError, RuntimeError):
+            return None  # likewise
+        return Announced(partial(self.read, row, key))

@@ -6,15 +6,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from loaderbench.catalog.base import Fields
-from loaderbench.io import remote
+from loaderbench.catalog.reader import Fields
+from loaderbench.codecs.base import Codec, last_suffix
 from loaderbench.stores.base import StoreWriter
-from loaderbench.stores.blocks import BlockStore
-from loaderbench.tally import Kind, Tally, last_suffix
+from loaderbench.stores.blocks import BlockReader
+from loaderbench.tally import Tally
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
-_MOST_ROWS = 1000
+_MOST_ROWS = 1000  # in a row group, as datasets has it
+_REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
 
 
 def _utf8(name: str) -> str:
@@ -23,9 +24,9 @@ def _utf8(name: str) -> str:
 
 
 class Writer(StoreWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
-        self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in kinds)])
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
+        self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in codecs)])
         self._shards: list[dict[str, Any]] = []
         self._rows: list[dict[str, Any]] = []
         self._file: Any = None
@@ -68,16 +69,15 @@ class Writer(StoreWriter):
             file.close()
 
 
-class Reader(BlockStore):
+class Reader(BlockReader):
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
-        source = self.file(shard["file"], tally) if remote.is_url(self.root) else self.path(shard["file"])
-        with pq.ParquetFile(source, pre_buffer=False) as file:
-            return file.read_row_group(shard["group"], list(map(_utf8, self.kinds)), use_threads=False)
+        with pq.ParquetFile(self.input(shard["file"], tally, _REQUEST_BYTES), pre_buffer=False) as file:
+            return file.read_row_group(shard["group"], list(map(_utf8, self.numbers)), use_threads=False)
 
-    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
-        table, at = self.block_of(row, tally)
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+        table, at = self.block_of(stored, tally)
         fields = {}
-        for name in self.kinds:
+        for name in self.numbers:
             if file := table[_utf8(name)][at].as_py():
                 fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))
                 tally.bytes_used += len(file["bytes"])

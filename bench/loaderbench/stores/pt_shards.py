@@ -6,25 +6,26 @@ from typing import Any
 
 import torch
 
-from loaderbench.catalog.base import Fields
+from loaderbench.catalog.reader import Fields
+from loaderbench.codecs.base import Codec
 from loaderbench.io import remote
 from loaderbench.stores import tensors
 from loaderbench.stores.base import StoreWriter
-from loaderbench.stores.blocks import BlockStore
-from loaderbench.tally import Kind, Tally
+from loaderbench.stores.blocks import BlockReader
+from loaderbench.tally import Tally
 
 _MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their bytes suggest
 
 
 class Writer(StoreWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
         self._shards: list[dict[str, Any]] = []
         self._records: list[dict[str, Any]] = []
         self._size = 0
 
     def add(self, key: str, fields: Fields) -> None:
-        self._records.append(tensors.to_record(key, fields))
+        self._records.append(tensors.to_record(key, fields, self.codecs))
         self._size += tensors.size_of(fields)
         if self._size >= self.shard_bytes or len(self._records) >= _MOST_SAMPLES:
             self._flush()
@@ -42,15 +43,15 @@ class Writer(StoreWriter):
         return {"shards": self._shards}
 
 
-class Reader(BlockStore):
+class Reader(BlockReader):
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
-        path = self.path(shard["file"])
-        return tensors.load(io.BytesIO(remote.read(path, tally)) if remote.is_url(path) else path)
+        path = self.catalog.path(shard["file"])
+        return tensors.load(path if self.catalog.is_local else io.BytesIO(remote.read(path, tally)))
 
-    def fetch(self, row: int, key: str, tally: Tally) -> Fields:
-        records, at = self.block_of(row, tally)
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+        records, at = self.block_of(stored, tally)
         # Copies: a sample must neither keep an evicted shard alive nor let a transform change a cached one.
-        wanted = {name: tensors.mapped(records[at][name], torch.clone) for name in self.kinds if name in records[at]}
-        fields = tensors.from_record(wanted, self.kinds)
+        wanted = {name: tensors.cloned(records[at][name]) for name in self.numbers if name in records[at]}
+        fields = tensors.from_record(wanted, self.catalog.codecs)
         tally.bytes_used += tensors.size_of(fields)
         return fields

@@ -1,7 +1,6 @@
 """Making a store appear whole or not at all, without touching anything that we did not write."""
 
 import contextlib
-import ctypes
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,9 +10,11 @@ import filelock
 
 from loaderbench.errors import UsageError, printable, some
 from loaderbench.stores.manifest import NAME, STAGING
+from loaderbench.system import libc
 
 LOCK = ".loaderbench-lock"
-_FILES_SYNCED_SINGLY = 100
+_FILES_SYNCED_SINGLY = 100  # for more, syncing the whole file system is faster
+_RETRY_SECONDS = 0.5
 
 
 @contextlib.contextmanager
@@ -23,7 +24,7 @@ def claimed(folder: Path, waiting: Callable[[], object] | None = None) -> Iterat
     lock = filelock.FileLock(folder / LOCK)
     while True:
         try:
-            lock.acquire(timeout=0.5)
+            lock.acquire(timeout=_RETRY_SECONDS)
             break
         except filelock.Timeout:
             if waiting is None:
@@ -58,8 +59,8 @@ def flush(staging: Path, file_count: int) -> None:
         try:
             if singly:
                 os.fsync(descriptor)
-            elif ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            else:
+                libc.sync_file_system(descriptor)
         finally:
             os.close(descriptor)
 

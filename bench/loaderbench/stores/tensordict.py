@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from loaderbench.columns import Array
 from loaderbench.stores import memmap
-from loaderbench.tally import Array
 
 
 class Writer(memmap.Writer):
@@ -23,11 +23,11 @@ class Writer(memmap.Writer):
 
 
 class Reader(memmap.Reader):
-    def files(self, rows: Array) -> list[str]:
-        return [self.path(f"{name}.memmap") for name in self.arrays()]
+    def file_names(self, stored: Array) -> list[str]:
+        return [f"{name}.memmap" for name in self.arrays()]
 
     def connect(self) -> dict[str, Array]:
-        mapped: Any = TensorDict.load_memmap(self.root, mode="r")
+        mapped: Any = TensorDict.load_memmap(self.catalog.root, mode="r")
         arrays = {name: mapped[name].as_subclass(torch.Tensor).numpy() for name in self.arrays()}
         for array in arrays.values():
             array.flags.writeable = False  # which tells those who get a slice to copy it

@@ -9,14 +9,16 @@ import contextlib
 import tempfile
 from pathlib import Path
 
+from loaderbench.catalog.base import Tick
 from loaderbench.errors import UsageError, printable, some
 from loaderbench.io import remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores import staging
-from loaderbench.stores.convert import Conversion, Tick, in_parallel
+from loaderbench.stores.convert import Conversion, in_parallel
 from loaderbench.stores.manifest import Manifest
 
-_SAMPLES_BETWEEN_UPLOADS = 64
+_SAMPLES_BETWEEN_UPLOADS = 64  # looking for finished shards lists the folder, which is too slow for every sample
+_UPLOAD_THREADS = 8
 
 
 def _claim(url: str, fingerprint: str) -> None:
@@ -42,11 +44,11 @@ class _Uploader:
         self.sent: dict[Path, int] = {}
 
     def send(self, paths: list[Path]) -> None:
-        def one(number: int) -> None:
-            remote.upload(paths[number], f"{self._url}/{paths[number].relative_to(self._folder)}")
-            paths[number].unlink()
+        def upload(path: Path) -> None:
+            remote.upload(path, f"{self._url}/{path.relative_to(self._folder)}")
+            path.unlink()
 
-        for _ in in_parallel(one, range(len(paths)), 8):
+        for _ in in_parallel(upload, paths, _UPLOAD_THREADS):
             self._tick(0)
 
     def tick(self, samples: int) -> None:

@@ -1,15 +1,13 @@
-"""Comparing a store with the folders that it was made from."""
+"""Comparing a store with the dataset that it was made from."""
 
-import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from loaderbench.catalog.base import Catalog, Tick
 from loaderbench.errors import DataError, printable
-from loaderbench.loading.dataset import GenericDataset
-from loaderbench.tally import Tally
 
 
 def identical(ours: Any, theirs: Any) -> bool:
@@ -28,16 +26,22 @@ def identical(ours: Any, theirs: Any) -> bool:
     return repr(ours) == repr(theirs)
 
 
-def verify(store: GenericDataset, source: GenericDataset, tick: Callable[[int], object]) -> None:
-    """Read every sample of the store back, and compare it with the source's."""
-    rows = np.arange(len(store.keys))
-    load = store.reader(rows, None)
-    for row in range(len(rows)):
-        (sample,) = load([row], Tally())
-        at = bisect.bisect_left(source.keys, sample["key"])
-        if at == len(source) or not identical([sample], source.load([at], Tally())):
-            raise DataError(
-                printable(f"The sample '{sample['key']}' in {store.index.source.root} differs from its source. ")
-                + "Remove the store and convert again."
-            )
+def verify(store: Catalog, source: Catalog, load: Callable[[Catalog], Iterator[Any]], tick: Tick) -> None:
+    """Compare every sample of the store with the source's. ``load`` gives all the samples of a catalog in order."""
+
+    def differs(key: str) -> DataError:
+        return DataError(
+            printable(f"The sample '{key}' in {store.root} differs from its source. ")
+            + "Remove the store and convert again."
+        )
+
+    rows: list[int] = []
+    for row, key in enumerate(source.keys):  # the store may lack samples that could not be read
+        if len(rows) < len(store) and key == store.keys[len(rows)]:
+            rows.append(row)
+    if len(rows) < len(store):
+        raise differs(store.keys[len(rows)])
+    for ours, theirs in zip(load(store), load(source.take(np.array(rows))), strict=True):
+        if not identical(ours, theirs):
+            raise differs(ours["key"])
         tick(1)

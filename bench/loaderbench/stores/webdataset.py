@@ -4,30 +4,32 @@ The byte offset of each sample is kept beside the shards. A reader can then star
 so the samples split exactly over any number of ranks and workers, and none reads another's bytes.
 """
 
-import random
 import re
 import tarfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import numpy as np
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from loaderbench.catalog.base import Fields, Stream
-from loaderbench.columns.ragged import offsets_of
-from loaderbench.errors import StorageError, describe
-from loaderbench.io.local import read_bytes
-from loaderbench.stores.base import Store, StoreWriter
-from loaderbench.stores.manifest import Manifest, damaged
-from loaderbench.tally import Array, Kind, Tally, last_suffix
+from loaderbench.catalog.reader import Fields, ReadLimits
+from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.columns import Array
+from loaderbench.errors import StorageError, describe_briefly
+from loaderbench.io.files import read_bytes
+from loaderbench.stores.base import StoreReader, StoreWriter
+from loaderbench.stores.catalog import StoreCatalog
+from loaderbench.stores.manifest import damaged
+from loaderbench.tally import Tally
 
 _OFFSETS = "offsets.int64"
-_REQUEST_BYTES = 8 * 2**20
-_BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 256 * 2**20  # of the shuffle buffer, whichever is less
+_LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 2**14, 8 * 2**20  # tarfile reads 10 kB at a time
+_LONG_GAP = 8  # samples that are not wanted; fewer are read and dropped, which costs less than a new request
+_ROWS_SORTED_AT_ONCE = 2**16  # so that a long epoch starts at once
 
 
 def _member_key(key: str) -> str:
@@ -40,9 +42,9 @@ def _member_field(name: str, number: int) -> str:
 
 
 class Writer(StoreWriter):
-    def __init__(self, folder: Path, kinds: dict[str, Kind], shard_bytes: int) -> None:
-        super().__init__(folder, kinds, shard_bytes)
-        self._members = {name: _member_field(name, number) for number, name in enumerate(kinds)}
+    def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
+        super().__init__(folder, codecs, shard_bytes)
+        self._members = {name: _member_field(name, number) for number, name in enumerate(codecs)}
         self._shards: list[dict[str, Any]] = []
         self._offsets = (folder / _OFFSETS).open("wb")
         self._file: BinaryIO | None = None
@@ -73,60 +75,87 @@ class Writer(StoreWriter):
             self._end_shard()
 
 
-class Reader(Store, Stream):
-    def __init__(self, root: str, manifest: Manifest, names: list[str]) -> None:
-        super().__init__(root, manifest, names)
-        self._shards = [shard["file"] for shard in manifest.layout["shards"]]
-        self._names = {manifest.layout["members"][name]: name for name in names}
-        self.blocks = self._starts = offsets_of(np.array([shard["samples"] for shard in manifest.layout["shards"]]))
+class Reader(StoreReader):
+    """Reads the rows that it expects in the order of their shards, and holds each until it is asked for.
 
-    def _shard_of(self, stored: Array) -> Array:
-        return np.asarray(np.searchsorted(self._starts, stored, "right") - 1)
+    The plan moves no sample far from that order, so the samples held are the stream's shuffle buffer.
+    """
 
-    def files(self, rows: Array) -> list[str]:
-        return [self.path(self._shards[number]) for number in np.unique(self._shard_of(self.stored(rows)))]
+    def __init__(self, catalog: StoreCatalog, limits: ReadLimits) -> None:
+        super().__init__(catalog, limits)
+        self._names = {self.layout["members"][name]: name for name in self.numbers}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._stream: Iterator[tuple[int, Fields]] = iter(())
+        self._early: dict[int, Fields] = {}
+        self._fetched = Tally()  # since the last sample was handed over
 
     def connect(self) -> Array:
-        return np.frombuffer(read_bytes(self.path(_OFFSETS)), "<i8")
+        return np.frombuffer(read_bytes(self.catalog.path(_OFFSETS)), "<i8")
 
-    def _run(self, rows: Array, tally: Tally) -> Iterator[tuple[int, Fields]]:
-        """Rows that follow each other in one shard."""
-        first = self.stored(rows[0])
-        name = self._shards[self._shard_of(first)]
+    def expect(self, rows: Array) -> None:
+        super().expect(rows)
+        self._forget()
+        self._stream = (sample for run in self._runs(rows) for sample in self._read_run(run))
+
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+        while stored not in self._early:
+            at, fields = next(self._stream)
+            self._early[at] = fields
+        tally.add(self._fetched)
+        self._fetched.bytes_read = self._fetched.bytes_used = self._fetched.retries = (
+            0  # the open file keeps this tally
+        )
+        self._fetched.request_seconds = []
+        return self._early.pop(stored)
+
+    def close(self) -> None:
+        super().close()
+        self._forget()
+
+    def _runs(self, rows: Array) -> Iterator[Array]:
+        """Sorted rows that lie close together in one shard. Shards come in the order in which they are first needed."""
+        for start in range(0, len(rows), _ROWS_SORTED_AT_ONCE):
+            part = rows[start : start + _ROWS_SORTED_AT_ONCE]
+            shards = self.catalog.shard_of(self.catalog.stored(part))
+            for shard in dict.fromkeys(shards.tolist()):
+                wanted = np.sort(part[shards == shard])
+                yield from np.split(wanted, np.flatnonzero(np.diff(self.catalog.stored(wanted)) > _LONG_GAP) + 1)
+
+    def _open(self, name: str, samples: int) -> Any:
+        """A shard, to read about so many samples from."""
+        manifest = self.catalog.manifest
+        likely_bytes = 2 * samples * manifest.bytes // manifest.samples  # twice the mean, so that one request does
+        source = self.input(name, self._fetched, min(likely_bytes + _LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES))
+        return open(source, "rb") if isinstance(source, str) else source
+
+    def _read_run(self, rows: Array) -> Iterator[tuple[int, Fields]]:
+        wanted = dict(zip(self.catalog.stored(rows).tolist(), rows.tolist(), strict=True))
+        places = range(min(wanted), max(wanted) + 1)
+        name = self.layout["shards"][self.catalog.shard_of(places[0])]["file"]
         try:
-            expected = 2 * len(rows) * self.manifest.bytes // self.manifest.samples
-            with self.file(name, tally, min(expected + 2**14, _REQUEST_BYTES)) as file:
-                position = file.seek(self.open()[first])
-                samples = islice(group_by_keys(tar_file_expander([{"url": name, "stream": file}])), len(rows))
-                for row, sample in zip(rows.tolist(), samples, strict=True):
-                    key = self.keys[row]
-                    if sample["__key__"] != _member_key(key):
-                        raise ValueError(f"{sample['__key__']} stands where {key} should")
-                    fetched = cast(Any, file).raw.tell()  # what the buffer holds has been read too
-                    tally.bytes_read, position = tally.bytes_read + fetched - position, fetched
-                    members = ((*member.partition("."), content) for member, content in sample.items())
-                    fields = {
-                        self._names[field]: self.encoded(content, key, self._names[field], dot + suffix)
-                        for field, dot, suffix, content in members
-                        if field in self._names
-                    }
-                    tally.bytes_used += sum(len(field.content) for field in fields.values())
-                    yield row, fields
+            with self._open(name, len(places)) as file:
+                counted = file.seek(self.handles()[places[0]])
+                samples = islice(group_by_keys(tar_file_expander([{"url": name, "stream": file}])), len(places))
+                for stored, members in zip(places, samples, strict=True):
+                    if stored in wanted:
+                        fetched = file.raw.tell()  # what the file's buffer holds has been read too
+                        self._fetched.bytes_read += fetched - counted
+                        counted = fetched
+                        yield stored, self._fields(members, self.catalog.keys[wanted[stored]])
         except StorageError as error:  # the library has appended to its arguments
             raise StorageError(str(error.args[0]).partition(" @ <")[0]) from None
-        except (OSError, ValueError, tarfile.TarError) as error:
-            raise damaged(self.root, f"{name}: {describe(error)[:200]}") from None
+        except (OSError, ValueError, tarfile.TarError) as error:  # the rest of the stream is lost with it
+            raise StorageError(*damaged(self.catalog.root, f"{name}: {describe_briefly(error)}").args) from None
 
-    def stream(self, rows: Array, seed: int | None, tally: Tally) -> Iterator[tuple[int, Fields]]:
-        stored = self.stored(rows)
-        breaks = np.flatnonzero((np.diff(stored) != 1) | (np.diff(self._shard_of(stored)) != 0)) + 1
-        samples = (sample for run in np.split(rows, breaks) if len(run) for sample in self._run(run, tally))
-        if seed is None:
-            return samples
-        # A buffer that is large beside the rows would do all the reading before the first batch.
-        fitting = _BUFFER_BYTES * self.manifest.samples // self.manifest.bytes
-        size = max(2, min(_BUFFER_SAMPLES, fitting, len(rows) // 8))
-        shuffled: Iterator[tuple[int, Fields]] = webdataset.shuffle(size, initial=size, rng=random.Random(seed))(
-            samples
-        )
-        return shuffled
+    def _fields(self, members: dict[str, Any], key: str) -> Fields:
+        if members["__key__"] != _member_key(key):
+            raise ValueError(f"{members['__key__']} stands where {key} should")
+        fields = {}
+        for member, content in members.items():
+            field, dot, suffix = member.partition(".")
+            if field in self._names:
+                fields[self._names[field]] = self.encoded(content, key, self._names[field], dot + suffix)
+                self._fetched.bytes_used += len(content)
+        return fields

@@ -80,15 +80,5 @@ def mount(path: str) -> tuple[str, str]:
     return (found.fstype, found.mountpoint) if found else ("unknown", "")
 
 
-def file_system(path: str) -> str:
-    return mount(path)[0]
-
-
 def usable_cpus() -> int:
     return max(1, int(min(len(cpu_set()), cpu_quota())))
-
-
-def default_workers(engine: str, cpus: float) -> int:
-    """A DataLoader leaves one CPU to the rank, which is busy receiving; the direct engine's rank is not."""
-    whole = int(cpus + 1e-6)
-    return min(max(whole, 1), 8) if engine == "direct" else min(max(whole - 1, 0), 16)

@@ -11,11 +11,14 @@ import numpy as np
 import torch
 
 from loaderbench.codecs.options import Options
+from loaderbench.codecs.tensors import tensor_dtype, to_tensor
+from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Array, Tally
+from loaderbench.tally import Tally
 
 MAGIC = b"\x93NUMPY"
-WIDER: dict[np.dtype[Any], np.dtype[Any]] = {np.dtype("u2"): np.dtype("i4"), np.dtype("u4"): np.dtype("i8")}
+_PREAMBLE_BYTES = 10  # the magic, the version and the header's length
+_LONGEST_PLAIN_HEADER = 256  # np.save writes 128 bytes for any ordinary shape
 _PLAIN = {
     dtype.str.encode(): dtype
     for dtype in map(np.dtype, ("?", "i1", "u1", "<i2", "<u2", "<i4", "<u4", "<i8", "<f2", "<f4", "<f8"))
@@ -26,23 +29,14 @@ _HEADER = re.compile(
 )
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """A contiguous tensor that owns writable memory, in a dtype that torch can compute with."""
-    dtype = array.dtype
-    if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
-        raise Refused(f"no tensor can hold its dtype {dtype}; save it as plain numbers")
-    dtype = np.dtype(dtype.str[1:])
-    return torch.from_numpy(array.astype(WIDER.get(dtype, dtype), "C", copy=not array.flags.writeable))
-
-
 def _decoded_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    return math.prod(shape) * dtype.itemsize * (2 if dtype.kind == "u" and dtype.itemsize in (2, 4) else 1)
+    return math.prod(shape) * tensor_dtype(dtype).itemsize
 
 
 @functools.lru_cache(4096)
 def _plain_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int, int] | None:
     """The dtype, the shape, and the stored and decoded sizes."""
-    found = header[:8] == MAGIC + b"\1\0" and _HEADER.fullmatch(header, 10)
+    found = header[:8] == MAGIC + b"\1\0" and _HEADER.fullmatch(header, _PREAMBLE_BYTES)
     if not found or (dtype := _PLAIN.get(found[1])) is None:
         return None
     shape = tuple(map(int, found[2].replace(b",", b" ").split()))
@@ -51,12 +45,15 @@ def _plain_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int, i
 
 def read_plain(content: bytes, limit: int) -> Array | None:
     """View a little-endian, C-ordered array under the header that np.save writes; else None."""
-    start = 10 + int.from_bytes(content[8:10], "little")
-    layout = _plain_layout(content[:start]) if start <= 256 else None
-    if layout is None or not 0 < layout[2] == len(content) - start:
+    start = _PREAMBLE_BYTES + int.from_bytes(content[8:_PREAMBLE_BYTES], "little")
+    layout = _plain_layout(content[:start]) if start <= _LONGEST_PLAIN_HEADER else None
+    if layout is None:
         return None
-    check_size(layout[3], limit)
-    return np.ndarray(layout[1], layout[0], content, start)
+    dtype, shape, stored_size, decoded_size = layout
+    if not 0 < stored_size == len(content) - start:
+        return None
+    check_size(decoded_size, limit)
+    return np.ndarray(shape, dtype, content, start)
 
 
 def _checked_size(file: Any, file_size: int) -> int:
@@ -76,7 +73,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
     array = read_plain(content, limit)
     if options.decoder == "fast" and array is not None:
-        tally.count("fast")
+        tally.files.fast += 1
         return array
     value: Any
     if content.startswith(MAGIC):
@@ -87,7 +84,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         value = _load_archive(content, limit)
     else:
         raise Refused("it is not an npy or npz file; write it with np.save")
-    tally.count("library")
+    tally.files.library += 1
     return value
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from loaderbench.codecs.arrays import pt_plain
-from loaderbench.codecs.arrays.npy import to_tensor
 from loaderbench.codecs.options import Options
+from loaderbench.codecs.tensors import to_tensor
 from loaderbench.errors import Refused, check_size
 from loaderbench.tally import Tally
 
@@ -30,6 +30,7 @@ _NUMPY_GLOBALS: list[Any] = [
     ),
 ]
 _ALLOW_LIST_LOCK = threading.Lock()  # torch keeps one allow-list for the whole process
+_ITEM_BYTES = 8  # charged for any item, so that containers that refer to each other many times reach the limit too
 _DEFLATE_RATIO = 1032  # the most that a zip member can expand
 
 
@@ -47,11 +48,11 @@ def _load(content: bytes) -> Any:
 
 def _tidy(value: Any, budget: list[int], limit: int) -> Any:
     """Detached, contiguous tensors in plain containers. ``budget`` counts the bytes so far."""
-    budget[0] += 8  # so that containers that refer to each other many times over reach the limit too
+    budget[0] += _ITEM_BYTES
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_quantized):
             raise Refused("it holds a sparse or quantised tensor; save it as a dense one")
-        budget[0] += value.nbytes - 8  # a view that repeats its storage counts in full
+        budget[0] += value.nbytes - _ITEM_BYTES  # a view that repeats its storage counts in full
         check_size(budget[0], limit)
         if isinstance(value, torch.Tensor):
             return value.detach().resolve_conj().resolve_neg().contiguous()
@@ -71,7 +72,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     limit = options.max_sample_bytes
     if options.decoder == "fast" and (array := pt_plain.read(content)) is not None:
         check_size(array.nbytes, limit)
-        tally.count("fast")
+        tally.files.fast += 1
         return array
     if content.startswith(b"PK") and len(content) * _DEFLATE_RATIO > limit:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -82,5 +83,5 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"loading it would run code ({named[1]})" if named else "it cannot be loaded safely"
         raise Refused(f"{cause}; save plain tensors with torch.save's default pickle protocol") from None
-    tally.count("library")
+    tally.files.library += 1
     return value

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.tally import Array
+from loaderbench.columns import Array
 
 _STORAGES = {
     b"Float": "<f4", b"Double": "<f8", b"Half": "<f2", b"Long": "<i8", b"Int": "<i4", b"Short": "<i2",
@@ -26,6 +26,9 @@ _PICKLE = re.compile(
     rb"ccollections\nOrderedDict\nq.\)Rq.tq.Rq.\." % (_INT, _TUPLE, _TUPLE),
     re.DOTALL,
 )
+_LONGEST_PICKLE = 512  # that of one tensor is under 300 bytes, and each one seen is cached
+_HARMLESS_FLAGS = 0x808  # names are UTF-8; sizes also follow the data
+# The zip format's records: its two endings, an entry of its directory, and the header before a member.
 _END = struct.Struct("<4s4xHHIIH")
 _END64 = struct.Struct("<4sQ4xQQQQQ4sIQI")
 _ENTRY = struct.Struct("<4s4xHH8xIIHHHH6xI")
@@ -58,25 +61,18 @@ def _members(content: bytes) -> dict[bytes, tuple[int, int]] | None:
     magic, here, count, length, at, comment = _END.unpack_from(content, len(content) - _END.size)
     end = len(content) - _END.size - _END64.size
     long_end = (b"PK\6\6", 44, 0, count, count, length, at, b"PK\6\7", 0, end, 1)
-    if (magic, here, at + length, comment) != (b"PK\5\6", count, end, 0) or _END64.unpack_from(
-        content, end
-    ) != long_end:
+    if (magic, here, at + length, comment) != (b"PK\5\6", count, end, 0):
+        return None
+    if _END64.unpack_from(content, end) != long_end:
         return None
     members, folders = {}, set()
     for _ in range(min(count, len(_KNOWN) + 1)):
         magic, flags, method, packed, size, name_size, extra, remark, disk, local = _ENTRY.unpack_from(content, at)
         local_magic, local_name, local_extra = _LOCAL.unpack_from(content, local)
         start = local + _LOCAL.size + local_name + local_extra
-        if (magic, flags & ~0x808, method, packed, extra, remark, disk, local_magic) != (
-            b"PK\1\2",
-            0,
-            0,
-            size,
-            0,
-            0,
-            0,
-            b"PK\3\4",
-        ):
+        if (magic, local_magic) != (b"PK\1\2", b"PK\3\4") or packed != size:
+            return None
+        if flags & ~_HARMLESS_FLAGS or method or extra or remark or disk:
             return None
         at += _ENTRY.size + name_size
         folder, _, name = content[at - name_size : at].partition(b"/")
@@ -91,7 +87,7 @@ def _members(content: bytes) -> dict[bytes, tuple[int, int]] | None:
 def read(content: bytes) -> Array | None:
     """A view of the tensor in ``content``, or None."""
     try:
-        members = content.startswith(b"PK\3\4") and len(content) > 200 and _members(content)
+        members = content.startswith(b"PK\3\4") and len(content) > _END.size + _END64.size and _members(content)
     except struct.error:
         return None
     if not members or not members.keys() >= {b"data.pkl", b"data/0", b"version"}:
@@ -101,7 +97,10 @@ def read(content: bytes) -> Array | None:
     if not content[slice(*members.get(b".data/serialization_id", (0, 0)))].isascii():
         return None
     (start, end), (pickle_start, pickle_end) = members[b"data/0"], members[b"data.pkl"]
-    layout = _layout(content[pickle_start:pickle_end]) if pickle_end - pickle_start < 512 else None
-    if layout is None or layout[0].itemsize * layout[2] != end - start:
+    layout = _layout(content[pickle_start:pickle_end]) if pickle_end - pickle_start < _LONGEST_PICKLE else None
+    if layout is None:
         return None
-    return np.frombuffer(content, layout[0], layout[2], start).reshape(layout[1])
+    dtype, shape, count = layout
+    if dtype.itemsize * count != end - start:
+        return None
+    return np.frombuffer(content, dtype, count, start).reshape(shape)

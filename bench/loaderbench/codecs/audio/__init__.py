@@ -1,1 +1,65 @@
-"""Audio."""
+"""Audio files to float32. The content decides the format."""
+
+import io
+from typing import Any
+
+import numpy as np
+import soundfile
+import torch
+
+from loaderbench.codecs.audio import library, wav
+from loaderbench.codecs.audio.sound import Sound, narrowed, resampled, to_float, with_channels
+from loaderbench.codecs.base import Codec, Encoded
+from loaderbench.codecs.options import Options
+from loaderbench.errors import Refused
+from loaderbench.tally import Tally
+
+
+class AudioCodec(Codec):
+    """Its values are Sounds until ``finish``. Stores keep them at their own rate and channels."""
+
+    kind = "audio"
+    suffixes = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")
+
+    def decode(self, file: Encoded, options: Options, tally: Tally) -> Sound:
+        if not file.content:
+            raise Refused("it is empty")
+        if options.decoder == "fast" and (sound := wav.read_plain(file.content, options.max_sample_bytes)):
+            tally.files.fast += 1
+            return sound
+        sound = library.decode(file.content, options, tally)
+        tally.files.library += 1
+        return sound
+
+    def conform(self, value: Sound, options: Options, tally: Tally) -> Sound:
+        tally.files.rates[value.rate] = tally.files.rates.get(value.rate, 0) + 1
+        tally.audio_seconds += value.samples.shape[-1] / value.rate
+        value = with_channels(value, options.channels)
+        if options.sample_rate and options.sample_rate != value.rate:
+            tally.lap("decode")
+            value = resampled(value, options.sample_rate, options)
+            tally.lap("resample")
+        return value
+
+    def finish(self, value: Sound) -> torch.Tensor:
+        return torch.from_numpy(np.require(to_float(value.samples), requirements=("C", "W")))
+
+    def resamples(self, value: Sound, options: Options) -> bool:
+        return options.sample_rate not in (None, value.rate)
+
+    def compact(self, value: Sound) -> Sound:
+        return narrowed(value)
+
+    def encode(self, value: Sound) -> Encoded:
+        content, subtype = io.BytesIO(), "PCM_16" if value.samples.dtype == np.int16 else "FLOAT"
+        soundfile.write(content, value.samples.T, value.rate, subtype, format="WAV")
+        return Encoded(content.getvalue(), ".wav")
+
+    def to_record(self, value: Sound) -> dict[str, Any]:
+        return {"samples": torch.tensor(value.samples), "rate": value.rate}
+
+    def from_record(self, record: dict[str, Any]) -> Sound:
+        return Sound(record["samples"].numpy(), record["rate"])
+
+
+CODEC = AudioCodec()

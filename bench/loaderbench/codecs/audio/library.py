@@ -1,20 +1,21 @@
-"""Audio files to float32. The content decides the format."""
+"""Audio through libsndfile, with the checks and repairs that keep it from loading a file in part."""
 
 import io
-import math
 from typing import Any
 
 import numpy as np
 import soundfile
-import soxr
 
 from loaderbench.codecs.audio import mp3, wav
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.codecs.options import Options
+from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Array, Sound, Tally, to_float
+from loaderbench.tally import Tally
 
-_BLOCK_VALUES = 2**20
+_BLOCK_VALUES = 2**20  # a minute of speech, so most files take one read
 _UNKNOWN_LENGTH = 2**63 - 1
+_FLAC_LENGTH, _FLAC_LENGTH_BITS = slice(21, 26), 36  # the low bits of these bytes of STREAMINFO
 _OGG_FIRST_PAGE, _OGG_LAST_PAGE = b"OggS\0\2", b"OggS\0\4"
 _CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"OggS", b"NIST", b"FORM", b"riff", b"caff", b".snd")
 
@@ -36,7 +37,7 @@ class _Reader(soundfile.SoundFile):  # type: ignore[misc]
         while not blocks or (len(blocks[-1]) == size and done < self.frames):
             blocks.append(super().read(min(size, self.frames - done), "float32"))
             done += len(blocks[-1])
-            check_size(done * self.channels * 4, self._limit)
+            check_size(done * self.channels * FLOAT_BYTES, self._limit)
         exact = len(blocks) == 1 and done == self.frames
         samples = blocks[0] if exact else np.concatenate(blocks)  # a short block would keep its spare room
         if self.format == "OGG" and done < self.frames < _UNKNOWN_LENGTH:
@@ -49,19 +50,19 @@ class _Reader(soundfile.SoundFile):  # type: ignore[misc]
 def _refuse_if_long(file: io.BytesIO, limit: int) -> None:
     """Refuse a sound that really goes on past the limit, without decoding that far."""
     with soundfile.SoundFile(file) as sound:
-        last = limit // (4 * sound.channels)
+        last = limit // (FLOAT_BYTES * sound.channels)
         try:
             reached = sound.frames > last and sound.seek(last) == last and len(sound.read(1))
         except soundfile.LibsndfileError:
             reached = False
         if reached:
-            check_size((last + 1) * 4 * sound.channels, limit)
+            check_size((last + 1) * FLOAT_BYTES * sound.channels, limit)
 
 
 def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None) -> Sound:
     with _Reader(file, options.max_sample_bytes) as reader:
         frames = reader.frames if stated_frames is None else stated_frames
-        if frames * reader.channels * 4 > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
+        if frames * reader.channels * FLOAT_BYTES > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
             _refuse_if_long(io.BytesIO(file.getvalue()), options.max_sample_bytes)
         if options.decoder == "fast":
             return Sound(reader.read().T, reader.samplerate)
@@ -73,23 +74,30 @@ def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None) 
 
 def _read_flac(content: bytes, options: Options) -> Sound:
     """Hide the length in STREAMINFO, or the library would stop there even if more frames follow."""
-    field = int.from_bytes(content[21:26])
-    stated = field % 2**36
+    field = int.from_bytes(content[_FLAC_LENGTH])
+    stated = field % 2**_FLAC_LENGTH_BITS
+    hidden = content[: _FLAC_LENGTH.start] + (field - stated).to_bytes(5) + content[_FLAC_LENGTH.stop :]
     try:
-        return _read(io.BytesIO(content[:21] + (field - stated).to_bytes(5) + content[26:]), options, stated)
+        return _read(io.BytesIO(hidden), options, stated)
     except soundfile.LibsndfileError:
         # Tags after the last frame look like damage unless the length says where to stop.
         return _read(io.BytesIO(content), options)
 
 
-def _through_library(content: bytes, options: Options, tally: Tally) -> Sound:
+def _is_chained_ogg(content: bytes) -> bool:
+    """Whether a stream begins after another has ended."""
+    ended = content.find(_OGG_LAST_PAGE)
+    return ended > 0 and content.find(_OGG_FIRST_PAGE, ended) > 0
+
+
+def decode(content: bytes, options: Options, tally: Tally) -> Sound:
     body = content[mp3.after_tags(content) :]
     try:
         if body[:4] == b"fLaC":
             return _read_flac(body, options)
         if body[:4] not in _CONTAINERS:
             return _read(mp3.stream(content) or io.BytesIO(content), options)
-        if body[:4] == b"OggS" and body.find(_OGG_FIRST_PAGE, max(body.find(_OGG_LAST_PAGE), 0) or len(body)) > 0:
+        if body[:4] == b"OggS" and _is_chained_ogg(body):
             raise Refused("it chains several Ogg streams, and only the first would load; re-encode it as one")
         fixed = wav.repaired(body)
         sound = _read(io.BytesIO(wav.without_tags(fixed or body)), options)
@@ -97,39 +105,5 @@ def _through_library(content: bytes, options: Options, tally: Tally) -> Sound:
         reason = error.error_string.strip().rstrip(".") or "the stream is damaged"
         raise Refused(f"libsndfile cannot decode it ({reason}); re-encode it as 16-bit WAV or FLAC") from None
     if fixed:
-        tally.count("repaired")
+        tally.files.repaired += 1
     return sound
-
-
-def decode(content: bytes, options: Options, tally: Tally) -> Sound:
-    sound = wav.read_plain(content, options.max_sample_bytes) if options.decoder == "fast" else None
-    way = "library" if sound is None else "fast"
-    sound = sound or _through_library(content, options, tally)
-    tally.count(way)
-    return sound
-
-
-def conform(sound: Sound, options: Options) -> Sound:
-    """Give a sound the channels and rate that were asked for. Audio that needs neither stays int16."""
-    samples, rate = sound
-    if options.channels == "mono" and samples.ndim == 2:
-        samples = to_float(samples).mean(axis=0)
-    if options.sample_rate and options.sample_rate != rate:
-        samples, rate = _resample(to_float(samples), rate, options.sample_rate, options), options.sample_rate
-    return Sound(samples[None] if options.channels == "keep" and samples.ndim == 1 else samples, rate)
-
-
-def _resample(samples: Array, rate: int, target: int, options: Options) -> Array:
-    length = math.ceil(samples.shape[-1] * (target / rate))
-    check_size(length * 4 * math.prod(samples.shape[:-1]), options.max_sample_bytes)
-    if not 1 / 256 <= target / rate <= 256:
-        raise Refused(f"its header says {rate} Hz, too far from {target} Hz to resample; check the file")
-    resampled = np.zeros((*samples.shape[:-1], length), np.float32)
-    if options.decoder == "stock" and length:
-        import librosa
-
-        return np.asarray(librosa.resample(samples, orig_sr=rate, target_sr=target))
-    for source, out in zip(np.atleast_2d(samples), np.atleast_2d(resampled), strict=True):
-        channel = soxr.resample(source, rate, target, quality="HQ")[:length]
-        out[: len(channel)] = channel
-    return resampled

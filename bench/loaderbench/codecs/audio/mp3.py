@@ -79,6 +79,7 @@ def stream(content: bytes) -> io.BytesIO | None:
     if at is None:
         return None
     first_size = _frame_size(content, at)
+    # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
     xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
     counted = xing >= 0 and xing + 16 <= at + first_size and content[xing + 7] & 1
     frames, count, count_offset = bytearray(), 0, xing + 8 - at
@@ -87,7 +88,7 @@ def stream(content: bytes) -> io.BytesIO | None:
         while (size := _frame_size(content, at)) and at + size <= len(content):
             at, count = at + size, count + 1
         frames += content[start:at]
-        at = _next_run(content, at + (at == start))
+        at = _next_run(content, max(at, start + 1))
     if not counted:
         return _Longer(bytes(frames), max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE)
     frames[count_offset : count_offset + 4] = (count - 1).to_bytes(4)  # the Xing frame holds no sound

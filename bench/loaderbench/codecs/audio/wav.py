@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.errors import check_size
-from loaderbench.tally import Sound
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _DTYPES: dict[tuple[int, int], np.dtype[Any]] = {
@@ -18,7 +18,9 @@ _DTYPES: dict[tuple[int, int], np.dtype[Any]] = {
 _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _FORMAT = struct.Struct("<HHIIHH")
 _HARMLESS = (b"LIST", b"JUNK", b"PAD ", b"FLLR", b"bext", b"iXML", b"id3 ", b"ID3 ")
-_MOST_CHUNKS = 1000
+_MOST_CHUNKS = 1000  # before the data; real files have a handful
+_FORMAT_SIZES = (16, 18, 40)  # plain, with an empty extension, and extensible
+_MOST_CHANNELS = 8  # 7.1 surround; more is rare enough to leave to the library
 
 
 class DataChunk(NamedTuple):
@@ -95,13 +97,11 @@ def without_tags(content: bytes) -> bytes:
 @functools.lru_cache(64)
 def _plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
     """The dtype, channels and rate of a "fmt " chunk that is consistent, and of a kind that we read."""
-    if len(body) not in (16, 18, 40):
-        return None
     tag, channels, rate, byte_rate, frame_bytes, bits = _FORMAT.unpack_from(body)
     if tag == _EXTENSIBLE and body[26:] == _GUID_TAIL:
         tag = int.from_bytes(body[24:26], "little")
     dtype = _DTYPES.get((tag, bits))
-    if dtype is None or not 0 < channels <= 8 or frame_bytes != channels * dtype.itemsize:
+    if dtype is None or not 0 < channels <= _MOST_CHANNELS or frame_bytes != channels * dtype.itemsize:
         return None
     return (dtype, channels, rate) if 0 < byte_rate == rate * frame_bytes else None
 
@@ -110,8 +110,8 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
     """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
     if content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data":  # as nearly every file has it
         start, size, body = 44, int.from_bytes(content[40:44], "little"), content[20:36]
-    elif data := find_data(content):
-        start, size, body = data.start, data.size, data.format[:41]
+    elif (data := find_data(content)) and len(data.format) in _FORMAT_SIZES:
+        start, size, body = data.start, data.size, data.format
     else:
         return None
     if content[:4] != b"RIFF" or (found := _plain_format(body)) is None:
@@ -119,7 +119,7 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
     dtype, channels, rate = found
     if not 0 < size <= len(content) - start or size % (channels * dtype.itemsize):
         return None
-    check_size(size // dtype.itemsize * 4, limit)
+    check_size(size // dtype.itemsize * FLOAT_BYTES, limit)
     samples = np.frombuffer(content, dtype, size // dtype.itemsize, start)
     if dtype.itemsize == 4:
         samples = samples.astype(np.float32)

@@ -1,40 +1,17 @@
-"""How batches get made. An engine is a function from a Job to a Feed; a user's loader is one too."""
+"""What yields batches to the timing loop: one of our engines over a dataset, or anyone's iterable."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
-from loaderbench.errors import UsageError
-from loaderbench.harness.case import Case
-from loaderbench.harness.feeds.base import Feed, Job
+from loaderbench.harness.feeds.dataset import DatasetFeed
 from loaderbench.harness.feeds.direct import DirectFeed
-from loaderbench.harness.feeds.foreign import ForeignFeed
 from loaderbench.harness.feeds.prepared import PreparedFeed
 from loaderbench.harness.feeds.torch_loader import TorchFeed
-from loaderbench.harness.plugins import Plugin
+from loaderbench.loading.direct import loader
 
-Engine = Callable[[Job], Feed]
+ENGINES: dict[str, type[DatasetFeed]] = {"torch": TorchFeed, "direct": DirectFeed, "accelerate": PreparedFeed}
 
-
-def _users_loader(job: Job) -> Feed:
-    def build() -> Any:
-        function, arguments = Plugin(job.case.loader or "").function, (job.case, job.rank, job.world_size)
-        try:
-            inspect.signature(function).bind(*arguments)
-        except TypeError:
-            raise UsageError(f"{job.case.loader} must take the arguments (case, rank, world_size).") from None
-        return function(*arguments)
-
-    return ForeignFeed(job, build)
+_MOST_DEFAULT_WORKERS = 16  # of a DataLoader, whose one receiving process sets the pace beyond that
 
 
-ENGINES: dict[str, Engine] = {
-    "torch": TorchFeed,
-    "direct": DirectFeed,
-    "accelerate": PreparedFeed,
-    "loader": _users_loader,
-}
-
-
-def engine_for(case: Case) -> Engine:
-    return ENGINES[case.engine]
+def default_workers(engine: str, cpus: float) -> int:
+    """A DataLoader leaves one CPU to the rank, which is busy receiving."""
+    whole = int(round(cpus, 6))  # a rank's share is a sum of fractions
+    return loader.default_workers(whole) if engine == "direct" else min(max(whole - 1, 0), _MOST_DEFAULT_WORKERS)

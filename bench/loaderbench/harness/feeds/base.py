@@ -1,49 +1,30 @@
-"""What the runner asks of an engine."""
+"""What the runner asks of a feed."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from loaderbench.catalog.base import Catalog
 from loaderbench.harness.case import Case
-from loaderbench.loading.dataset import GenericDataset
-from loaderbench.loading.plan import Order
-from loaderbench.tally import Array, Crew
+from loaderbench.harness.measure.limits import WorkerSetup, open_now
+
+SPAWN_SECONDS = 120  # on top of --timeout: each spawned worker imports torch anew
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """One rank's part of a case."""
 
     case: Case
     rank: int
     world_size: int
-    dataset: GenericDataset
-    all_rows: Array  # over all ranks
-    order: Order
 
-    @cached_property
-    def rows(self) -> Array:
-        """The samples of this rank; no other rank has any of them."""
-        return self.order.share(self.all_rows, self.rank, self.world_size)
 
-    def _shuffled(self, epoch: int) -> Array:
-        return self.order.shuffled(self.rows, self.case.seed, epoch, self.rank) if self.case.shuffle else self.rows
+class Preview(NamedTuple):
+    """A look at a feed before any worker starts."""
 
-    def batches(self, epoch: int, lanes: int = 1) -> list[Array]:
-        """The rows of each batch. Cases with the same rows and seed get the same order."""
-        seed = hash((self.case.seed, epoch)) if self.case.shuffle else None
-        return self.order.batches(self._shuffled(epoch), self.case.batch_size, lanes, seed)
-
-    def padding_saved(self, epoch: int) -> float | None:
-        lengths = self.order.lengths
-        return lengths.saving(self._shuffled(epoch), self.case.batch_size) if lengths and len(self.rows) else None
-
-    def buffer_seed(self, epoch: int, lane: int) -> int | None:
-        """For a stream's shuffle buffer."""
-        return hash((self.case.seed, epoch, self.rank, lane)) if self.case.shuffle and self.order.buffered else None
+    samples: list[Any]  # a few as they will be collated, where that can be known
+    open_files: int  # in this process, with the dataset's handles open
 
 
 class Feed(ABC):
@@ -52,18 +33,25 @@ class Feed(ABC):
     round = 1  # batches that are made side by side
     lead = 1  # batches that hold the start-up
     tail = 0  # batches at the end that may have been made before the clock started
-    crew = Crew(0, 0, "")
-    reads_own_rows = True
-    files: list[str] | None = None  # what it reads, if not the dataset's files
+    setup = WorkerSetup(0, 0, None)
+    assigned: int | None = None  # the samples of this rank in a whole epoch, where that is known
+    has_own_files = False  # no other rank reads the files that ``files`` gives
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.assigned: int | None = len(job.rows)
+    def __init__(self, job: Job, catalog: Catalog | None) -> None:
+        """``catalog`` is the dataset that it reads, if that is known."""
+        self.job, self.catalog = job, catalog
         self.first: deque[Any] = deque()  # batches that ``start`` has received
+
+    @abstractmethod
+    def files(self, epoch: int) -> list[str]:
+        """What is to be made warm or cold for an epoch."""
 
     def prepare(self) -> None:
         """Do what is needed once, and may fail."""
         return None
+
+    def preview(self) -> Preview:
+        return Preview([], open_now())
 
     @abstractmethod
     def start(self, epoch: int) -> float:
@@ -79,6 +67,10 @@ class Feed(ABC):
     def workers(self) -> list[int]:
         """The ids of its processes."""
         return []
+
+    def padding_saved(self, epoch: int) -> float | None:
+        """The share by which bucketing shrinks an epoch's padded batches, if it buckets."""
+        return None
 
     def stop(self) -> None:
         """End the epoch, so that no work spills into the next measurement."""

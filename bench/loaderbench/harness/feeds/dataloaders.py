@@ -11,15 +11,15 @@ import torch
 
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import Case
+from loaderbench.harness.feeds.dataset import SampleSource
 from loaderbench.loading.collate import collate
-from loaderbench.loading.dataset import Reader
-from loaderbench.system.workers import settle_in
+from loaderbench.system.workers import set_up_worker
 from loaderbench.tally import Delivery, Tally
 
 
 def _start_worker(strategy: str, worker: int) -> None:
     torch.multiprocessing.set_sharing_strategy(strategy)  # spawned workers do not inherit it
-    settle_in()
+    set_up_worker()
 
 
 def worker_options(case: Case) -> dict[str, Any]:
@@ -48,11 +48,11 @@ def as_it_is(value: Any) -> Any:
     return value
 
 
-def delivered(load: Reader, rows: list[int]) -> Delivery | WorkerError:
+def delivered(source: SampleSource, rows: list[int]) -> Delivery | WorkerError:
     """Load and collate, as a DataLoader's own fetcher does. An error is a value, or torch would bury its message."""
     tally = Tally()
     try:
-        return Delivery(collate(load(rows, tally), tally), tally)
+        return Delivery(collate(source.load(rows, tally), tally), tally)
     except Exception as error:
         return WorkerError(describe(error))
 

@@ -1,64 +1,81 @@
-"""The direct engine under the runner: DirectLoader's ring, over the rows that the runner chose."""
+"""The direct engine: a DirectLoader, built as a user would build it."""
 
-import multiprocessing
 import time
 from collections.abc import Iterator
 from itertools import islice
 
-from loaderbench.harness.feeds.base import Feed, Job
-from loaderbench.loading.direct.ring import Ring
-from loaderbench.loading.direct.worker import Maker
-from loaderbench.tally import Crew, Delivery
+from loaderbench.harness.feeds.dataset import DatasetFeed
+from loaderbench.harness.measure.limits import WorkerSetup
+from loaderbench.loading.dataset import dataset_of
+from loaderbench.loading.direct.loader import DirectLoader
+from loaderbench.loading.direct.ring import Ring, round_of
+from loaderbench.tally import Delivery
 
 
-class DirectFeed(Feed):
-    """Its workers always persist, as DirectLoader's do: new buffers would be faulted in on the clock."""
+class DirectFeed(DatasetFeed):
+    """Its workers always persist, as DirectLoader's do by default: new buffers would be faulted in on the clock."""
 
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.crew = Crew(job.case.num_workers or 0, job.case.prefetch_factor, "ring")
-        self.round = self.lead = max(self.crew.workers, 1)
-        self._ring: Ring | None = None
+    loader: DirectLoader | None = None
+    _ring: Ring | None = None
 
     def prepare(self) -> None:
-        self._maker = Maker(self.job.dataset, 0, False, self.crew.workers)
+        case, workers = self.job.case, self.job.case.num_workers or 0
+        self.loader = DirectLoader(
+            dataset_of(self.pipeline),
+            case.batch_size,
+            case.shuffle,
+            num_workers=workers,
+            prefetch_factor=case.prefetch_factor,
+            seed=case.seed,
+            rank=self.job.rank,
+            world_size=self.job.world_size,
+            bucket=case.bucket,
+            pin_memory=case.pin_memory,
+            multiprocessing_context=case.start_method,
+        )
+        self.plan, self.setup = self.loader.plan, WorkerSetup(workers, case.prefetch_factor, "ring")
+        self.round = self.lead = len(round_of(self.plan.lanes, max(workers, 1)))
+
+    def _hold_after_lead(self, ring: Ring) -> None:
+        self._ring = ring
+        ring.allow(self.lead)
 
     def start(self, epoch: int) -> float:
-        job, case, (workers, prefetch, _) = self.job, self.job.case, self.crew
-        batches = job.batches(epoch, self.round)
+        assert self.loader is not None
         began, first_batch = time.perf_counter(), 0.0
-        if self._ring is None:
-            context = multiprocessing.get_context(case.start_method)
-            self._ring = Ring(self._maker, workers, prefetch, context, case.pin_memory)
-        self._ring.begin(batches, hash((case.seed, epoch, job.rank)), case.shuffle and job.order.buffered)
-        for delivery in islice(self._ring, self.lead):
+        self.loader.set_epoch(epoch)
+        self._deliveries = self.loader.deliveries(self._hold_after_lead)
+        for delivery in islice(self._deliveries, self.lead):
             self.first.append(delivery)
             first_batch = first_batch or time.perf_counter() - began
         return first_batch
 
     def batches(self) -> Iterator[Delivery]:
-        if self._ring:
-            yield from self._first_round(self._ring.open_up)
-            yield from islice(self._ring, None)  # a bare "yield from" would close the ring when an epoch is cut
+        assert self._ring is not None
+        yield from self._first_round(self._ring.allow)
+        yield from islice(self._deliveries, None)  # without islice, an epoch that is cut would end the workers
 
     def wind_down(self) -> bool:
         if self._ring:
-            self._ring.ask_no_more()
+            self._ring.end_early()
         return True
 
     def workers(self) -> list[int]:
         return self._ring.pids() if self._ring else []
 
     def stop(self) -> None:
+        self.wind_down()
+        for _ in self._deliveries:
+            pass
         if self._ring:
-            self._ring.drain(let_go=self.job.dataset.index.source.blocks is not None)  # cached shards would be free
+            self._ring.rest(release=self.catalog.blocks is not None)  # cached shards would cost nothing next time
 
     def release(self) -> None:
         if self._ring:
-            self._ring.drain(let_go=True)
+            self._ring.rest(release=True)
 
     def close(self) -> None:
         super().close()
-        ring, self._ring = self._ring, None
-        if ring:
-            ring.close()
+        self._ring = None
+        if self.loader is not None:
+            self.loader.close()

@@ -1,149 +1,102 @@
-"""Engines that answer a question instead of feeding a model: they replay batches, or time each stage."""
+"""Feeds that answer a question instead of feeding a model: they replay batches, or time each stage."""
 
-import copy
-import dataclasses
+import contextlib
 import time
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import cycle, islice
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-import torch
+import msgspec
 
-from loaderbench.catalog.base import Fields, RandomAccess, Stream
-from loaderbench.catalog.files import FileSource
-from loaderbench.codecs.audio import library as audio
-from loaderbench.codecs.base import decode, parse
-from loaderbench.errors import DataError, StorageError
-from loaderbench.harness.feeds.base import Feed, Job
+from loaderbench.columns import Array
+from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.torch_loader import TorchFeed
-from loaderbench.io.local import read_whole
-from loaderbench.loading.collate import collate
-from loaderbench.loading.dataset import GenericDataset, Reader
-from loaderbench.tally import Array, Delivery, Encoded, Sound, Tally
+from loaderbench.loading.collate import autocollate, collate
+from loaderbench.loading.plan import Cursor
+from loaderbench.tally import Delivery, Tally
 
-_REPLAYED_BATCHES = 8
-
-
-def _load_some(job: Job) -> list[Any]:
-    rows = job.rows[: _REPLAYED_BATCHES * job.case.batch_size]
-    return job.dataset.reader(rows, None)(rows.tolist(), Tally())
+_REPLAYED_BATCHES = 8  # enough for their lengths to vary as the dataset's do
 
 
-class ReplayFeed(Feed):
+def _load_some(feed: DatasetFeed) -> list[Any]:
+    rows = feed.plan.rows(0, feed.job.rank)[: _REPLAYED_BATCHES * feed.plan.batch_size]
+    with contextlib.closing(feed.source):
+        feed.source.begin(rows)
+        return feed.source.load(rows.tolist(), Tally())
+
+
+class ReplayFeed(DatasetFeed):
     """Batches that are in memory already: the ceiling, with no loading at all."""
 
     def prepare(self) -> None:
-        samples, size = _load_some(self.job), self.job.case.batch_size
-        self._ready = [collate(samples[start : start + size], Tally()) for start in range(0, len(samples), size)]
+        samples, size = _load_some(self), self.plan.batch_size
+        self._ready = [autocollate(samples[start : start + size]) for start in range(0, len(samples), size)]
+        self._sizes = self.plan.batches(Cursor(0), self.job.rank).sizes.tolist()
 
     def start(self, epoch: int) -> float:
         return 0.0
 
     def batches(self) -> Iterator[Delivery]:
-        for rows, batch in zip(self.job.batches(0), cycle(self._ready), strict=False):
-            yield Delivery(batch, Tally(len(rows)))
+        for size, batch in zip(self._sizes, cycle(self._ready), strict=False):
+            yield Delivery(batch, Tally(size))
 
 
-class _Replayed(GenericDataset):
-    samples: list[Any]
+class _Replayed(SampleSource):
+    """Hands out the same few samples again and again, whichever are asked for."""
 
-    def reader(self, rows: Array, seed: int | None) -> Reader:
-        endless = cycle(self.samples)
+    def __init__(self, samples: list[Any]) -> None:
+        self._samples = samples
 
-        def load(rows: Iterable[int], tally: Tally) -> list[Any]:
-            samples = list(islice(endless, len(list(rows))))
-            tally.samples += len(samples)
-            return samples
+    def begin(self, rows: Array) -> None:
+        self._endless = cycle(self._samples)
 
-        return load
+    def load(self, rows: list[int], tally: Tally) -> list[Any]:
+        samples = list(islice(self._endless, len(rows)))
+        tally.samples += len(samples)
+        return samples
+
+    def close(self) -> None:
+        return None
 
 
 class HopFeed(TorchFeed):
     """Workers whose samples are in memory already: all that is left is to collate them and hand them over."""
 
     def prepare(self) -> None:
-        replayed = copy.copy(self.job.dataset)
-        replayed.__class__ = _Replayed
-        cast(_Replayed, replayed).samples = _load_some(self.job)
-        self.job = dataclasses.replace(self.job, dataset=replayed)
+        self.source = _Replayed(_load_some(self))
 
 
-class _Stopwatch:
-    def __init__(self, tally: Tally) -> None:
-        self._tally, self._last = tally, time.perf_counter()
+class Stopwatch(Tally):
+    """A tally that also keeps the time of each stage."""
 
-    def lap(self, stage: str, annotation: str = "") -> None:
-        now, name = time.perf_counter(), f"{stage}/{annotation}"
-        self._tally.stages[name] = self._tally.stages.get(name, 0.0) + now - self._last
-        self._last = now
+    annotation: str = ""
+    last_lap: float = msgspec.field(default_factory=time.perf_counter)
+
+    def enter(self, annotation: str) -> None:
+        self.annotation = annotation
+
+    def lap(self, stage: str) -> None:
+        now, name = time.perf_counter(), (stage, self.annotation)
+        self.stages[name] = self.stages.get(name, 0.0) + now - self.last_lap
+        self.last_lap = now
 
 
-class StagedFeed(Feed):
-    """The work of a DataLoader without workers, with a stopwatch between the stages."""
-
-    def _fetch(self, row: int, tally: Tally, watch: _Stopwatch) -> tuple[str, Fields]:
-        source, limit = self.job.dataset.index.source, self.job.case.max_sample_bytes
-        if isinstance(source, Stream):
-            row, fields = next(self._stream)
-        elif not isinstance(source, FileSource):
-            fields = cast(RandomAccess, source).read(row, source.keys[row], limit, tally)
-        else:
-            fields = {}
-            for name, path in source.paths(row, source.keys[row]).items():
-                fields[name] = Encoded(read_whole(path, limit, tally, partial(watch.lap, "open", name)), path)
-                tally.bytes_read += len(fields[name].content)
-                watch.lap("read", name)
-        key = source.keys[row]
-        if not isinstance(source, FileSource):
-            watch.lap("read")
-        return key, fields
-
-    def _sample(self, row: int, tally: Tally, watch: _Stopwatch) -> Any:
-        dataset = self.job.dataset
-        key, fields = self._fetch(row, tally, watch)
-        sample: dict[str, Any] = {"key": key}
-        for name, kind in dataset.index.source.kinds.items():
-            value = fields.get(name, "" if kind == "text" else torch.empty(0))
-            if isinstance(value, Encoded):
-                value = parse(value, dataset.options, tally)
-            if isinstance(value, Sound) and dataset.options.sample_rate not in (None, value.rate):
-                watch.lap("decode", name)
-                value = audio.conform(value, dataset.options)
-                watch.lap("resample", name)
-            sample[name] = decode(value, dataset.options, tally)
-            watch.lap("decode", name)
-        if dataset.transform:
-            sample = dataset.transform(sample)
-            watch.lap("transform")
-        return sample
+class StagedFeed(DatasetFeed):
+    """The work of a DataLoader without workers, observed by a stopwatch."""
 
     def _batch(self, rows: Array) -> Delivery:
-        tally = Tally()
-        watch, samples = _Stopwatch(tally), []
-        for row in rows.tolist():
-            try:
-                samples.append(self._sample(row, tally, watch))
-            except DataError as error:
-                if self.job.case.on_error == "fail" or isinstance(error, StorageError):
-                    raise
-                tally.unreadable.append(error.cause)
-        tally.samples = tally.staged_samples = len(samples)
-        batch = collate(samples, tally)
-        del samples
+        watch = Stopwatch()
+        batch = collate(self.source.load(rows.tolist(), watch), watch)
         watch.lap("collate")
-        return Delivery(batch, tally)
+        watch.staged_samples = watch.samples
+        return Delivery(batch, watch)
 
     def start(self, epoch: int) -> float:
-        source, began = self.job.dataset.index.source, time.perf_counter()
-        batches = self.job.batches(epoch)
-        source.open()
-        if isinstance(source, Stream) and batches:
-            self._stream = source.stream(np.concatenate(batches), None, Tally())
+        began, batches = time.perf_counter(), self.plan.batches(Cursor(epoch), self.job.rank, lanes=1)
+        self.source.begin(batches.rows)
         self._rest = map(self._batch, batches)
         for batch, tally in islice(self._rest, 1):
-            if not source.shared_files:  # start-up, unless it fetched a shard for the batches after it
+            if not self.catalog.shared_files:  # start-up, unless it fetched a shard for the batches after it
                 tally.stages, tally.staged_samples = {}, 0
             self.first.append(Delivery(batch, tally))
         return time.perf_counter() - began

@@ -7,46 +7,53 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
+from loaderbench.catalog.base import Catalog
+from loaderbench.columns import Array
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import changed
-from loaderbench.harness.feeds.base import Feed, Job
+from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, many_workers_allowed, worker_options
-from loaderbench.loading.dataset import GenericDataset, Reader
-from loaderbench.tally import Array, Crew, Delivery
+from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
+from loaderbench.harness.measure.limits import WorkerSetup
+from loaderbench.loading.plan import Batches, Cursor
+from loaderbench.tally import Delivery
+
+_SENDING_DESCRIPTORS = 6  # for the listener and the connections over which torch passes descriptors
 
 
-class _Order(NamedTuple):
+class _Request(NamedTuple):
     rows: list[int]
-    lane: tuple[Array, int | None] | None  # with a worker's first batch: all its rows, and a seed for them
+    epoch_rows: Array | None  # with a worker's first batch: all that it will be asked for in this epoch
     held: bool  # a worker's second batch
 
 
 def _try_descriptors(batch: Any) -> None:
     """Sending takes descriptors, in a thread where running out would hang the loader instead of raising."""
-    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
-        with contextlib.ExitStack() as taken:
-            for _ in range(6 + sum(2 - leaf.is_shared() for leaf in tree_leaves(batch) if torch.is_tensor(leaf))):
-                taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return
+    # One to send each tensor, and another to move it into shared memory first if it is not there yet.
+    needed = sum(1 if leaf.is_shared() else 2 for leaf in tree_leaves(batch) if torch.is_tensor(leaf))
+    with contextlib.ExitStack() as taken:
+        for _ in range(_SENDING_DESCRIPTORS + needed):
+            taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
 class _Batches(Dataset[Any]):
-    def __init__(self, dataset: GenericDataset, gate: Any) -> None:
-        self._dataset, self._gate = dataset, gate
+    def __init__(self, source: SampleSource, gate: Any) -> None:
+        self._source, self._gate = source, gate
 
-    def __getitem__(self, order: Any) -> Delivery | WorkerError:
-        if order.held:
+    def __getitem__(self, request: Any) -> Delivery | WorkerError:
+        if request.held:
             self._gate.acquire()
-        if not order.lane:
-            return delivered(self._load, order.rows)
+        if request.epoch_rows is None:
+            return delivered(self._source, request.rows)
         try:
-            self._dataset.index.source.close()  # shards cached in the last epoch would cost nothing now
-            self._load: Reader = self._dataset.reader(*order.lane)
-            outcome = delivered(self._load, order.rows)
+            self._source.begin(request.epoch_rows)
+            outcome = delivered(self._source, request.rows)
             if self._gate:
                 _try_descriptors(outcome)
         except Exception as error:
@@ -54,30 +61,31 @@ class _Batches(Dataset[Any]):
         return outcome
 
 
-class _Orders:
-    """The sampler. Emptying ``pending`` ends an epoch early."""
+class _Requests:
+    """The sampler. Setting ``ended`` ends an epoch early."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._workers = job, job.case.num_workers or 0
-        self.pending: list[Array] = []
-        self.epoch = 0
+    batches: Batches
+    ended = False
 
-    def __iter__(self) -> Iterator[_Order]:
-        lanes = max(self._workers, 1)
-        for number, rows in enumerate(self.pending):
-            lane = None
-            if number < lanes:
-                lane = np.concatenate(self.pending[number::lanes]), self._job.buffer_seed(self.epoch, number)
-            yield _Order(rows.tolist(), lane, self._workers <= number < 2 * self._workers)
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+
+    def __iter__(self) -> Iterator[_Request]:
+        turn = max(self._workers, 1)
+        for number, rows in enumerate(self.batches):
+            if self.ended:
+                return
+            epoch_rows = self.batches[number::turn].rows if number < turn else None
+            yield _Request(rows.tolist(), epoch_rows, held=self._workers <= number < 2 * self._workers)
 
 
-class TorchFeed(Feed):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
+class TorchFeed(DatasetFeed):
+    def __init__(self, job: Job, catalog: Catalog) -> None:
+        super().__init__(job, catalog)
         self._workers = job.case.num_workers or 0
-        self.crew = Crew(self._workers, job.case.prefetch_factor, job.case.sharing_strategy or "")
+        self.setup = WorkerSetup(self._workers, job.case.prefetch_factor, job.case.sharing_strategy)
         self.round = self.lead = max(self._workers, 1)
-        self._orders = _Orders(job)
+        self._requests = _Requests(self._workers)
         self._gate: Any = None  # without it, workers would load ahead while the clock waits for the last one
         self._running = False
         self._loader: DataLoader[Any] | None = None
@@ -89,9 +97,9 @@ class TorchFeed(Feed):
         options = worker_options(changed(case, persistent_workers=True))
         self._gate = options["multiprocessing_context"].Semaphore(0) if self._workers else None
         return DataLoader(
-            _Batches(self.job.dataset, self._gate),
+            _Batches(self.source, self._gate),
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._requests,
             collate_fn=as_it_is,
             pin_memory=case.pin_memory,
             generator=torch.Generator().manual_seed(case.seed + self.job.rank),
@@ -100,7 +108,8 @@ class TorchFeed(Feed):
 
     def start(self, epoch: int) -> float:
         torch.multiprocessing.set_sharing_strategy(self.job.case.sharing_strategy)
-        self._orders.pending, self._orders.epoch = self.job.batches(epoch, self.round), epoch
+        self._requests.batches = self.plan.batches(Cursor(epoch), self.job.rank, lanes=self.round)
+        self._requests.ended = False
         self._running, began, first_batch = True, time.perf_counter(), 0.0
         with many_workers_allowed():
             if self._loader is None:
@@ -115,7 +124,7 @@ class TorchFeed(Feed):
         return [worker.pid for worker in getattr(self._iterator, "_workers", [])]
 
     def _open_gate(self) -> None:
-        for _ in self._orders.pending[self._workers : 2 * self._workers]:
+        for _ in self._requests.batches[self._workers : 2 * self._workers]:
             self._gate.release()
 
     def batches(self) -> Iterator[Delivery]:
@@ -123,14 +132,15 @@ class TorchFeed(Feed):
         yield from map(checked, self._iterator)
 
     def wind_down(self) -> bool:
-        self._orders.pending.clear()
+        self._requests.ended = True
         return True
 
     def stop(self) -> None:
-        self._orders.pending.clear()
+        self._requests.ended = True
         for _ in self._iterator:
             pass
         self._running = False
+        super().stop()
         if not self.job.case.persistent_workers:
             self.close()
 

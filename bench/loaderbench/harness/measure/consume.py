@@ -15,7 +15,9 @@ def arrays_in(batch: Any) -> list[Any]:
     if type(batch) is dict:
         batch = batch.values()
     elif not isinstance(batch, _SEQUENCES):
-        return [batch] if isinstance(batch, _ARRAYS) else arrays_in(dict(batch)) if isinstance(batch, Mapping) else []
+        if isinstance(batch, _ARRAYS):
+            return [batch]
+        return arrays_in(dict(batch)) if isinstance(batch, Mapping) else []
     found = []
     for item in batch:
         if type(item) is torch.Tensor:

@@ -12,6 +12,7 @@ import time
 import psutil
 
 RENDEZVOUS = "LOADERBENCH_RENDEZVOUS"  # a file, so that local ranks need no port to meet on
+INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _GRACE = 10.0  # for the other ranks to notice that one has ended, and to say so
 
 
@@ -24,6 +25,7 @@ def launched_ranks() -> int:
 def ranks_asked_of_accelerate() -> int:
     """The ``--num_processes`` of a parent ``accelerate launch``, which with ``--cpu`` starts only one."""
     with contextlib.suppress(psutil.Error, ValueError, IndexError):
+        # Its flags may be written --num-processes=2 too.
         words = " ".join(psutil.Process(os.getppid()).cmdline()).replace("=", " ").replace("-p", "_p").split()
         if "ACCELERATE_MIXED_PRECISION" in os.environ:
             return int(words[words.index("--num_processes") + 1])
@@ -54,7 +56,7 @@ def run_ranks(count: int, arguments: list[str], settings: dict[str, str] | None 
             for rank in ranks:
                 rank.send_signal(signal.SIGTERM)
             _reap(ranks)
-            return 130
+            return INTERRUPTED
         _reap(ranks)
     statuses = [rank.returncode for rank in ranks]
     return max(statuses) if max(statuses) > 0 else int(any(statuses))

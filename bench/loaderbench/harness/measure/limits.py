@@ -10,11 +10,24 @@ from typing import NamedTuple
 
 import psutil
 
-from loaderbench.tally import READS_AHEAD, Crew
+from loaderbench.loading.direct.readahead import READS_AHEAD
 
 _HELD = 2  # batches in the training loop's hands: the current one, and the one before until it is replaced
 _SPARE_FILES = 16  # for a library that opens files of its own
 _SPARE_SHM = 1.25  # for a batch of longer samples than any that were seen
+_FILES_STEP = 16  # the advice is rounded up to a multiple
+_DOCKER_SHM_MIB = 64
+_UNLIMITED = 2**31
+_FILES_A_WORKER = 4  # its pipes, and those by which its end is noticed
+_RING_SPARE_SLOTS = 5  # lent to the caller, beyond one for each worker
+
+
+class WorkerSetup(NamedTuple):
+    """A loader's worker processes, as far as the machine's limits care."""
+
+    workers: int
+    prefetch: int
+    sharing: str | None  # one of torch's sharing strategies, "ring", or None where nothing is known
 
 
 class Needs(NamedTuple):
@@ -26,33 +39,41 @@ def open_now() -> int:
     return psutil.Process().num_fds()
 
 
-def needs(crew: Crew, tensors: int, batch_bytes: int, already_open: int) -> Needs:
-    """``tensors`` and ``batch_bytes`` are those of one batch."""
-    workers, prefetch, sharing = crew
+def needs(setup: WorkerSetup, tensors: int, batch_bytes: int, already_open: int) -> Needs:
+    """``tensors`` and ``batch_bytes`` are those of one batch. docs/tuning.md lists these formulas.
+
+    Their constant terms are what a loader was seen to open for itself, whatever its workers and batches.
+    """
+    workers, prefetch, sharing = setup
     if sharing == "ring":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
-        return Needs(already_open + 4 + 4 * workers + 2 * (workers * (prefetch + 1) + 5) + READS_AHEAD, 0)
+        slots = workers * (prefetch + 1) + _RING_SPARE_SLOTS
+        return Needs(already_open + 4 + _FILES_A_WORKER * workers + 2 * slots + READS_AHEAD, 0)
     if not workers:
         return Needs(already_open + 2, 0)
     in_flight = workers * prefetch + _HELD
-    descriptors = tensors * (sharing == "file_descriptor")
-    main = 2 + 4 * workers + descriptors * in_flight
-    last_worker = 8 + 4 * workers + descriptors * (prefetch + 1)
-    pages = in_flight * tensors + 3 * workers + 10  # each tensor is rounded up to one, and each lock takes one
+    descriptors = tensors if sharing == "file_descriptor" else 0
+    main = 2 + _FILES_A_WORKER * workers + descriptors * in_flight
+    last_worker = 8 + _FILES_A_WORKER * workers + descriptors * (prefetch + 1)
+    locks = 3 * workers + 10  # of the DataLoader's queues
+    pages = in_flight * tensors + locks  # each tensor is rounded up to one, and each lock takes one
     return Needs(already_open + max(main, last_worker), in_flight * batch_bytes + pages * mmap.PAGESIZE)
 
 
 def advised_open_files(needed: int) -> int:
-    return -(-(needed + _SPARE_FILES) // 16) * 16
+    return -(-(needed + _SPARE_FILES) // _FILES_STEP) * _FILES_STEP
 
 
 def advised_shm(needed: int) -> int:
     """In whole MiB, and no less than Docker's default."""
-    return max(64, -(-int(needed * _SPARE_SHM) // 2**20)) * 2**20
+    return max(_DOCKER_SHM_MIB, -(-int(needed * _SPARE_SHM) // 2**20)) * 2**20
 
 
 def open_file_limits() -> tuple[int, int]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return (soft if soft != resource.RLIM_INFINITY else 2**31, hard if hard != resource.RLIM_INFINITY else 2**31)
+    return (
+        soft if soft != resource.RLIM_INFINITY else _UNLIMITED,
+        hard if hard != resource.RLIM_INFINITY else _UNLIMITED,
+    )
 
 
 def raise_open_files(wanted: int) -> tuple[int, int] | None:

@@ -10,11 +10,11 @@ from loaderbench.harness.measure.consume import Consumer, arrays_in
 from loaderbench.tally import Delivery, Tally
 
 _TICK_SECONDS = 0.25
-_WAITING_SHARE = 0.05
+_WAITING_SHARE = 0.05  # of the steps' time: a loader that is awaited for less keeps up with them
 
 
 @dataclass(frozen=True)
-class Pace:
+class LoopSettings:
     """W workers deliver in rounds of W batches, so only whole rounds show their true rate."""
 
     round: int = 1
@@ -23,6 +23,7 @@ class Pace:
     step_time: float = 0.0
     accum_steps: int = 1
     reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
+    workers: int = 1  # that make the lead side by side
     tail: int = 0  # batches at the end of a whole epoch that may have been made before the clock started
 
 
@@ -61,7 +62,7 @@ def batch_length(batch: Any) -> int:
 def time_epoch(
     batches: Iterable[Any],
     consume: Consumer,
-    pace: Pace,
+    settings: LoopSettings,
     sync: Callable[[], object] | None = None,
     tick: Callable[[Trace], object] | None = None,
     wind_down: Callable[[], bool] = lambda: False,
@@ -85,21 +86,21 @@ def time_epoch(
             trace.samples.append(batch_length(batch))
         consume(batch)
         del batch  # so that freeing it is not timed as waiting for the next
-        if pace.step_time:
+        if settings.step_time:
             consume.finish()  # a real step cannot start before its batch is on the device
             started = clock()
-            time.sleep(pace.step_time)
+            time.sleep(settings.step_time)
             stepped = clock()
             trace.steps.append(stepped - started)
-            if sync and number % pace.accum_steps == 0:
+            if sync and number % settings.accum_steps == 0:
                 sync()
             trace.syncs.append(clock() - stepped)
         asked = clock()
         trace.ends.append(asked)
-        if number == pace.lead:
-            deadline = asked + (pace.max_seconds or deadline)
+        if number == settings.lead:
+            deadline = asked + settings.max_seconds if settings.max_seconds else float("inf")
             trace.lead_read_seconds = trace.tally.read_seconds
-        elif asked >= deadline and number % pace.round == 0 and number >= pace.lead + pace.accum_steps:
+        elif asked >= deadline and number % settings.round == 0 and number >= settings.lead + settings.accum_steps:
             trace.cut, deadline = True, float("inf")
             keeps_up = sum(trace.waits) < _WAITING_SHARE * sum(trace.steps)  # then more steps would only take time
             if keeps_up or not wind_down():

@@ -1,8 +1,6 @@
 """Making files warm or cold, and checking that it worked."""
 
 import contextlib
-import ctypes
-import errno
 import mmap
 import os
 import queue
@@ -15,6 +13,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from loaderbench.system import libc
+
 T = TypeVar("T")
 Tick = Callable[[], object]
 
@@ -22,21 +22,9 @@ _THREADS = 16  # hides the latency of a network file system
 _CHECK_SECONDS = 0.02
 _FILES_CHECKED = 1000
 _PAGES_PROBED = 8
-_RWF_NOWAIT = 8
+_IDLE_BELOW = 0.7  # of a core: a process that uses less is mostly waiting for the storage
+_ALL_RESIDENT = 0.999  # then reading the files again would gain nothing
 _DISCARDED = bytearray(2**20)
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 def _each(work: Callable[[int, Tick], T], paths: Sequence[str], tick: Tick) -> list[T]:
@@ -58,15 +46,17 @@ def _each(work: Callable[[int, Tick], T], paths: Sequence[str], tick: Tick) -> l
     idle = True
     while not started or finished < started:
         # Threads are added only while the process waits; on cached files they would fight over the GIL.
-        for _ in range(min(started or 1, _THREADS - started) if idle and not finished else 0):
-            threading.Thread(target=serve, daemon=True).start()  # a daemon cannot hold up the exit
-            started += 1
+        if idle and not finished:
+            doubled = min(max(2 * started, 1), _THREADS)
+            for _ in range(doubled - started):
+                threading.Thread(target=serve, daemon=True).start()  # a daemon cannot hold up the exit
+            started = doubled
         used = time.process_time()
         try:
             done.get(timeout=_CHECK_SECONDS)
             finished += 1
         except queue.Empty:
-            idle = time.process_time() - used < 0.7 * _CHECK_SECONDS
+            idle = time.process_time() - used < _IDLE_BELOW * _CHECK_SECONDS
     return outcomes
 
 
@@ -98,29 +88,14 @@ def _flush_and_drop(descriptor: int, tick: Tick) -> None:
 
 
 def _by_mincore(descriptor: int, size: int) -> float:
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), "mmap failed")
-    try:
-        pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
-        if _libc.mincore(address, size, pages.ctypes.data):
-            raise OSError(ctypes.get_errno(), "mincore failed")
-        return int(np.count_nonzero(pages & 1)) / len(pages)
-    finally:
-        _libc.munmap(address, size)
+    return float(np.mean(np.frombuffer(libc.page_flags(descriptor, size), np.uint8) & 1))
 
 
 def _is_cached(descriptor: int, offset: int) -> bool:
-    """Through libc, since conda's Python is built without the flags of ``os.preadv``."""
-    byte = ctypes.c_char()
-    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    """Asking starts a read, which a fast disk may finish in time, so it must also have fetched nothing."""
     fetched = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
-    if _libc.preadv2(descriptor, vector, 1, ctypes.c_long(offset), _RWF_NOWAIT) < 0:
-        if ctypes.get_errno() != errno.EAGAIN:
-            raise OSError(ctypes.get_errno(), "preadv2 failed")
-        return False
-    # Asking starts a read, which a fast disk may finish in time.
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == fetched
+    at_once = libc.reads_without_waiting(descriptor, offset)
+    return at_once and resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == fetched
 
 
 def _by_probing(descriptor: int, size: int) -> float:
@@ -165,7 +140,7 @@ def drop(paths: Sequence[str], tick: Tick = lambda: None) -> None:
 
 
 def make_warm(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
-    if (share := resident_share(paths, tick)) and share > 0.999:
+    if (share := resident_share(paths, tick)) and share > _ALL_RESIDENT:
         return share
     load(paths, tick)
     return resident_share(paths, tick)

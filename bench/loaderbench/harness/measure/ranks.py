@@ -16,13 +16,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from loaderbench.errors import DataError, UsageError, describe, some
+from loaderbench.errors import DataError, UsageError, describe, describe_briefly, some
 from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks
 from loaderbench.harness.measure.watchdog import Stalled, Watchdog
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 300.0  # the least that ranks get to find each other: importing torch can be slow
+_NEVER = timedelta(days=30)  # for our own collectives, whose waits go by the pulses instead
 
 
 class Failure(Exception):
@@ -65,7 +66,7 @@ def _accelerator(device: str, timeout: float) -> Any:
             kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=patience)] if launched_ranks() > 1 else [],
         )
     except (RuntimeError, ValueError) as error:
-        raise RankLost(f"The ranks did not find each other ({describe(error)[:200]}). Check the launch.") from None
+        raise RankLost(f"The ranks did not find each other ({describe_briefly(error)}). Check the launch.") from None
 
 
 def join(device: str, timeout: float) -> "Ranks":
@@ -89,7 +90,7 @@ class Ranks:
         launched = {"LOCAL_RANK", "ACCELERATE_MIXED_PRECISION"} & set(os.environ)
         self._launcher = os.getppid() if launched and not embedded else None
         self._store: Any = dist.distributed_c10d._get_default_store() if self.size > 1 else None
-        self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=_NEVER) if self.size > 1 else None
         self.hosts = [""] * self.size
         self.watchdog = Watchdog(timeout, None if embedded else f"Rank {self.rank}", self._pulse)
         nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK", "0")))
@@ -121,6 +122,12 @@ class Ranks:
     def together(self, doing: str, work: Callable[[], T], extra_seconds: float = 0.0) -> list[T]:
         """Do ``work`` on every rank, and return all values. If it fails anywhere, it fails everywhere."""
         return self.settle(self.attempt(doing, work, extra_seconds))
+
+    def locally(self, doing: str, work: Callable[[], T]) -> T:
+        """Like ``together``, but each rank gets only its own value, which is never sent."""
+        outcome = self.attempt(doing, work)
+        self.settle(outcome._replace(value=None))
+        return cast(T, outcome.value)
 
     def first(self, doing: str, work: Callable[[], T]) -> T:
         """Do ``work`` on rank 0 alone, and give its value to all."""

@@ -2,22 +2,22 @@
 
 import numpy as np
 
-from loaderbench.harness.measure.loop import Pace, Trace
+from loaderbench.harness.measure.loop import LoopSettings, Trace
 from loaderbench.results import stats
-from loaderbench.results.schema import RankEpoch
+from loaderbench.results.schema import RankEpoch, named_counts
 
 _TIMELINE_POINTS = 100
 
 
-def _window(trace: Trace, pace: Pace) -> slice:
+def _window(trace: Trace, settings: LoopSettings) -> slice:
     """The whole rounds after the start-up. A short last round has idle workers, or a full step for few samples."""
     count = len(trace.samples)
-    end = count - count % pace.round
+    end = count - count % settings.round
     if end == count and trace.samples[-1] < max(trace.samples):
-        end -= pace.round
-    if not trace.cut and end - pace.tail >= pace.lead + 2 * pace.round:
-        end -= pace.tail
-    return slice(pace.lead, end)
+        end -= settings.round
+    if not trace.cut and end - settings.tail >= settings.lead + 2 * settings.round:
+        end -= settings.tail
+    return slice(settings.lead, end)
 
 
 def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]:
@@ -26,30 +26,30 @@ def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]
     return [(round(float(times[at]), 6), round(float(waits[at]), 7)) for at in longest]
 
 
-def _read_ahead(trace: Trace, pace: Pace, assigned: int | None) -> float:
+def _read_ahead(trace: Trace, settings: LoopSettings, assigned: int | None) -> float:
     """The time that the untimed lead spent fetching for later batches, such as a whole shard.
 
     An epoch that was cut short is charged its share of that.
     """
-    usual = (trace.tally.read_seconds - trace.lead_read_seconds) / (len(trace.ends) - pace.lead)
+    usual = (trace.tally.read_seconds - trace.lead_read_seconds) / (len(trace.ends) - settings.lead)
     share = trace.tally.samples / assigned if trace.cut and assigned else 1
-    return max(0.0, trace.lead_read_seconds / pace.lead - usual) * share
+    return max(0.0, trace.lead_read_seconds - settings.lead * usual) / settings.workers * share
 
 
-def reduce(trace: Trace, pace: Pace, start_seconds: float = 0.0, assigned: int | None = None) -> RankEpoch:
+def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, assigned: int | None = None) -> RankEpoch:
     """``start_seconds`` is what starting the loader took before the loop began."""
     if not trace.ends:
         return RankEpoch(assigned=assigned)
     ends, waits, counts = np.array(trace.ends) - trace.began, np.array(trace.waits), np.array(trace.samples)
     steps, syncs, samples = np.array(trace.steps), np.array(trace.syncs), int(counts.sum())
     wall = start_seconds + ends[-1] + trace.device_seconds
-    window = _window(trace, pace)
+    window = _window(trace, settings)
     steady = bool(counts[window].sum())
     if steady:
         timed = ends[window.stop - 1] - ends[window.start - 1] + trace.device_seconds
         scale = samples / int(counts[window].sum())
-        if pace.reads_ahead and not pace.step_time:  # in training it would overlap the steps, bar the first
-            timed += _read_ahead(trace, pace, assigned) / scale
+        if settings.reads_ahead and not settings.step_time:  # in training it would overlap the steps, bar the first
+            timed += _read_ahead(trace, settings, assigned) / scale
         seconds = timed * scale
     else:
         window, seconds, scale = slice(1, len(ends)), wall, 1
@@ -78,9 +78,10 @@ def reduce(trace: Trace, pace: Pace, start_seconds: float = 0.0, assigned: int |
         payload_bytes=tally.payload_bytes,
         padded_bytes=tally.padded_bytes,
         consume_seconds=float(ends[-1] - waits.sum() - steps.sum() - syncs.sum() + trace.device_seconds),
-        stages=tally.stages,
+        stages={f"{stage}/{annotation}": seconds for (stage, annotation), seconds in tally.stages.items()},
         staged_samples=tally.staged_samples,
-        files=dict(tally.files),
+        decoded=tally.files,
+        files=named_counts(tally.files),
         unreadable=len(tally.unreadable),
         wait_histogram=stats.histogram(waits[window.start :]) if steady else {},
         wait_timeline=_timeline(ends[window.start :], waits[window.start :]) if steady else [],

@@ -31,6 +31,11 @@ def footprint(pid: int) -> Footprint | None:
     return Footprint(sizes["Pss:"], uss, sizes.get("Pss_Anon:", uss))
 
 
+def _reaped_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 class Usage:
     """Create it once the workers run."""
 
@@ -44,7 +49,7 @@ class Usage:
 
     def restart(self) -> None:
         self._cpu, self._began = self._cpu_seconds(), time.perf_counter()
-        self._reaped = sum(os.times()[2:4])
+        self._reaped = _reaped_cpu_seconds()
 
     def _cpu_seconds(self) -> dict[int, float]:
         seconds = {0: time.process_time()}
@@ -59,7 +64,7 @@ class Usage:
         used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in now.items())
         # Workers that ended with the epoch have handed their whole time to this process.
         if gone := [seconds for pid, seconds in self._cpu.items() if pid not in now]:
-            used += max(0.0, sum(os.times()[2:4]) - self._reaped - sum(gone))
+            used += max(0.0, _reaped_cpu_seconds() - self._reaped - sum(gone))
         return used / (time.perf_counter() - self._began)
 
     def disk_bytes(self) -> dict[int, int]:

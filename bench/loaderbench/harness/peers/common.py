@@ -14,33 +14,37 @@ import soundfile
 import torch
 from filelock import FileLock
 
-from loaderbench.catalog.join import build_index
-from loaderbench.codecs.audio.library import conform
+from loaderbench.codecs.audio import sound
+from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
+from loaderbench.codecs.registry import codec_of_kind
+from loaderbench.columns import Array
 from loaderbench.errors import UsageError
 from loaderbench.harness.case import Case
-from loaderbench.harness.runner.repack import folders_of, work_dir
+from loaderbench.harness.runner.repack import work_dir
+from loaderbench.loading.opening import open_catalog
+from loaderbench.loading.plan import Plan
 from loaderbench.stores.convert import Conversion
-from loaderbench.tally import KINDS, Array, Sound, last_suffix
 
 Record = dict[str, Any]
 
 
 def records(case: Case) -> list[Record]:
     """The key and the paths of each sample."""
-    if not case.indexed or case.transform or case.channels != "mono" or case.missing == "keep":
+    if not case.has_dataset or case.transform or case.channels != "mono" or case.missing == "keep":
         raise UsageError("The peers need DATA and -a, and take no --transform, --channels keep or --missing keep.")
-    source = folders_of(build_index(case.data, case.annotations, case.missing))
+    source = open_catalog(case.data, case.annotations, case.missing)
     return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
 
 
 def is_audio(name: str) -> bool:
-    return KINDS[last_suffix(name)] == "audio"
+    return last_suffix(name) in codec_of_kind("audio").suffixes
 
 
 def resampled(samples: Array, rate: int, target: int | None) -> torch.Tensor:
     """``[T]`` or ``[C, T]`` to mono, through soxr where a peer has no resampler that gives the same values."""
-    return torch.from_numpy(conform(Sound(samples, rate), Options(sample_rate=target)).samples)
+    mono = sound.with_channels(sound.Sound(samples, rate), "mono")
+    return torch.from_numpy((sound.resampled(mono, target, Options()) if target and target != rate else mono).samples)
 
 
 def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
@@ -80,14 +84,14 @@ class Epochs:
 
 
 def share(items: list[Any], case: Case, epoch: int, rank: int, world_size: int) -> list[Any]:
-    order = np.random.default_rng([case.seed, epoch]).permutation(len(items)) if case.shuffle else range(len(items))
-    return [items[at] for at in order[rank::world_size]]
+    plan = Plan(samples=len(items), shuffle=case.shuffle, seed=case.seed, world_size=world_size)
+    return [items[row] for row in plan.rows(epoch, rank).tolist()]
 
 
 def packed(case: Case, peer: str, write: Callable[[Path], object]) -> Path:
     """The dataset in a peer's own format, in the work folder, written once for each state of the source."""
-    source = folders_of(build_index(case.data, case.annotations, case.missing))
-    fingerprint = Conversion(source, np.arange(len(source.keys)), "files").fingerprint()
+    source = open_catalog(case.data, case.annotations, case.missing)
+    fingerprint = Conversion(source, "files").fingerprint()
     folder = work_dir(case) / f"peer-{peer}-{fingerprint[:10]}"
     with FileLock(f"{folder}.lock"):
         if not folder.exists():

@@ -9,10 +9,11 @@ import spdl.io
 import torch
 from spdl.pipeline import PipelineBuilder
 
+from loaderbench.codecs.audio.sound import to_float
+from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
 from loaderbench.loading.collate import autocollate
-from loaderbench.tally import last_suffix, to_float
 
 
 def _decoded(path: str, rate: int | None) -> Any:

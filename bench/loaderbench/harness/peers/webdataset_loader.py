@@ -6,10 +6,10 @@ from typing import Any
 
 import webdataset as wds
 
+from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
 from loaderbench.loading.collate import autocollate
-from loaderbench.tally import last_suffix
 
 _SHARDS = 16  # it splits by shard, so their number should divide by the ranks and workers
 
@@ -36,7 +36,7 @@ def build(case: Case, rank: int, world_size: int) -> Any:
 
     shards = sorted(common.files_in(common.packed(case, "webdataset", write)))
     dataset = wds.WebDataset(
-        shards[rank::world_size], shardshuffle=100 * case.shuffle or False, nodesplitter=None, empty_check=False
+        shards[rank::world_size], shardshuffle=_SHARDS if case.shuffle else False, nodesplitter=None, empty_check=False
     )
     if case.shuffle:  # its usual 1,000 would read much of a small dataset before the clock starts
         dataset = dataset.shuffle(max(2, len(records) // 100))

@@ -12,6 +12,8 @@ from loaderbench.errors import printable
 tqdm.monitor_interval = 0
 tqdm.set_lock(threading.RLock())
 
+_TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 10  # between redraws of a bar
+
 
 class Console:
     def __init__(self, speaks: bool = True) -> None:
@@ -35,7 +37,7 @@ class Console:
             bar_format=shape,
             disable=not self.speaks,
             leave=not sys.stderr.isatty(),
-            mininterval=0.2 if sys.stderr.isatty() else 10,
+            mininterval=_TERMINAL_SECONDS if sys.stderr.isatty() else _LOG_SECONDS,
             miniters=0,
             dynamic_ncols=True,
         )

@@ -5,29 +5,31 @@ import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from loaderbench.errors import DataError, Skipped, UsageError, printable
 from loaderbench.harness.case import Case, changed
-from loaderbench.harness.feeds import Engine, engine_for
+from loaderbench.harness.feeds import ENGINES
+from loaderbench.harness.feeds.base import Feed, Job
+from loaderbench.harness.feeds.dataset import DatasetFeed
+from loaderbench.harness.feeds.iterable import UserFeed
 from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.plugins import Plugin
-from loaderbench.harness.runner import repack, subset
-from loaderbench.harness.runner.placement import Placement, place, unknown_placement
+from loaderbench.harness.runner import repack, resume, subset
+from loaderbench.harness.runner.placement import Placement, place
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.trial import Trial
-from loaderbench.io import remote
 from loaderbench.reports.labels import labels
 from loaderbench.reports.report import describe_setup
-from loaderbench.results.schema import CaseResult
+from loaderbench.results.schema import CaseResult, Role
 from loaderbench.results.summary import summarize
 from loaderbench.stores import not_installed, not_remote
-from loaderbench.stores.convert import refuse_inside
 
 _IMPORT_SECONDS, _CLOSING_SECONDS = 300, 60  # on top of --timeout, which is meant for batches
-_LONG_STEP = 10
+_NOTICE_SECONDS = 5  # of silence, before the user is told what takes so long
+_LONG_STEP = 10  # seconds; such a step time was probably meant as milliseconds
 BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 
 
@@ -35,10 +37,22 @@ def _import_plugin(name: str) -> None:
     Plugin(name)
 
 
-def _import_librosa() -> None:
-    import librosa
+def _import_librosa(session: Session) -> None:
+    """Once, and before any worker is forked. After an install it compiles for up to a minute."""
 
-    librosa.load  # noqa: B018 (librosa imports its parts when they are first named)
+    def work() -> None:
+        import librosa
+
+        librosa.load  # noqa: B018 (librosa imports its parts when they are first named)
+
+    notice = threading.Timer(
+        _NOTICE_SECONDS, session.console.remark, ["Importing librosa, which compiles on first use."]
+    )
+    notice.start()
+    try:
+        session.ranks.together("importing librosa", work, _IMPORT_SECONDS)
+    finally:
+        notice.cancel()
 
 
 class Runner:
@@ -55,41 +69,35 @@ class Runner:
         for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
-        session.check_resumed(self.cases)
+        resume.check_same_run(session, self.cases)
         session.console.say(describe_setup(session.machines, self.cases, session.result.command))
         if (step := cases[0].step_time) >= _LONG_STEP:
             session.warn(
                 f"--step-time is in seconds, so each batch takes {step:g} s. For {step:g} ms, give {step / 1e3:g}."
             )
         session.save()
-        ours = [case for case in self.cases if case.engine != "loader"]
-        if any(c.decoder == "stock" and "audio" in session.data(c).index.source.kinds.values() for c in ours):
-            # Once, and before any worker is forked. After an install it compiles for up to a minute.
-            notice = threading.Timer(5, session.console.remark, ["Importing librosa, which compiles on first use."])
-            notice.start()
-            try:
-                session.ranks.together("importing librosa", _import_librosa, _IMPORT_SECONDS)
-            finally:
-                notice.cancel()
-        self.rows = subset.choose(session, ours) if ours else {}
+        ours = [case for case in self.cases if not case.is_users_loader]
+        if any(case.decoder == "stock" and session.data(case).catalog.audio for case in ours):
+            _import_librosa(session)
+        self.subsets = subset.choose(session, ours) if ours else {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for trial in self._trials.values():
-            trial.close()
+            trial.feed.close()
         gc.unfreeze()
 
     def _with_real_backend(self, case: Case) -> Case:
         """A root that is a store already is read as what it is."""
-        if not case.indexed:
+        if not case.has_dataset:
             return case
-        index = self.session.data(case).index
+        catalog = self.session.data(case).catalog
         if case.backend == "files":
-            return changed(case, backend=index.source.backend)
-        if case.backend != index.source.backend:
-            refuse_inside(repack.store_dir(case), repack.folders_of(index).root, "--work-dir")
+            return changed(case, backend=catalog.backend)
+        if case.backend != catalog.backend:
+            repack.refuse_inside(repack.store_dir(case), catalog, "--work-dir")
         return case
 
     @contextlib.contextmanager
@@ -101,29 +109,46 @@ class Runner:
             record.status = "skipped" if isinstance(error, Skipped) else "failed"
             record.error, record.summary = str(error), None
             if trial := self._trials.pop(id(record), None):
-                self.session.ranks.attempt("ending the workers", trial.close, _CLOSING_SECONDS)
+                self.session.ranks.attempt("ending the workers", trial.feed.close, _CLOSING_SECONDS)
 
-    def _place(self, record: CaseResult) -> Placement:
-        session, case = self.session, record.config
-        if case.engine == "loader":
-            return unknown_placement(session, case)
+    def _place(self, case: Case) -> Placement:
+        session, samples = self.session, self.subsets[case.data]
         if problem := next(filter(None, session.ranks.gather(not_installed(case.backend))), None):
             raise Skipped(problem)
-        if (remote.is_url(case.data) or remote.is_url(case.work_dir)) and (problem := not_remote(case.backend)):
+        if repack.involves_server(case) and (problem := not_remote(case.backend)):
             raise Skipped(problem)
         if (where := (case.data, case.backend)) not in self._placements:
-            self._placements[where] = place(session, case, self.rows[case.data])
+            self._placements[where] = place(session, case, samples)
         return self._placements[where]
 
+    def _dataset_feed(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Feed:
+        """Also note in the record what it reads."""
+        session, case, catalog = self.session, job.case, placement.catalog
+        record.dataset_samples, record.measured_samples = session.data(case).info.samples, len(self.subsets[case.data])
+        record.storage = session.ranks.first("sizing the files", partial(placement.describe, case))
+        if placement.copy and catalog.origin:
+            record.unreadable = catalog.origin.unreadable
+        return feed(job, catalog)
+
     def add(
-        self, case: Case, stage: str = "", engine: Engine | None = None, placement: Placement | None = None
+        self,
+        case: Case,
+        role: Role = "compared",
+        stage: str = "",
+        *,
+        feed: type[DatasetFeed] | None = None,
+        placement: Placement | None = None,
+        build: Callable[[Job], Any] | None = None,
     ) -> CaseResult:
-        """Set a case up and add it to the result. ``stage`` says what a study uses it for."""
+        """Set a case up and add it to the result. ``role`` says what a study uses it for, and ``stage`` names it.
+
+        A study may choose the ``feed`` and the ``placement`` itself. ``build`` makes a user's loader that has no name.
+        """
         session = self.session
-        record = CaseResult(config=session.resolve(case), stage=stage)
+        record = CaseResult(config=session.resolve(case), role=role, stage=stage)
         case = record.config
-        earlier = self._take_earlier(case)
-        if earlier and earlier.measured_samples not in (None, len(self.rows.get(case.data, ()))):
+        earlier = resume.take_earlier(session, case)
+        if earlier and earlier.measured_samples not in (None, len(self.subsets.get(case.data, ()))):
             earlier = None  # it read other samples than the rest will
         if earlier and len(earlier.timed) >= case.epochs:
             session.result.cases.append(earlier)
@@ -132,24 +157,14 @@ class Runner:
         if earlier:
             record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
         with self._recording(record):
-            placement = placement or self._place(record)
-            if case.engine != "loader":
-                record.dataset_samples = session.data(case).info.samples
-                record.measured_samples = len(self.rows[case.data])
-                record.storage = session.ranks.first("sizing the files", partial(placement.describe, case))
-            trial = self._trials[id(record)] = Trial(session, record, placement, engine or engine_for(case))
+            job = Job(case, session.ranks.rank, session.ranks.size)
+            if case.is_users_loader:
+                source: Feed = UserFeed(job, session.data(case).catalog if case.has_dataset else None, build)
+            else:
+                source = self._dataset_feed(record, job, feed or ENGINES[case.engine], placement or self._place(case))
+            trial = self._trials[id(record)] = Trial(session, record, source)
             trial.check_fit()
         return record
-
-    def _take_earlier(self, case: Case) -> CaseResult | None:
-        """The record of this case from the run that is being resumed, taken out of the result."""
-        session = self.session
-        if not session.earlier:
-            return None
-        case = session.ranks.gather(case)[0]  # whose paths the result has
-        earlier = next((each for each in session.earlier if changed(each.config, timeout=case.timeout) == case), None)
-        self.session.result.cases = [each for each in self.session.result.cases if each is not earlier]
-        return earlier
 
     def can_run(self, record: CaseResult) -> bool:
         return id(record) in self._trials
@@ -159,9 +174,9 @@ class Runner:
         if not (trial := self._trials.get(id(record))) or 0 < number <= len(record.timed):
             return
         gc.freeze()  # a full collection over all that torch imported would stall a random batch
-        if record.cache == "cold" and trial.source.shared_files:
+        if record.cache == "cold" and trial.store:
             # Workers that persist would keep the store mapped, and so cached.
-            for other in [other for other in self._trials.values() if other.source.root == trial.source.root]:
+            for other in [other for other in self._trials.values() if other.store == trial.store]:
                 with self._recording(other.record):
                     self.session.ranks.together("unmapping the store", other.feed.release)
             if not self.can_run(record):
@@ -177,7 +192,7 @@ class Runner:
     def rest(self, record: CaseResult) -> None:
         """End a case's workers. It can still run again."""
         if trial := self._trials.get(id(record)):
-            trial.close()
+            trial.feed.close()
 
     def interleave(
         self, records: list[CaseResult], title: str = "Measuring", has_time: Callable[[int], bool] = lambda number: True
@@ -199,7 +214,7 @@ class Runner:
                     break
                 stage = f"epoch {number} of {epochs}" if number else "warm-up"
                 # Each round runs the other way, so that no case always follows the same one.
-                for done, (name, record) in enumerate(named[:: -1 if number % 2 else 1], number * len(records)):
+                for done, (name, record) in enumerate(named[::-1] if number % 2 else named, number * len(records)):
                     bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)
                     self.epoch(record, number, partial(progress, done))
                     progress(done, 1)

@@ -1,32 +1,33 @@
-"""What the cases of a run share: the ranks, the indexes, and the result as it grows."""
+"""What the cases of a run share: the ranks, the catalogs, and the result as it grows."""
 
 import multiprocessing
 import socket
 import time
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from loaderbench.catalog.join import Index, concerns
+from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.summary import concerns
 from loaderbench.errors import UsageError, WriteError, printable
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.measure.environment import environment, this_machine
 from loaderbench.harness.measure.launch import ranks_asked_of_accelerate
 from loaderbench.harness.measure.ranks import Failure, Ranks
 from loaderbench.harness.runner.console import Console
-from loaderbench.harness.runner.indexing import index_for_all
+from loaderbench.harness.runner.indexing import catalog_for_all
 from loaderbench.reports.report import describe_dataset
 from loaderbench.results.schema import CaseResult, DatasetInfo, Result
 from loaderbench.results.storage import save_result
 from loaderbench.system import machine
 
 
-@dataclass(frozen=True)
-class Data:
-    index: Index
+class Data(NamedTuple):
+    catalog: Catalog
     info: DatasetInfo
 
 
@@ -34,7 +35,7 @@ class Session:
     def __init__(self, ranks: Ranks, output: Path | None, command: str) -> None:
         self.ranks, self.output = ranks, output
         self.console = Console(ranks.rank == 0)
-        self.earlier: list[CaseResult] = []
+        self.earlier: list[CaseResult] = []  # measured on this many ranks by the run that is being resumed
         self._data: dict[tuple[object, ...], Data] = {}
         cpu_sets = ranks.gather((socket.gethostname(), machine.cpu_set()))  # two launches may share a machine
         cpus = machine.cpu_share(
@@ -68,7 +69,7 @@ class Session:
                 f"--ranks {case.ranks} was asked for, but the launcher started {self.ranks.size}. "
                 "Change one of the two, or leave --ranks out."
             )
-        workers = machine.default_workers(case.engine, self.cpus)
+        workers = default_workers(case.engine, self.cpus)
         return changed(
             case,
             ranks=self.ranks.size,
@@ -80,55 +81,18 @@ class Session:
         )
 
     def data(self, case: Case) -> Data:
-        """The index of a case's dataset. Rank 0 lists the folders, once, for all."""
+        """The catalog of a case's dataset. Rank 0 lists the folders, once, for all."""
         key = (case.data, case.annotations, case.missing)
         if key not in self._data:
             warnings: list[str] = []
-            index, info = index_for_all(self.ranks, self.console, case, warnings)
-            self._data[key] = Data(index, info)
+            catalog, info = catalog_for_all(self.ranks, self.console, case, warnings)
+            self._data[key] = Data(catalog, info)
             self.result.datasets = [*(each for each in self.result.datasets if each.data != info.data), info]
             for line in describe_dataset(info):
                 self.console.say(line)
-            for concern in (*warnings, *concerns(index.found, case.missing)):
+            for concern in (*warnings, *concerns(catalog.annotations, case.missing)):
                 self.warn(concern)
         return self._data[key]
-
-    def resume(self, earlier: Result) -> None:
-        """Take over what an earlier run measured. A case that is asked for again goes on from its last epoch."""
-        if earlier.command not in ("run", "demo"):
-            raise UsageError(f"{self.output} is a result of {earlier.command}, which cannot be resumed. Change -o.")
-        self.result.cases = [case for case in earlier.cases if case.summary]
-        self.result.cases += [
-            case for case in earlier.cases if not case.summary and case.config.ranks != self.ranks.size
-        ]
-        self.result.datasets, self.earlier = earlier.datasets, list(self.result.cases)
-        if earlier.environment.world_size > self.ranks.size:  # its cases refer to all of its ranks
-            self.result.environment = earlier.environment
-
-    def check_resumed(self, cases: list[Case]) -> None:
-        """Rows that were measured in other ways must not end up in one table."""
-        cases = self.ranks.gather(cases)[0]  # whose paths the result has
-        sizes = {each.data: each.samples for each in self.result.datasets}
-        for record in (record for record in self.earlier if record.config.ranks == self.ranks.size):
-            old = record.config
-            differences = (
-                [
-                    name
-                    for name in Case.__struct_fields__
-                    if name != "timeout" and getattr(old, name) != getattr(new, name)
-                ]
-                for new in cases
-            )
-            if names := min(differences, key=len):
-                was = f"{names[0]} = {getattr(old, names[0])}"
-            elif record.dataset_samples not in (None, sizes.get(old.data)):
-                was = f"{record.dataset_samples:,} samples in {old.data}"
-            else:
-                continue
-            self.result.cases = []
-            raise UsageError(
-                f"{self.output} was measured with {was}. Resume with the same, or start anew with another -o."
-            )
 
     def save(self) -> None:
         if (output := self.output) is None:

@@ -36,16 +36,16 @@ def expand(settings: dict[str, Any]) -> list[Case]:
         names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
         settings = settings | {"backend": [name for name in names if lookup(name)]}
     swept = {name: list(dict.fromkeys(settings[name])) for name in _ORDER if name in settings}
-    makers: list[dict[str, Any]] = [
+    engines: list[dict[str, Any]] = [
         {"engine": engine, "loader": None} for engine in swept.pop("engine", []) if engine != "loader"
     ]
-    makers += [{"engine": "loader", "loader": name} for name in swept.pop("loader", [])]
-    if not makers and "engine" in settings:
+    engines += [{"engine": "loader", "loader": name} for name in swept.pop("loader", [])]
+    if not engines and "engine" in settings:
         raise UsageError("Name your loader with --loader MOD:FUNC.")
-    if "decoder" not in swept and not makers and all(len(values) == 1 for values in swept.values()):
-        makers = [{"decoder": "stock"}, {"decoder": "fast"}, {"decoder": "fast", "engine": "direct"}]
+    if "decoder" not in swept and not engines and all(len(values) == 1 for values in swept.values()):
+        engines = [{"decoder": "stock"}, {"decoder": "fast"}, {"decoder": "fast", "engine": "direct"}]
     combinations = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
-    cases = [Case(**settings | combination | maker) for combination in combinations for maker in makers or [{}]]
+    cases = [Case(**settings | combination | engine) for combination in combinations for engine in engines or [{}]]
     # A user's loader reads and decodes in its own way, so it has one row where ours would have several.
     return list(dict.fromkeys(changed(c, backend="files", decoder="fast") if c.loader else c for c in cases))
 

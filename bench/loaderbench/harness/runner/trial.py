@@ -1,35 +1,22 @@
 """One case on one rank: set up once, then run an epoch at a time."""
 
-import copy
-import dataclasses
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from loaderbench.codecs.options import Options
 from loaderbench.errors import DataError, Skipped
-from loaderbench.harness.feeds import Engine
-from loaderbench.harness.feeds.base import Job
+from loaderbench.harness.feeds.base import SPAWN_SECONDS, Feed
 from loaderbench.harness.measure import limits, pagecache, steady
 from loaderbench.harness.measure.consume import Consumer, arrays_in
-from loaderbench.harness.measure.loop import Pace, Trace, time_epoch
+from loaderbench.harness.measure.loop import LoopSettings, Trace, time_epoch
 from loaderbench.harness.measure.usage import Usage
-from loaderbench.harness.plugins import Plugin
 from loaderbench.harness.runner import fit
-from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.subset import cache_for
-from loaderbench.io import remote
 from loaderbench.loading.collate import autocollate
-from loaderbench.loading.dataset import GenericDataset
 from loaderbench.results.schema import CaseResult, Epoch, RankEpoch
-from loaderbench.stores.base import Store
-from loaderbench.stores.blocks import BlockStore
 from loaderbench.system import machine
-from loaderbench.system.workers import SPAWN_SECONDS
-from loaderbench.tally import Tally
 
-_PROBED_SAMPLES = 8
 _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand
 
 
@@ -46,73 +33,58 @@ def _weigh_as_batch(sample: Any, batch_size: int) -> tuple[int, int]:
 
 
 class Trial:
-    def __init__(self, session: Session, record: CaseResult, placement: Placement, engine: Engine) -> None:
-        self.session, self.record, self.case, self._placement = session, record, record.config, placement
-        case, ranks = self.case, session.ranks
-        self.source = source = copy.copy(placement.index.source)  # with handles of its own
-        if isinstance(source, BlockStore):
-            source.cache_bytes = case.shard_cache_bytes
-        if isinstance(source, Store) and placement.copy:
-            record.unreadable = source.manifest.unreadable
-        if not remote.is_url(source.root):
-            record.cache = "cold" if cache_for(case, session) == "cold" else "warm"
-        options = Options(case.decoder, case.sample_rate, case.channels, case.max_sample_bytes)
-        transform = Plugin(case.transform) if case.transform else None
-        index = dataclasses.replace(placement.index, source=source)
-        dataset, order = GenericDataset._over(index, options, transform, case.on_error), placement.order(case)
-        self.job = Job(case, ranks.rank, ranks.size, dataset, placement.rows, order)
-        self.feed = engine(self.job)
+    def __init__(self, session: Session, record: CaseResult, feed: Feed) -> None:
+        self.session, self.record, self.case, self.feed = session, record, record.config, feed
+        catalog = feed.catalog
+        # The root of its dataset, if each file there holds many samples.
+        self.store = catalog.root if catalog is not None and catalog.shared_files else None
+        if catalog is None or catalog.is_local:
+            record.cache = "cold" if cache_for(self.case, session) == "cold" else "warm"
         self._tensors = self._batch_bytes = self._already_open = 0
         # Descriptors that stay open between epochs: for its own workers, and for those of the other cases.
         self._kept = self._borrowed = 0
 
     def check_fit(self) -> None:
         """Before any worker starts. What a transform or a foreign loader delivers is checked at its first round."""
-        needs = self.session.ranks.together("loading the first samples", self._probe, SPAWN_SECONDS)
-        crew, unseen = self.feed.crew, self.case.transform or self.case.engine == "loader"
-        headroom = _TENSORS_ALLOWED_FOR * crew.workers * (crew.prefetch + 1) if unseen else 0
+        needs = self.session.ranks.together("loading the first samples", self._preview, SPAWN_SECONDS)
+        setup, unseen = self.feed.setup, self.case.transform or self.case.is_users_loader
+        headroom = _TENSORS_ALLOWED_FOR * setup.workers * (setup.prefetch + 1) if unseen else 0
         self.record.limits = fit.require(self.session, needs, headroom)
-        self._check_crew()
+        self._check_workers()
 
-    def _check_crew(self) -> None:
+    def _check_workers(self) -> None:
         """A user's function may ignore what it is asked for, and its figure would then be put down to that."""
-        case, (workers, prefetch, known) = self.case, self.session.ranks.gather(self.feed.crew)[0]
-        if known and (workers != case.num_workers or (workers and prefetch != case.prefetch_factor)):
+        case, (workers, prefetch, sharing) = self.case, self.session.ranks.gather(self.feed.setup)[0]
+        if sharing and (workers != case.num_workers or (workers and prefetch != case.prefetch_factor)):
             built = f"num_workers={workers}" if workers != case.num_workers else f"prefetch_factor={prefetch}"
             problem = f"{case.loader} built a DataLoader with {built}, not with case.{built.partition('=')[0]}."
             if self.session.result.command == "tune":
                 raise Skipped(f"{problem} Pass that on, or it cannot be tuned.")
             self.session.warn(problem)
 
-    def _probe(self) -> limits.Needs:
-        """Load a few samples, which also gets the decoders' imports out of the way.
-
-        The transform is not run, so that it sees each sample only when that is delivered.
-        """
+    def _preview(self) -> limits.Needs:
         self.feed.prepare()
-        dataset, rows = self.job.dataset, self.job.rows[: _PROBED_SAMPLES * (self.case.engine != "loader")]
-        plain = GenericDataset._over(dataset.index, dataset.options, on_error="skip")
-        samples = plain.reader(rows, None)(rows.tolist(), Tally())
-        self._already_open = limits.open_now()
-        self.source.close()
+        samples, self._already_open = self.feed.preview()
         self._open_at_rest = limits.open_now()
-        return self._needs(() if self.case.transform else (_weigh_as_batch(s, self.case.batch_size) for s in samples))
+        return self._needs(_weigh_as_batch(sample, self.case.batch_size) for sample in samples)
 
     def _needs(self, batches: Iterable[tuple[int, int]]) -> limits.Needs:
         """For the largest batch seen so far."""
         for tensors, size in batches:
             self._tensors, self._batch_bytes = max(self._tensors, tensors), max(self._batch_bytes, size)
-        return limits.needs(self.feed.crew, self._tensors, self._batch_bytes, self._already_open)
+        return limits.needs(self.feed.setup, self._tensors, self._batch_bytes, self._already_open)
 
     def epoch(self, number: int, progress: Callable[[float], object]) -> Epoch:
         """Run epoch ``number``, where 0 warms up, on all ranks together."""
         session, ranks, case = self.session, self.session.ranks, self.case
-        open_before, self._kept = limits.open_now(), self._kept if self.feed.workers() else 0
+        open_before = limits.open_now()
+        if not self.feed.workers():
+            self._kept = 0
         self._borrowed = max(0, open_before - self._open_at_rest - self._kept)
         self._shm_free = machine.shm_free()
         borrowed = max(ranks.gather(self._borrowed))
         self.record.limits = fit.require(session, ranks.gather(self._needs(())), borrowed=borrowed)
-        shares = ranks.together("preparing the page cache", self._set_cache)
+        shares = ranks.together("preparing the page cache", lambda: self._set_cache(number))
         importing = SPAWN_SECONDS if case.num_workers and case.start_method != "fork" else 0
         needs = ranks.together("waiting for the first batch", lambda: self._start(number), importing)
         self.record.limits = fit.require(session, needs, borrowed=borrowed)
@@ -120,7 +92,7 @@ class Trial:
         while case.step_time and ranks.any(False):
             pass  # a rank that is done, or has failed, keeps answering the syncs of the others
         runs, unreadable = zip(*ranks.settle(outcome), strict=True)
-        ranks.together("ending the epoch", self._stop)
+        ranks.together("ending the epoch", self.feed.stop)
         self._kept += limits.open_now() - open_before
         for run, share in zip(runs, shares, strict=True):
             run.resident_share = share
@@ -134,18 +106,13 @@ class Trial:
             ranks=list(runs),
         )
 
-    def close(self) -> None:
-        self.feed.close()
-        self.source.close()
-
-    def _set_cache(self) -> float | None:
+    def _set_cache(self, number: int) -> float | None:
         """Each rank sees to its own loose files; one rank on each host sees to files that all share."""
-        ranks, shared = self.session.ranks, self.source.shared_files or not self.feed.reads_own_rows
-        if self.record.cache is None or (shared and not ranks.leads_host):
+        ranks = self.session.ranks
+        if self.record.cache is None or not (self.feed.has_own_files or ranks.leads_host):
             return None
-        paths = self.feed.files or self.source.files(self._placement.rows if shared else self.job.rows)
         make = pagecache.make_warm if self.record.cache == "warm" else pagecache.make_cold
-        return make(paths, ranks.watchdog.beat)
+        return make(self.feed.files(number), ranks.watchdog.beat)
 
     def _start(self, number: int) -> limits.Needs:
         self._disk_before = Usage(self.feed.workers()).disk_bytes()
@@ -159,8 +126,15 @@ class Trial:
     def _time(self, number: int, progress: Callable[[float], object]) -> tuple[RankEpoch, list[str]]:
         ranks, case, feed, usage = self.session.ranks, self.case, self.feed, self._usage
         accum_steps = case.accum_steps if case.step_time and ranks.size > 1 else 1
-        pace = Pace(
-            feed.round, feed.lead, case.max_seconds, case.step_time, accum_steps, self.source.shared_files, feed.tail
+        settings = LoopSettings(
+            round=feed.round,
+            lead=feed.lead,
+            tail=feed.tail,
+            workers=max(feed.setup.workers, 1),
+            max_seconds=case.max_seconds,
+            step_time=case.step_time,
+            accum_steps=accum_steps,
+            reads_ahead=self.store is not None,
         )
 
         def tick(trace: Trace) -> None:
@@ -172,20 +146,16 @@ class Trial:
 
         usage.restart()
         consume = Consumer(ranks.device, case.non_blocking)
-        trace = time_epoch(feed.batches(), consume, pace, lambda: ranks.any(True), tick, feed.wind_down)
+        trace = time_epoch(feed.batches(), consume, settings, lambda: ranks.any(True), tick, feed.wind_down)
         cores, disk = usage.cores(), usage.disk_bytes()
         usage.sample()
         self._needs([(0, trace.tally.largest_batch_bytes)])
-        run = steady.reduce(trace, pace, self._start_seconds, feed.assigned)
+        run = steady.reduce(trace, settings, self._start_seconds, feed.assigned)
         run.rank, run.first_batch_seconds = ranks.rank, self._first_batch_seconds
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
-        run.padding_saved = self.job.padding_saved(number)
+        run.padding_saved = feed.padding_saved(number)
         run.open_files = usage.peak_open_files - self._borrowed
         if self._needs(()).shm_bytes and self._shm_free and usage.least_shm_free is not None:
             run.shm_bytes = max(0, self._shm_free - usage.least_shm_free)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
         return run, trace.tally.unreadable
-
-    def _stop(self) -> None:
-        self.feed.stop()
-        self.source.close()

@@ -1,14 +1,12 @@
 """``loaderbench.benchmark``: the runner, for a loader that exists already."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.feeds.foreign import ForeignFeed
 from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
@@ -31,6 +29,10 @@ def benchmark(
 
     The figures are in ``result.cases[0].summary``. An iterator can be gone through only once, so it gets
     one epoch and no interval. Under torch.distributed, every rank must make the call.
+
+    Example:
+        result = benchmark(DataLoader(dataset, 8, num_workers=4), step_time=0.15, device="cuda")
+        result.cases[0].summary.utilization
     """
     once = isinstance(loader, Iterator)
     case = Case(
@@ -47,10 +49,11 @@ def benchmark(
     ranks = Ranks(torch.device(device), timeout, embedded=True)
     try:
         session = Session(ranks, None, "run")
-        session.console.speaks, speaks = False, session.console.speaks and not quiet
+        speaks = session.console.speaks and not quiet
+        session.console.speaks = False  # the runner would describe a batch size that we may not know
         with Runner(session, [case]) as runner:
             session.console.speaks = speaks
-            record = runner.add(case, engine=partial(ForeignFeed, build=lambda: loader))
+            record = runner.add(case, build=lambda job: loader)
             if once:
                 runner.epoch(record, 1)
             else:

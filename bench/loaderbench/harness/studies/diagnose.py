@@ -2,32 +2,22 @@
 
 import contextlib
 import math
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
 
-import numpy as np
-
-from loaderbench.catalog.files import FileSource
-from loaderbench.catalog.join import Index, build_index
-from loaderbench.codecs.options import Options
+from loaderbench.catalog.base import Catalog
+from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.feeds.probes import HopFeed, ReplayFeed, StagedFeed
-from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.wav_copy import write_as_wav
-from loaderbench.io import remote
+from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
-from loaderbench.reports.notes import UTILIZATION_MARK
 from loaderbench.results import stats
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Remedy, Stage
-from loaderbench.results.summary import rates
-from loaderbench.stores.convert import refuse_inside
-from loaderbench.system import machine
+from loaderbench.results.summary import UTILIZATION_MARK, rates
 
 _CAUSES: dict[str, Bottleneck] = {
     "open": "storage",
@@ -39,11 +29,19 @@ _CAUSES: dict[str, Bottleneck] = {
     "device": "transfer",
 }
 _HOP_BOUND = 2 / 3  # of the rate that workers reach with nothing to load
-_MOST_WORKERS = 64
+_MANY_WORKERS, _FLAT_OUT_WORKERS, _MOST_WORKERS = 8, 16, 64  # enough to hide the latency of a disk, and of a server
+_LEAST_ROUNDS = 3  # one to start up in, and two to time
 
 
 def _store_for(case: Case) -> str:
-    return "webdataset" if remote.is_url(case.data) or remote.is_url(case.work_dir) else "memmap"
+    return "webdataset" if repack.involves_server(case) else "memmap"
+
+
+def _has_compressed_audio(catalog: Catalog) -> bool:
+    for row, key in enumerate(catalog.keys):
+        if any(last_suffix(path) != ".wav" for name, path in catalog.paths(row, key).items() if name in catalog.audio):
+            return True
+    return False
 
 
 def _seconds_each(record: CaseResult) -> float | None:
@@ -53,13 +51,11 @@ def _seconds_each(record: CaseResult) -> float | None:
 
 def _stages(staged: list[Epoch], hop: CaseResult) -> list[Stage]:
     runs = [run for epoch in staged for run in epoch.ranks]
-    totals: dict[str, float] = defaultdict(float)
-    for name, seconds in (pair for run in runs for pair in run.stages.items()):
-        totals[name] += seconds
+    totals: dict[tuple[str, str], float] = defaultdict(float)
+    for stage in (stage for run in runs for stage in run.timed_stages):
+        totals[stage.name, stage.annotation] += stage.seconds
     count = max(sum(run.staged_samples for run in runs), 1)
-    stages = [
-        Stage(name.partition("/")[0], name.partition("/")[2], seconds / count) for name, seconds in totals.items()
-    ]
+    stages = [Stage(name, annotation, seconds / count) for (name, annotation), seconds in totals.items()]
     stages.append(Stage("device", "", sum(run.consume_seconds for run in runs) / sum(run.samples for run in runs)))
     if (through_workers := _seconds_each(hop)) is not None:
         workers = hop.config.num_workers or 1
@@ -77,8 +73,9 @@ def _bottleneck(given: CaseResult, hop: CaseResult, stages: list[Stage]) -> Bott
     if (workers := given.config.num_workers) and ours and bare:
         # Workers that keep up with the step hide their work behind it, but receiving a batch comes on top.
         step = given.config.step_time / given.config.batch_size
-        hidden = sum(stage.seconds for stage in stages if stage.name in _CAUSES) / workers < step
-        if bare >= _HOP_BOUND * (ours - step * hidden):
+        if sum(stage.seconds for stage in stages if stage.name in _CAUSES) / workers < step:
+            ours -= step
+        if bare >= _HOP_BOUND * ours:
             return "transfer"
     return _costliest(stages)
 
@@ -91,70 +88,40 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
     return max(costs, key=lambda cause: costs[cause])
 
 
-@contextlib.contextmanager
-def _as_wav(runner: Runner, case: Case, resample: bool) -> Iterator[Placement | None]:
-    """A temporary copy in the work folder, made once on each host."""
-    session, ranks = runner.session, runner.session.ranks
-    source = repack.folders_of(session.data(case).index)
-    options = Options("fast", case.sample_rate if resample else None, case.channels, case.max_sample_bytes)
-    with contextlib.ExitStack() as cleanup:
-
-        def write() -> tuple[str, list[str]] | None:
-            if not ranks.leads_host:
-                return None
-            repack.work_dir(case).mkdir(parents=True, exist_ok=True)
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wav-", dir=repack.work_dir(case)))
-            session.console.remark(
-                f"Writing a temporary WAV copy of {len(runner.rows[case.data]):,} samples to {folder}"
-            )
-            rows, jobs = runner.rows[case.data], machine.usable_cpus()
-            return folder, write_as_wav(source, rows, Path(folder), options, jobs, ranks.watchdog.beat)
-
-        opened: list[Index] = []
-        try:
-            written = ranks.together("writing a WAV copy", write)[ranks.neighbours[0]] or ("", [])
-            ranks.together("listing the WAV copy", lambda: opened.append(build_index(*written, case.missing)))
-        except Failure as failure:
-            session.warn(f"Storing audio as WAV could not be tried: {failure}")
-            opened.clear()
-        yield Placement(opened[0], np.arange(len(opened[0].source.keys)), copy=True) if opened else None
-
-
 def _usable_workers(runner: Runner, case: Case) -> int:
     """More would leave too few rounds to time."""
-    return min(_MOST_WORKERS, len(runner.rows[case.data]) // (3 * case.batch_size * (case.ranks or 1)))
+    batches = len(runner.subsets[case.data]) // (case.batch_size * (case.ranks or 1))
+    return min(_MOST_WORKERS, batches // _LEAST_ROUNDS)
 
 
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
     """Each remedy that applies, by the way to adopt it."""
-    source, workers = runner.session.data(case).index.source, case.num_workers or 0
+    catalog, workers = runner.subsets[case.data], case.num_workers or 0
     records: dict[str, CaseResult] = {}
 
     def add(name: str, how: str, placement: Placement | None = None, **changes: object) -> None:
-        records[how] = runner.add(changed(case, **changes), name, placement=placement)
+        records[how] = runner.add(changed(case, **changes), "remedy", name, placement=placement)
 
     if case.decoder == "stock":
         add("fast decoder", "--decoder fast", decoder="fast")
     usable = _usable_workers(runner, case)
-    more = {max(2 * workers, math.ceil(runner.session.cpus)), max(4 * workers, 8)}
+    more = {max(2 * workers, math.ceil(runner.session.cpus)), max(4 * workers, _MANY_WORKERS)}
     for count in sorted({min(count, usable) for count in more}):
         if count > workers:
             add(units.counted(count, "worker"), f"--num-workers {count}", num_workers=count)
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
-    crew = max(machine.default_workers("direct", runner.session.cpus), workers)
-    add("the direct engine", "DirectLoader (--engine direct)", engine="direct", decoder="fast", num_workers=crew)
-    if not isinstance(source, FileSource):
+    count = max(default_workers("direct", runner.session.cpus), workers)
+    add("the direct engine", "DirectLoader (--engine direct)", engine="direct", decoder="fast", num_workers=count)
+    if catalog.origin:  # it is repacked already
         return records
     add("repacking", f"loaderbench convert --backend {_store_for(case)}", backend=_store_for(case))
-    audio = [field for field in source.fields.values() if field.kind == "audio"]
-    compressed = any(not suffix.lower().endswith(".wav") for field in audio for _, suffix in field.places)
-    if compressed and (copy := cleanup.enter_context(_as_wav(runner, case, resample=False))):
+    if _has_compressed_audio(catalog) and (copy := cleanup.enter_context(wav_copy(runner, case, None))):
         add("storing WAV", "re-encode the audio as WAV", copy)
-    resampled = any(name.startswith("resample/") for run in staged.epochs[0].ranks for name in run.stages)
-    if resampled and (copy := cleanup.enter_context(_as_wav(runner, case, resample=True))):
+    resampled = any(stage.name == "resample" for run in staged.epochs[0].ranks for stage in run.timed_stages)
+    if resampled and (copy := cleanup.enter_context(wav_copy(runner, case, case.sample_rate))):
         add(f"storing at {case.sample_rate} Hz", f"keep the audio as WAV at {case.sample_rate} Hz", copy)
     return records
 
@@ -173,43 +140,49 @@ def _gpus(session: Session, given: CaseResult, flat_out: list[CaseResult], cause
 
 
 def diagnose(session: Session, case: Case) -> None:
-    if isinstance(source := session.data(case).index.source, FileSource):
-        refuse_inside(repack.work_dir(case), source.root, "--work-dir")
-    # Naming a store among the first cases keeps the subset small enough to be copied.
-    packed = [changed(case, backend=_store_for(case))] if isinstance(source, FileSource) else []
-    with contextlib.ExitStack() as cleanup, Runner(session, [case, *packed]) as runner:
+    catalog, cases = session.data(case).catalog, [case]
+    if not catalog.origin:
+        repack.refuse_inside(repack.work_dir(case), catalog, "--work-dir")
+        cases.append(changed(case, backend=_store_for(case)))  # which keeps the subset small enough to be copied
+    with contextlib.ExitStack() as cleanup, Runner(session, cases) as runner:
         case = runner.cases[0]
-        cache = subset.cache_for(case, session)
-        other = "cold" if cache == "warm" else "warm"
+        other = "cold" if subset.cache_for(case, session) == "warm" else "warm"
         bare = changed(case, step_time=0.0, num_workers=0, engine="torch")
-        given = runner.add(case, "as given")
-        staged = runner.add(bare, "stages", StagedFeed)
+        given = runner.add(case, "given", "as given")
+        staged = runner.add(bare, "probe", "stages", feed=StagedFeed)
         runner.epoch(staged, 0)  # which shows the remedies that apply
         if not runner.can_run(given) or not runner.can_run(staged):
             return
         # A server's cache is out of reach, so there is no telling its fetching from our preparing by it.
-        by_cache = {cache: given} | ({other: runner.add(changed(case, cache=other), other)} if given.cache else {})
-        replayed = runner.add(changed(case, num_workers=0, cache="warm"), "replayed", ReplayFeed)
-        plain = runner.add(bare, "in one process")
-        hop = runner.add(changed(bare, num_workers=case.num_workers or 1, cache="warm"), "hop", HopFeed)
+        other_cache = [runner.add(changed(case, cache=other), "other cache", other)] if given.cache else []
+        replayed = runner.add(changed(case, num_workers=0, cache="warm"), "ceiling", "replayed", feed=ReplayFeed)
+        plain = runner.add(bare, "probe", "in one process")
+        hop = runner.add(changed(bare, num_workers=case.num_workers or 1, cache="warm"), "probe", "hop", feed=HopFeed)
         remedies = _add_remedies(runner, case, staged, cleanup)
         flat_out = []
         if case.step_time and _costliest(_stages(staged.epochs, hop)) == "storage":
-            many = min(max(16, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
-            flat_out = [runner.add(changed(bare, num_workers=many), "flat out")]
+            many = min(max(_FLAT_OUT_WORKERS, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
+            flat_out = [runner.add(changed(bare, num_workers=many), "probe", "flat out")]
         staged.epochs.clear()
-        runner.interleave(
-            [given, *remedies.values(), *list(by_cache.values())[1:], replayed, staged, plain, hop, *flat_out]
-        )
+        runner.interleave([given, *remedies.values(), *other_cache, replayed, staged, plain, hop, *flat_out])
     if not given.summary or not staged.summary:
         return
     stages = _stages(staged.timed, hop)
     cause = _bottleneck(given, hop, stages)
-    reached = {record.summary.cache_state: _seconds_each(record) for record in by_cache.values() if record.summary}
+    reached = {record.summary.cache_state: _seconds_each(record) for record in [given, *other_cache] if record.summary}
     cold, warm, ceiling = reached.get("cold"), reached.get("warm"), _seconds_each(replayed)
-    more_workers = [record for how, record in remedies.items() if how.startswith("--num-workers")]
+    other_workers = [
+        record
+        for record in remedies.values()
+        if record.config != case and changed(record.config, num_workers=case.num_workers) == case
+    ]
     gains = [
-        Remedy(record.stage, how, *stats.ratio(rates(record), rates(given), paired=True))
+        Remedy(
+            record.stage,
+            how,
+            *stats.ratio(rates(record), rates(given), paired=True),
+            case=session.result.cases.index(record),
+        )
         for how, record in remedies.items()
         if record.summary
     ]
@@ -221,5 +194,5 @@ def diagnose(session: Session, case: Case) -> None:
         preparation_stall_seconds=max(0.0, warm - ceiling) if warm and ceiling else None,
         fetch_stall_seconds=max(0.0, cold - warm) if cold and warm else None,
         remedies=sorted(gains, key=lambda remedy: -remedy.gain),
-        gpus_projected=_gpus(session, given, [*flat_out, plain, *more_workers], _costliest(stages)),
+        gpus_projected=_gpus(session, given, [*flat_out, plain, *other_workers], _costliest(stages)),
     )

@@ -9,38 +9,49 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from loaderbench.catalog.files import FileSource, Locations
-from loaderbench.columns import StringArray
+from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.folders import FolderCatalog
+from loaderbench.catalog.join import Locations
+from loaderbench.catalog.summary import AnnotationSummary
+from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.errors import UsageError
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds.base import SPAWN_SECONDS
 from loaderbench.harness.feeds.dataloaders import many_workers_allowed, worker_options
 from loaderbench.harness.measure import limits
 from loaderbench.harness.measure.usage import footprint
-from loaderbench.harness.runner import fit, repack
+from loaderbench.harness.runner import fit
 from loaderbench.harness.runner.session import Session
+from loaderbench.loading.plan import Plan
 from loaderbench.results.schema import IndexMemory, MemorySample, MemoryStudy, ProcessMemory
-from loaderbench.system.workers import SPAWN_SECONDS
-from loaderbench.tally import Array, Crew
 
-_ROWS_A_BATCH = 2048
+_SAMPLES_A_SPEAKER = 1000
+_ROWS_A_BATCH = 2048  # many, so that the DataLoader's own work adds little time
 _CHECKPOINTS = (0, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1)  # most of the copying happens early
 
 
-def synthetic_index(samples: int) -> FileSource:
-    numbers = np.arange(samples)
-    keys = np.tile(np.frombuffer(b"speaker00000/utterance0000000000", np.uint8), (samples, 1))
-    for end, digits, values in ((12, 5, numbers // 1000), (32, 10, numbers)):
+def _synthetic_catalog(samples: int) -> Catalog:
+    """Keys such as speaker00001/utterance0000001234, made in NumPy: Python strings would stay in the heap."""
+    numbers, template = np.arange(samples), b"speaker00000/utterance0000000000"
+    keys = np.tile(np.frombuffer(template, np.uint8), (samples, 1))
+    for end, digits, values in ((template.index(b"/"), 5, numbers // _SAMPLES_A_SPEAKER), (len(template), 10, numbers)):
         for place in range(digits):
             keys[:, end - 1 - place] += (values // 10**place % 10).astype(np.uint8)
-    strings = StringArray.from_buffers(keys.ravel(), np.arange(samples + 1) * keys.shape[1])
     codes, none = Buffer(np.ones(samples, np.uint8)), Buffer(np.empty(0, np.int64))
-    wavs = Locations("audio", [("wavs/", ".wav")], codes, none, StringArray())
-    tokens = Locations("array", [("speech_tokens/", ".npy")], codes, none, StringArray())
-    return FileSource("/data", strings, {"wavs": wavs, "speech_tokens": tokens})
+    annotations = {"wavs": ("audio", ".wav"), "speech_tokens": ("array", ".npy")}
+    return FolderCatalog(
+        root="/data",
+        keys=StringArray.from_buffers(keys.ravel(), np.arange(samples + 1) * len(template)),
+        annotations={name: AnnotationSummary(kind, [name], samples) for name, (kind, _) in annotations.items()},
+        locations={
+            name: Locations([(f"{name}/", suffix)], codes, none, StringArray())
+            for name, (_, suffix) in annotations.items()
+        },
+    )
 
 
-def _entry(source: FileSource, row: int) -> dict[str, str]:
+def _entry(source: Catalog, row: int) -> dict[str, str]:
     key = source.keys[row]
     return {"key": key, **source.paths(row, key)}
 
@@ -94,11 +105,12 @@ def _projected(samples: list[MemorySample], share: float, ranks: int, workers: i
 
 def study_memory(session: Session, case: Case, synthetic: int | None, ranks: int, workers: int) -> None:
     case = session.resolve(case)
-    source = synthetic_index(synthetic) if synthetic else repack.folders_of(session.data(case).index)
-    crew = Crew(case.num_workers or 1, 2, "file_descriptor")
-    fit.require(session, session.ranks.gather(limits.needs(crew, 0, 0, limits.open_now())))
-    total, size = len(source.keys), session.ranks.size
-    rows = np.random.default_rng(case.seed).permutation(total)[session.ranks.rank :: size]
+    source = _synthetic_catalog(synthetic) if synthetic else session.data(case).catalog
+    _entry(source, 0)  # which refuses a store
+    setup = limits.WorkerSetup(case.num_workers or 1, 2, "file_descriptor")
+    fit.require(session, session.ranks.gather(limits.needs(setup, 0, 0, limits.open_now())))
+    total, size = len(source), session.ranks.size
+    rows = Plan(samples=total, shuffle=True, seed=case.seed, world_size=size).rows(0, session.ranks.rank)
 
     def as_dicts() -> Callable[[int], dict[str, str]]:
         entries = []
@@ -127,7 +139,7 @@ def study_memory(session: Session, case: Case, synthetic: int | None, ranks: int
                     name=name,
                     ranks=by_rank,
                     worker_growth_bytes=growth,
-                    projected_bytes=_projected(by_rank[0], size * crew.workers / (ranks * workers), ranks, workers),
+                    projected_bytes=_projected(by_rank[0], size * setup.workers / (ranks * workers), ranks, workers),
                     projected_persistent_bytes=_projected(by_rank[0], 1, ranks, workers),
                 )
             )

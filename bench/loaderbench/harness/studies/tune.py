@@ -3,82 +3,130 @@
 import time
 
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds import default_workers
+from loaderbench.harness.feeds.dataset import pipeline_for
 from loaderbench.harness.measure import limits
-from loaderbench.harness.runner.runner import Runner
+from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.search import LEAST_ROUNDS, Goal, Search, Setting
+from loaderbench.harness.studies.search import LEAST_ROUNDS, SEARCH_SHARE, Goal, Score, Search, Setting, good_enough
+from loaderbench.loading.direct.kernel import compile_kernels
 from loaderbench.results.schema import CaseResult, Recommendation
-from loaderbench.system import machine
 
 _PROBES = 60  # sets the length of each: about what fits the budget
 _SHORTEST_PROBE = 0.2
-_KERNEL_SECONDS = 1.5  # for the direct engine to compile its kernel
+_USUAL_MOST_WORKERS = 64  # or twice the CPUs, if that is more
+_PLANNED_SHARE = 0.9  # of the time that is left to confirm in; epochs overrun their cap a little
+_OVERRUN_SHARE = 0.1  # of the budget, and at least a second: more gets a warning
 
 
-def tune(session: Session, case: Case, goal: Goal) -> None:
-    if case.indexed:
+def _score(record: CaseResult) -> Score:
+    if (summary := record.summary) is None:
+        return Score(0.0, len(record.epochs))
+    return Score(summary.samples_per_s, len(record.timed), summary.utilization or 0.0, summary.steady)
+
+
+class _Tuner:
+    def __init__(self, runner: Runner, goal: Goal, began: float) -> None:
+        self._runner, self._goal, self._began = runner, goal, began
+        self._longest = runner.cases[0].max_seconds or goal.budget  # of any epoch
+        seconds = min(self._longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
+        self._case = changed(runner.cases[0], max_seconds=seconds)
+        self._search = Search(goal, seconds, self._probe, self.seconds_left)
+        self._probed: dict[Setting, CaseResult] = {}
+
+    def seconds_left(self) -> float:
+        """All ranks go by one clock, so that they decide alike."""
+        return self._goal.budget - self._runner.session.ranks.gather(time.monotonic() - self._began)[0]
+
+    def _case_for(self, setting: Setting, **changes: object) -> Case:
+        workers, prefetch, pinned = setting
+        return changed(self._case, num_workers=workers, prefetch_factor=prefetch, pin_memory=pinned, **changes)
+
+    def _probe(self, setting: Setting) -> Score:
+        """One more short epoch. It needs no warm-up: start-up is never timed."""
+        spent = 1 - self.seconds_left() / self._goal.budget
+        self._bar.set_postfix_str(f"workers={setting.workers} prefetch={setting.prefetch}", refresh=False)
+        self._bar.update(min(spent / SEARCH_SHARE, 1) - self._bar.n)
+        if setting not in self._probed:
+            self._probed[setting] = self._runner.add(self._case_for(setting, epochs=1), "search", "search")
+        record = self._probed[setting]
+        self._runner.epoch(record, len(record.epochs) + 1)
+        self._runner.rest(record)
+        return _score(record)
+
+    def search(self) -> list[Setting]:
+        with self._runner.session.console.bar("Searching", 1, shape=BAR) as self._bar:
+            finalists = self._search.run(self._case.prefetch_factor, self._case.pin_memory)
+            self._bar.update(1 - self._bar.n)
+        return finalists
+
+    def _direct_setting(self, finalists: list[Setting]) -> Setting | None:
+        """For the direct engine beside the finalists, if there is time. It gets as many workers as they needed."""
+        session, case, pick = self._runner.session, self._case, finalists[0]
+        setting = pick._replace(workers=max(default_workers("direct", session.cpus), pick.workers))
+        if case.engine != "torch" or self._search.seconds_to_confirm([*finalists[:2], setting]) > self.seconds_left():
+            return None
+        pipeline = pipeline_for(case, self._runner.subsets[case.data])
+        session.ranks.together("compiling", lambda: compile_kernels(pipeline))  # now, so that its time is known
+        return setting if self._search.seconds_to_confirm([pick, setting]) <= self.seconds_left() else None
+
+    def confirm(self, finalists: list[Setting]) -> None:
+        """The search's own figures are biased, since it picked the luckiest. Fresh runs decide."""
+        runner, search, case = self._runner, self._search, self._case
+        direct = self._direct_setting(finalists)
+        settings, left = [direct, *finalists] if direct else list(finalists), self.seconds_left()
+        while settings[-1] is not finalists[0] and search.seconds_to_confirm(settings) > left:
+            settings.pop()
+        timed = left / (case.epochs + 1) - sum(map(search.overhead, settings))  # in each round of epochs
+        seconds = min(max(round(_PLANNED_SHARE * timed / len(settings), 2), case.max_seconds), self._longest)
+
+        def add(setting: Setting, **changes: object) -> CaseResult:
+            return runner.add(self._case_for(setting, max_seconds=seconds, **changes), "confirm", "confirm")
+
+        fresh = {setting: add(setting) for setting in sorted(settings[1:] if direct else settings)}
+        rival = add(direct, engine="direct", decoder="fast") if direct else None
+        left_before_round: list[float] = []
+
+        def has_time(number: int) -> bool:
+            left_before_round.append(now := self.seconds_left())
+            return number < LEAST_ROUNDS or now >= left_before_round[-2] - now
+
+        runner.interleave([*fresh.values(), rival] if rival else [*fresh.values()], "Confirming", has_time)
+        if winners := good_enough({each: _score(record) for each, record in fresh.items()}, self._goal.utilization):
+            runner.session.result.recommendation = self._recommend(fresh[winners[0]], rival)
+
+    def _recommend(self, record: CaseResult, direct: CaseResult | None) -> Recommendation | None:
+        if not record.summary or not record.limits:
+            return None
+        case, search, records = record.config, self._search, self._runner.session.result.cases
+        feeds_step = search.feeds_step(_score(record))
+        best_was_largest = 0 < max(search.scores).workers == search.best().workers
+        fed_in_search = any(map(search.feeds_step, search.scores.values()))
+        return Recommendation(
+            num_workers=case.num_workers or 0,
+            prefetch_factor=case.prefetch_factor,
+            pin_memory=case.pin_memory,
+            open_files=limits.advised_open_files(record.limits.open_files),
+            shm_bytes=limits.advised_shm(record.limits.shm_bytes),
+            samples_per_s=record.summary.samples_per_s,
+            utilization=record.summary.utilization,
+            target_utilization=self._goal.utilization if case.step_time else None,
+            meets_target=feeds_step if case.step_time else None,
+            more_workers_may_help=not feeds_step and (search.cut_short or best_was_largest or fed_in_search),
+            case=records.index(record),
+            direct_case=records.index(direct) if direct and direct.summary else None,
+        )
+
+
+def tune(session: Session, case: Case, budget: float, utilization: float, max_workers: int | None) -> None:
+    if case.has_dataset:
         session.data(case)  # the budget starts after indexing
     began = time.monotonic()
+    if max_workers is None:
+        max_workers = max(_USUAL_MOST_WORKERS, int(2 * session.cpus))
     with Runner(session, [case]) as runner:
-        longest = case.max_seconds or goal.budget
-        probe = changed(
-            runner.cases[0], max_seconds=min(longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
-        )
-        search = Search(runner, probe, goal, began)
-        if finalists := search.run():
-            _confirm(search, finalists, longest)
-        if (over := -search.left()) > max(1, goal.budget / 10):
+        tuner = _Tuner(runner, Goal(budget, utilization, max_workers), began)
+        if finalists := tuner.search():
+            tuner.confirm(finalists)
+        if (over := -tuner.seconds_left()) > max(1, _OVERRUN_SHARE * budget):
             session.warn(f"That took {over:.0f} s more than --budget, which is too short for one probe and its check.")
-
-
-def _confirm(search: Search, finalists: list[Setting], longest: float) -> None:
-    """The search's own figures are biased, since it picked the luckiest. Fresh runs decide."""
-    runner, case, pick, left = search.runner, search.case, finalists[0], search.left()
-    # The direct engine gets as many workers as the waiting called for.
-    crew = pick._replace(workers=max(machine.default_workers("direct", runner.session.cpus), pick.workers))
-
-    def fit(settings: list[Setting], seconds: float) -> bool:
-        return LEAST_ROUNDS * sum(search.overhead(each) + case.max_seconds for each in settings) <= seconds
-
-    direct = case.engine == "torch" and fit([*finalists[:2], crew], left - _KERNEL_SECONDS)
-    others, left = [crew] * direct, left - _KERNEL_SECONDS * direct
-    while len(finalists) > 1 and not fit(finalists + others, left):
-        finalists.pop()
-    running = left / (case.epochs + 1) - sum(map(search.overhead, finalists + others))
-    seconds = min(max(round(0.9 * running / len(finalists + others), 2), case.max_seconds), longest)
-
-    fresh = {each: runner.add(search.case_for(each, max_seconds=seconds), "confirm") for each in sorted(finalists)}
-    ours = changed(case, engine="direct", decoder="fast", num_workers=crew.workers, max_seconds=seconds)
-    rivals = [runner.add(ours, "confirm") for _ in others]
-    lefts: list[float] = []
-
-    def has_time(number: int) -> bool:
-        lefts.append(search.left())
-        return number < LEAST_ROUNDS or lefts[-1] >= lefts[-2] - lefts[-1]
-
-    runner.interleave([*fresh.values(), *rivals], "Confirming", has_time)
-    if winners := search.pick(fresh):
-        result = runner.session.result
-        advice = result.recommendation = _recommend(fresh[winners[0]], search)
-        if advice and rivals and rivals[0].summary:
-            advice.direct_case = result.cases.index(rivals[0])
-
-
-def _recommend(record: CaseResult, search: Search) -> Recommendation | None:
-    if not record.summary or not record.limits:
-        return None
-    case, top, searched = record.config, max(search.tried), search.tried.values()
-    return Recommendation(
-        num_workers=case.num_workers or 0,
-        prefetch_factor=case.prefetch_factor,
-        pin_memory=case.pin_memory,
-        open_files=limits.advised_open_files(record.limits.open_files),
-        shm_bytes=limits.advised_shm(record.limits.shm_bytes),
-        samples_per_s=record.summary.samples_per_s,
-        utilization=record.summary.utilization,
-        target_utilization=search.goal.utilization if case.step_time else None,
-        meets_target=search.meets_step(record) if case.step_time else None,
-        more_workers_may_help=not search.meets_step(record)
-        and (search.cut_short or 0 < top.workers == search.best().workers or any(map(search.meets_step, searched))),
-        case=search.runner.session.result.cases.index(record),
-    )

@@ -1,42 +1,70 @@
-"""A trial copy of some samples with their audio as WAV, to measure what storing them so would gain."""
+"""A trial copy of the measured samples with their audio as WAV, to measure what storing them so would gain."""
 
-from collections.abc import Callable
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import soundfile
-
-from loaderbench.catalog.files import FileSource
-from loaderbench.codecs.audio import library as audio
-from loaderbench.codecs.base import parse
+from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.reader import ReadLimits
+from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.errors import DataError
-from loaderbench.stores.convert import in_parallel, narrowed
-from loaderbench.tally import Array, Sound, Tally, last_suffix
+from loaderbench.harness.case import Case
+from loaderbench.harness.measure.ranks import Failure
+from loaderbench.harness.runner import repack
+from loaderbench.harness.runner.placement import Placement
+from loaderbench.harness.runner.runner import Runner
+from loaderbench.loading.opening import open_catalog
+from loaderbench.stores.convert import in_parallel
+from loaderbench.system import machine
+from loaderbench.tally import Tally
 
 
-def write_as_wav(
-    source: FileSource, rows: Array, folder: Path, options: Options, jobs: int, tick: Callable[[], object]
-) -> list[str]:
-    """Resample too, if ``options`` has a rate. Returns the annotations that read the copy."""
+def _write(source: Catalog, folder: Path, options: Options, tick: Callable[[], object]) -> None:
+    """Each annotation goes to a folder named by its number. Audio is resampled too, if ``options`` has a rate."""
+    reader = source.reader(ReadLimits(options.max_sample_bytes))
 
     def write(row: int) -> None:
         key = source.keys[row]
         try:
-            files = source.read(row, key, options.max_sample_bytes, Tally())
-            sounds = {n: parse(f, options, Tally()) for n, f in files.items() if source.kinds[n] == "audio"}
+            files = reader.read(row, key, Tally())
+            for name in files.keys() & source.audio:
+                codec = source.codecs[name]
+                files[name] = codec.encode(codec.compact(codec.load(files[name], options, Tally(), key, finish=False)))
         except DataError:
             return  # the case that it is compared with skips this sample too, or has failed on it
         for name, file in files.items():
-            path = folder / str(list(source.kinds).index(name)) / (key + last_suffix(file.name))
+            path = folder / str(list(source.annotations).index(name)) / (key + last_suffix(file.name))
             path.parent.mkdir(parents=True, exist_ok=True)
-            if name not in sounds:
-                path.write_bytes(file.content)
-                continue
-            sound: Sound = narrowed(audio.conform(sounds[name], options))
-            with path.with_suffix(".wav").open("wb") as out:
-                subtype = "PCM_16" if sound.samples.dtype.kind == "i" else "FLOAT"
-                soundfile.write(out, sound.samples.T, sound.rate, subtype, format="WAV")
+            path.write_bytes(file.content)
 
-    for _ in in_parallel(write, rows, jobs):
+    for _ in in_parallel(write, range(len(source)), machine.usable_cpus()):
         tick()
-    return [f"{name}={number}" for number, name in enumerate(source.kinds)]
+
+
+@contextlib.contextmanager
+def wav_copy(runner: Runner, case: Case, sample_rate: int | None) -> Iterator[Placement | None]:
+    """It is made in the work folder, once on each host, and removed afterwards. None if that fails."""
+    session, ranks, source = runner.session, runner.session.ranks, runner.subsets[case.data]
+    annotations = [f"{name}={number}" for number, name in enumerate(source.annotations)]
+    with contextlib.ExitStack() as cleanup:
+
+        def write() -> str:
+            if not ranks.leads_host:
+                return ""
+            repack.work_dir(case).mkdir(parents=True, exist_ok=True)
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wav-", dir=repack.work_dir(case)))
+            session.console.remark(f"Writing a temporary WAV copy of {len(source):,} samples to {folder}")
+            options = Options("fast", sample_rate, case.channels, case.max_sample_bytes)
+            _write(source, Path(folder), options, ranks.watchdog.beat)
+            return folder
+
+        try:
+            root = ranks.together("writing a WAV copy", write)[ranks.neighbours[0]]
+            catalog = ranks.locally("listing the WAV copy", lambda: open_catalog(root, annotations, case.missing))
+        except Failure as failure:
+            session.warn(f"Storing audio as WAV could not be tried: {failure}")
+            yield None
+        else:
+            yield Placement(catalog, copy=True)

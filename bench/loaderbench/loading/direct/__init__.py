@@ -1,10 +1,11 @@
 """The direct engine: worker processes decode each sample once, straight into a reused shared buffer.
 
-loader.py     DirectLoader: which samples, in what order
-ring.py       the workers, and which buffer is whose
-worker.py     what a worker does with a request
+loader.py     DirectLoader, which plans each epoch and runs it on a ring
+ring.py       which worker makes which batch, and which buffer is whose
+worker.py     a worker process, and the line to it
+builder.py    what a worker does for an epoch and for a batch
+readahead.py  overlapping the reads of slow storage
 assemble.py   samples into a buffer
 kernel.py     the inner loop for PCM16
-    readahead.py  overlapping the reads of slow storage
 slot.py       one buffer
 """

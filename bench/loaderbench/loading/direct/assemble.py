@@ -5,20 +5,21 @@ import io
 import math
 import pickle
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from loaderbench.codecs.arrays.npy import WIDER
-from loaderbench.codecs.base import finish
-from loaderbench.loading.collate import Joiner
+from loaderbench.codecs.audio.sound import PCM16_SCALE, Sound
+from loaderbench.codecs.base import Codec
+from loaderbench.codecs.tensors import tensor_dtype
+from loaderbench.columns import Array
+from loaderbench.loading.collate import Collator, is_absent
 from loaderbench.loading.direct.kernel import scale_and_pad
 from loaderbench.loading.direct.slot import Place, Slot
-from loaderbench.tally import Array, Sound
 
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
-_SCALE = np.float32(1 / 32768)
 _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
 
 
@@ -27,23 +28,24 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-class SlotJoiner(Joiner):
+@dataclass
+class SlotCollator(Collator):
     """A field of sounds, or of arrays that are alike, goes from the files' bytes into the slot in one pass.
 
     Any other field takes autocollate's own way, with its tensors allocated in the slot.
     """
 
-    lazy = False  # the samples hold what decode_lazily returns
+    unfinished: dict[str, Codec] | None = None  # the codecs, if the pipeline has left their last copy to us
 
     def fill(self, slot: Slot) -> bytes:
         """Write the batch, and return a description of it for ``Slot.open``."""
         self._slot, slot.used = slot, 0
         self._places: dict[int, tuple[torch.Tensor, Place]] = {}
-        message = io.BytesIO()
-        pickler = _Pickler(message, pickle.HIGHEST_PROTOCOL)
-        pickler.joiner = self
+        description = io.BytesIO()
+        pickler = _Pickler(description, pickle.HIGHEST_PROTOCOL)
+        pickler.collator = self
         pickler.dump(self.batch())
-        return message.getvalue()
+        return description.getvalue()
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         count = math.prod(shape)
@@ -66,20 +68,19 @@ class SlotJoiner(Joiner):
         return np.ndarray(shape, dtype, memory, offset), Place(offset, shape, _torch_dtype(dtype))
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
-        if not self.lazy or len(path) > 1:
+        if self.unfinished is None or len(path) > 1:
             return super().join(values, path)
-        if not path:  # our own samples: dicts with the same fields
-            joined = {name: self.join([value[name] for value in values], (name,)) for name in values[0]}
-            shapes = {name: pair[1] for name, pair in joined.items() if pair[1] is not None}
-            return {name: pair[0] for name, pair in joined.items()}, shapes
+        if not path:  # the pipeline's samples are dicts with the same fields, so nothing needs checking
+            return self.join_fields({name: [sample[name] for sample in values] for name in values[0]}, path)
         kinds = set(map(type, values))
         if kinds == {str}:
             return list(values), None
         if kinds == {Sound}:  # conform has given all of them the same rank
             return self._pad_arrays([value.samples for value in values], _FLOAT32, path, scale=True)
         if kinds == {np.ndarray} and len({(array.dtype, array.ndim) for array in values}) == 1:
-            return self._pad_arrays(values, WIDER.get(values[0].dtype, values[0].dtype), path, scale=False)
-        return super().join(list(map(finish, values)), path)
+            return self._pad_arrays(values, tensor_dtype(values[0].dtype), path, scale=False)
+        finish = self.unfinished[path[0]].finish
+        return super().join([value if is_absent(value) else finish(value) for value in values], path)
 
     def _pad_arrays(
         self, arrays: Sequence[Array], dtype: np.dtype[Any], path: tuple[Any, ...], scale: bool
@@ -88,17 +89,18 @@ class SlotJoiner(Joiner):
         full = tuple(map(max, zip(*shapes, strict=True)))
         fill = self.fill_value(path, _torch_dtype(dtype)) if len(set(shapes)) > 1 else 0
         batch, place = self._array((len(arrays), *full), dtype)
-        usual = scale and len(full) == 1 and not fill and not self.left
-        if prefilled := batch.nbytes <= _SMALL_BYTES and not usual and not self.left:
+        suits_kernel = scale and len(full) == 1 and not fill and not self.left
+        prefilled = batch.nbytes <= _SMALL_BYTES and not suits_kernel and not self.left
+        if prefilled:
             batch.fill(fill)
         for row, array in enumerate(arrays):
-            if usual and array.dtype == _INT16 and array.flags.c_contiguous:
+            if suits_kernel and array.dtype == _INT16 and array.flags.c_contiguous:
                 scale_and_pad()(array, batch[row])
                 continue
             shape = array.shape
             room: Any = (row, *map(slice, shape)) if prefilled else self.pad_row(batch, row, shape, full, fill)
             if scale and array.dtype == _INT16:
-                np.multiply(array, _SCALE, batch[room])
+                np.multiply(array, PCM16_SCALE, batch[room])
             else:
                 batch[room] = array
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)
@@ -109,12 +111,12 @@ class SlotJoiner(Joiner):
 
 
 class _Pickler(pickle.Pickler):
-    joiner: SlotJoiner
+    collator: SlotCollator
 
     def reducer_override(self, value: Any) -> Any:
         """Unlike ``persistent_id``, this is not called for each string and number."""
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            value = self.joiner.place_of(value)
+            value = self.collator.place_of(value)
         if type(value) is not Place:
             return NotImplemented
         return Place, (value.offset, value.shape, str(value.dtype).removeprefix("torch."))

@@ -1,22 +1,31 @@
 """DirectLoader: a drop-in for ``DataLoader(GenericDataset, collate_fn=autocollate)``."""
 
-import copy
+import contextlib
 import multiprocessing
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from loaderbench.loading.collate import autocollate
-from loaderbench.loading.dataset import GenericDataset
+from loaderbench.loading.dataset import Warner, pipeline_of, this_rank
+from loaderbench.loading.direct.builder import BatchBuilder
+from loaderbench.loading.direct.kernel import compile_kernels
 from loaderbench.loading.direct.ring import Ring
-from loaderbench.loading.direct.worker import Maker, is_plain
-from loaderbench.loading.plan import Order, this_rank
+from loaderbench.loading.plan import Cursor, Lengths, Plan
+from loaderbench.loading.seeds import SampleSeeds
 from loaderbench.system import machine
-from loaderbench.tally import Array
+from loaderbench.tally import Delivery
+
+_MOST_DEFAULT_WORKERS = 8  # each has its own buffers, and eight feed most models
+
+
+def default_workers(cpus: int) -> int:
+    """One for each CPU: unlike with a DataLoader, the training process has little to do to receive a batch."""
+    return min(max(cpus, 1), _MOST_DEFAULT_WORKERS)
 
 
 def _close_all(rings: list[Ring]) -> None:
@@ -30,9 +39,15 @@ class DirectLoader:
     A batch stays valid for as long as you hold it or any view of it. Workers stay between epochs, and end
     on ``close()``, when the loader is collected, or when an epoch is left early.
 
+    Example:
+        loader = DirectLoader(GenericDataset("/data", ["wavs"]), batch_size=8, shuffle=True, equal_steps=True)
+        for batch in loader:
+            wavs = batch["wavs"].to(device, non_blocking=True)
+
     Args:
         dataset: A GenericDataset. Any other map-style dataset works too, without the single-pass decoding.
         shuffle: A new order each epoch, which depends only on ``seed`` and the epoch.
+        batch_size, prefetch_factor, drop_last, persistent_workers, multiprocessing_context: As for a DataLoader.
         num_workers: By default, this rank's share of the CPUs. With 0, batches are made when asked for.
         rank, world_size: The share to deliver; by default that of torch.distributed. Each sample is in one.
         equal_steps: Give all ranks the same number of batches, as DDP needs. A rank that is one short splits
@@ -65,13 +80,10 @@ class DirectLoader:
         left: bool = False,
         collate_fn: Any = autocollate,
     ) -> None:
-        self.rank, self.world_size = (
-            ours if given is None else given for given, ours in zip((rank, world_size), this_rank(), strict=True)
-        )
+        self.rank = this_rank()[0] if rank is None else rank
+        self.world_size = this_rank()[1] if world_size is None else world_size
         if num_workers is None:
-            num_workers = machine.default_workers(
-                "direct", machine.usable_cpus() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            )
+            num_workers = default_workers(machine.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self.dataset, self.batch_size, self.shuffle, self.num_workers = dataset, batch_size, shuffle, num_workers
         self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
         self.drop_last, self.seed, self.equal_steps = drop_last, seed, equal_steps
@@ -83,12 +95,14 @@ class DirectLoader:
             raise ValueError(f"rank {self.rank} is not one of world_size={self.world_size}")
         if collate_fn is not autocollate:
             raise ValueError("DirectLoader collates as autocollate does. Pass pad_value= and left=, not collate_fn=.")
-        ours = is_plain(dataset)
-        if bucket and not ours:
+        self._pipeline, self._padding = pipeline_of(dataset), (pad_value, left)
+        self._lengths: Lengths | None = None
+        if self._pipeline:
+            compile_kernels(self._pipeline)
+            self._lengths = self._pipeline.lengths() if bucket else None
+        elif bucket:
             raise ValueError("bucket=True needs a GenericDataset, whose files tell the lengths.")
-        self._order = Order.of(dataset.index.source, bucket=bucket) if ours else Order()
-        self._samples = len(dataset.keys if ours else dataset)
-        self._maker = Maker(dataset, pad_value, left, num_workers)
+        self._warner = Warner(resampling=bool(self._pipeline and self._pipeline.options.sample_rate))
         is_name = isinstance(multiprocessing_context, str | None)
         self._context = multiprocessing.get_context(multiprocessing_context) if is_name else multiprocessing_context
         self.epoch, self._counts_epochs = 0, True
@@ -101,61 +115,66 @@ class DirectLoader:
         """Until this is first called, each pass counts as the next epoch."""
         self.epoch, self._counts_epochs = epoch, False
 
-    def _steps(self, rank: int) -> int:
-        samples = len(range(rank, self._samples, self.world_size))
-        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+    @property
+    def plan(self) -> Plan:
+        plan = self._pipeline.plan(self.world_size) if self._pipeline else Plan(samples=len(self.dataset))
+        return replace(
+            plan,
+            batch_size=self.batch_size,
+            shuffle=self.shuffle,
+            seed=self.seed,
+            world_size=self.world_size,
+            drop_last=self.drop_last,
+            equal_steps=self.equal_steps,
+            lengths=self._lengths,
+        )
 
     def __len__(self) -> int:
-        return self._steps((self.world_size - 1) * self.drop_last if self.equal_steps else self.rank)
-
-    def _batches(self) -> list[Array]:
-        order, rows = self._order, np.arange(self._samples)
-        if self.shuffle:
-            rows = order.shuffled(rows, self.seed, self.epoch)
-        share = order.share(rows, self.rank, self.world_size)[: len(self) * self.batch_size]
-        # Unshuffled, the batches must come in the dataset's order, whatever that costs a store of shards.
-        lanes = max(self.num_workers, 1) if self.shuffle else 1
-        batches = order.batches(share, self.batch_size, lanes, hash((self.seed, self.epoch)) if self.shuffle else None)
-        if len(batches) < len(self):
-            batches[-1:] = (
-                np.array_split(batches[-1], 2) if batches and self.batch_size > 1 else [*batches[-1:], rows[:1]]
-            )
-        return batches
+        return self.plan.steps(self.rank)
 
     def __iter__(self) -> Iterator[Any]:
-        batches, seed = self._batches(), hash((self.seed, self.epoch, self.rank))
-        self.epoch += self._counts_epochs
-        return self._run(batches, seed)
+        return self._batches(self.deliveries())
 
-    def _run(self, batches: list[Array], seed: int) -> Iterator[Any]:
-        if self._idle:
-            ring = self._idle.pop()
-        else:
-            maker = copy.copy(self._maker)
-            ring = Ring(maker, self.num_workers, self.prefetch_factor, self._context, self.pin_memory, self.timeout)
+    def _batches(self, deliveries: Generator[Delivery, None, None]) -> Iterator[Any]:
+        with contextlib.closing(deliveries):
+            yield from map(self._unwrap, deliveries)  # a loop variable would keep each batch's buffer in use longer
+
+    def _unwrap(self, delivery: Delivery) -> Any:
+        self._warner(delivery.tally)
+        return delivery.batch
+
+    def deliveries(self, start: Callable[[Ring], object] = Ring.allow) -> Generator[Delivery, None, None]:
+        """The next epoch, with a tally for each batch. This is internal: the benchmark times the loader through it.
+
+        ``start`` is called when the workers are ready, and lets them make batches.
+        """
+        epoch = self.epoch
+        if self._counts_epochs:
+            self.epoch += 1
+        return self._run(self.plan, Cursor(epoch), SampleSeeds(torch.initial_seed(), self.seed, epoch), start)
+
+    def _new_ring(self) -> Ring:
+        builder = BatchBuilder(self.dataset, *self._padding, self.num_workers)
+        return Ring(builder, self.num_workers, self.prefetch_factor, self._context, self.pin_memory, self.timeout)
+
+    def _run(
+        self, plan: Plan, cursor: Cursor, seeds: SampleSeeds, start: Callable[[Ring], object]
+    ) -> Generator[Delivery, None, None]:
+        ring = self._idle.pop() if self._idle else self._new_ring()
         self._busy.append(ring)
-        finished = False
+        reusable = False
         try:
-            ring.begin(batches, seed, self.shuffle and self._order.buffered)
-            ring.open_up()
-            for _ in batches:
-                yield self._unwrap(ring)
-            finished = True
+            ring.begin(plan.batches(cursor, self.rank), seeds)
+            start(ring)
+            yield from ring
+            reusable = self.persistent_workers and ring in self._busy and not self._idle
         finally:
             if ring in self._busy:
                 self._busy.remove(ring)
-            if finished and self.persistent_workers and not self._idle:
+            if reusable:
                 self._idle.append(ring)
             else:
                 ring.close()
-
-    def _unwrap(self, ring: Ring) -> Any:
-        if ring not in self._busy:
-            raise RuntimeError("The loader was closed during this epoch.")
-        batch, tally = next(ring)
-        if isinstance(self.dataset, GenericDataset):
-            self.dataset._warn(tally)
-        return batch
 
     def close(self) -> None:
         """End the workers. The next epoch starts new ones."""

@@ -4,12 +4,17 @@ import resource
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from loaderbench.catalog.base import Fields, RandomAccess
-from loaderbench.catalog.files import FileSource, OpenFiles
-from loaderbench.io import remote
-from loaderbench.tally import READS_AHEAD, Array, Tally
+import numpy as np
 
-_BYTES_AHEAD = 64 * 2**20
+from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.reader import Announced, Fields, Reader
+from loaderbench.loading.plan import Batches
+from loaderbench.tally import Tally
+
+READS_AHEAD = 32  # the most that a worker has under way, each with a thread and a descriptor
+_BYTES_AHEAD = 64 * 2**20  # which bounds the memory of those reads where samples are large
+_FIRST_DEPTH, _LEAST_DEPTH = 4, 2  # samples ahead: before any size is known, and however large they are
+_ANNOUNCED_AT_ONCE = 3  # few, in case announcing is what waits
 _WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
 _WORTH_A_THREAD = 0.001  # seconds; a shorter wait is a busy disk, which threads would not speed up
 _SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
@@ -20,75 +25,102 @@ def waits() -> int:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
-class ReadAhead(RandomAccess):
-    """A source that knows which rows will be asked of it, in order.
+class ReadAhead(Reader):
+    """Wraps a reader whose rows are known in advance.
 
     It reads plainly until reads wait. Then it announces the next rows to the kernel, which costs least. If
     it still waits, as where opening a file is slow, threads read them.
     """
 
-    def __init__(self, source: RandomAccess, rows: Array, first: int, before: "ReadAhead | None") -> None:
-        """Nothing past the ``first`` rows is fetched until it is asked for: that may be before a clock starts.
-
-        It goes on as the last epoch's, ``before``, left off.
-        """
-        self._source, self._rows, self._first = source, rows, first
-        self.backend, self.root, self.keys, self.kinds = source.backend, source.root, source.keys, source.kinds
+    def __init__(self, reader: Reader, catalog: Catalog) -> None:
+        self._reader, self._catalog = reader, catalog
+        self._can_overlap = reader.announces or reader.concurrent
         self._pool: ThreadPoolExecutor | None = None
-        self._pending: dict[int, Future[tuple[Fields, Tally]]] = {}
-        self._open: dict[int, OpenFiles] = {}
-        self._done = self._asked = self._until = self._slow = 0
-        self._depth, self._threaded = 4, False
-        if remote.is_url(source.root):  # a server is always worth overlapping
-            self._until, self._threaded = len(rows), True
-        elif before and before._threaded:
-            self._until, self._threaded = before._until - before._done, True
+        # What has been asked for ahead, by its position in the rows.
+        self._in_threads: dict[int, Future[tuple[Fields, Tally]]] = {}
+        self._announced: dict[int, Announced] = {}
+        self._done = self._until = 0  # it reads ahead for as long as done < until
+        self._threaded = False
 
-    def files(self, rows: Array) -> list[str]:
-        return self._source.files(rows)
+    def start(self, batches: Batches) -> None:
+        """Nothing past the first batch is fetched until it is asked for, since a clock may not have started."""
+        self._reader.expect(batches.rows)
+        self._rows, self._first_batch = batches.rows, len(batches[0])
+        if not self._catalog.is_local:  # a server is always worth overlapping
+            self._until, self._threaded = len(self._rows), True
+        elif self._threaded:  # storage that needed threads at the end of the last epoch still does
+            self._until -= self._done
+        else:
+            self._until = 0
+        self._done = self._asked = self._slow_reads = 0
+        self._depth, self._whole_batches = _FIRST_DEPTH, True
 
-    def _fetch(self, row: int, limit: int) -> tuple[Fields, Tally]:
-        tally = Tally()
-        return self._source.read(row, self.keys[row], limit, tally), tally
+    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+        if not self._whole_batches:
+            return None
+        self._waits_before = waits()
+        if (samples := self._reader.read_batch(rows, tally)) is None:
+            self._whole_batches = False
+        else:
+            self._done += len(rows)
+        return samples
 
-    def _ask_ahead(self, limit: int) -> None:
-        end = min(self._done + self._depth, self._until, self._first if self._done <= self._first else len(self._rows))
-        if not self._threaded:  # a few at a time, in case announcing is what waits
-            end = min(end, max(self._asked, self._done) + 3, self._done + READS_AHEAD // len(self.kinds))
-        for position in range(max(self._asked, self._done), end):
-            row, self._asked = self._rows.item(position), position + 1
-            if isinstance(self._source, FileSource) and not self._threaded:
-                if files := self._source.open_ahead(row):
-                    self._open[position] = files
-            elif self._threaded or not (self._source.announce(row) or self._source.shared_files):
-                self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
-                self._pending[position] = self._pool.submit(self._fetch, row, limit)
+    def batch_was_copied(self, samples: int) -> None:
+        """If most samples of a whole batch had to wait for their pages, reading ahead pays more from now on."""
+        if self._whole_batches and waits() - self._waits_before > samples // 2:
+            self._whole_batches = False
 
-    def read(self, row: int, key: str, limit: int, tally: Tally) -> Fields:
-        ahead, before, waited = self._pending.pop(self._done, None), tally.bytes_read, waits()
-        files, began = self._open.pop(self._done, None), time.perf_counter()
+    def read(self, row: int, key: str, tally: Tally) -> Fields:
+        if not self._can_overlap:
+            return self._reader.read(row, key, tally)
+        in_thread, announced = self._in_threads.pop(self._done, None), self._announced.pop(self._done, None)
+        bytes_before, waits_before, began = tally.bytes_read, waits(), time.perf_counter()
         self._done += 1
-        if active := self._done < self._until:
-            self._ask_ahead(limit)
-        if ahead:
-            fields, fetched = ahead.result()
+        if ahead := self._done < self._until:
+            self._ask_ahead()
+        if in_thread:
+            fields, fetched = in_thread.result()
             tally.add(fetched)
         else:
-            fields = files.read(limit, tally) if files else self._source.read(row, key, limit, tally)
-            slow = (not active or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waited
-            self._slow = self._slow + 1 if slow else 0
-            if not active and self._slow >= _WAITS_TO_ANNOUNCE:
+            fields = announced.read(tally) if announced else self._reader.read(row, key, tally)
+            slow = (not ahead or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waits_before
+            self._slow_reads = self._slow_reads + 1 if slow else 0
+            if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
                 self._until, self._threaded = self._done + _SAMPLES_BEFORE_RETRY, False
-            elif active and self._slow >= _WAITS_TO_THREAD:
-                self._threaded = not self._source.shared_files
-        self._depth = max(2, min(READS_AHEAD, _BYTES_AHEAD // (tally.bytes_read - before + 1)))
+            elif ahead and self._slow_reads >= _WAITS_TO_THREAD:
+                self._threaded = self._reader.concurrent
+        self._depth = max(_LEAST_DEPTH, min(READS_AHEAD, _BYTES_AHEAD // (tally.bytes_read - bytes_before + 1)))
         return fields
 
-    def close(self) -> None:
-        """Waits for the reads under way, so that none spills into what comes next."""
+    def _ask_ahead(self) -> None:
+        start = max(self._asked, self._done)
+        end = min(self._done + self._depth, self._until, len(self._rows))
+        if self._done <= self._first_batch:
+            end = min(end, self._first_batch)
+        if not self._threaded:  # each annotation of an announced sample may hold a descriptor
+            end = min(end, start + _ANNOUNCED_AT_ONCE, self._done + READS_AHEAD // len(self._catalog.annotations))
+        for position in range(start, end):
+            row, self._asked = self._rows.item(position), position + 1
+            key = self._catalog.keys._item(row)
+            if self._threaded or not self._reader.announces:
+                self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
+                self._in_threads[position] = self._pool.submit(self._read_in_thread, row, key)
+            elif announced := self._reader.announce(row, key):
+                self._announced[position] = announced
+
+    def _read_in_thread(self, row: int, key: str) -> tuple[Fields, Tally]:
+        tally = Tally()
+        return self._reader.read(row, key, tally), tally
+
+    def stop(self) -> None:
+        """Wait for the reads under way, so that none spills into what comes next."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
-        self._pool = None
-        self._pending.clear()
-        while self._open:
-            self._open.popitem()[1].close()
+        self._pool, self._rows = None, np.empty(0)
+        self._in_threads.clear()
+        while self._announced:
+            self._announced.popitem()[1].cancel()
+
+    def close(self) -> None:
+        self.stop()
+        self._reader.close()

@@ -1,202 +1,154 @@
 """The workers and their slots. A slot is free, being filled, or lent to the caller as a batch."""
 
-import contextlib
+import math
 import os
-import pickle
-import select
-import threading
-import time
 from collections import deque
+from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
-import torch
+import numpy as np
 
-from loaderbench.errors import WorkerError
+from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.direct.worker import Made, Maker, Plan, serve
-from loaderbench.tally import Array, Delivery
+from loaderbench.loading.direct.worker import LocalWorker, WorkerProcess
+from loaderbench.loading.plan import Batches
+from loaderbench.loading.seeds import SampleSeeds
+from loaderbench.tally import Delivery
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.
 # A caller who keeps more gets copies, so memory stays bounded and nothing held is ever overwritten.
 _MOST_LENT = 4
 
 
-class _Lane:
-    """One worker's slots. This base class does the work itself, for a loader without workers."""
+def round_of(lanes: int, workers: int) -> list[int]:
+    """Which worker makes each batch of a round. The rounds repeat, so the order never depends on timing.
 
-    pid: int | None = None
+    All workers get equally many batches, and a lane is split among workers only as far as that requires. With one
+    lane, the workers simply take turns.
+    """
+    length = math.lcm(lanes, workers)
+    # Neighbouring lanes are kept apart, so that the workers' turns alternate.
+    by_lane = sorted(range(length), key=lambda number: (number % lanes % workers, number % lanes))
+    owners = [0] * length
+    for place, number in enumerate(by_lane):
+        owners[number] = place * workers // length
+    return owners
 
-    def __init__(self, maker: Maker, prefetch: int, spare: int) -> None:
-        self.maker, self.spare = maker, spare
-        self.slots = [Slot() for _ in range(prefetch + spare)]
+
+class _Station:
+    """A worker with its slots."""
+
+    def __init__(self, builder: BatchBuilder, prefetch: int, most_lent: int, context: Any | None) -> None:
+        self.prefetch, self.most_lent = prefetch, most_lent
+        self.slots = [Slot() for _ in range(prefetch + most_lent)]
         self.free = list(range(len(self.slots)))  # the last freed is used first, so spare ones stay unallocated
         self.filling: deque[int] = deque()
         self.lent: list[int] = []
-        self.unasked = 0
-        self._requests: list[Plan | int] = []
+        self.worker = WorkerProcess(builder, self.slots, context) if context else LocalWorker(builder, self.slots)
 
-    def send(self, request: Plan | int) -> None:
-        self._requests.append(request)
+    def begin(self, batches: Batches, turns: list[int], round_length: int, seeds: SampleSeeds) -> None:
+        """``turns`` are the places in each round at which this worker makes the batch."""
+        rounds = np.arange(0, len(batches), round_length)
+        own = {}
+        for lane in {turn % batches.lanes for turn in turns}:
+            numbers = np.add.outer(rounds, [turn for turn in turns if turn % batches.lanes == lane]).ravel()
+            if len(numbers := numbers[numbers < len(batches)]):
+                own[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
+        self.worker.send(Task(own, seeds))
+        self.numbers = (start + turn for start in count(0, round_length) for turn in turns)
+        self.next_number = next(self.numbers)
 
-    def receive(self, timeout: float) -> Any:
-        request = self._requests.pop(0)
-        return self.maker.follow(request) if isinstance(request, Plan) else self.maker.make(self.slots[request])
+    def reclaim(self, needed: bool) -> None:
+        """Take back the slots that the caller is done with.
 
-    def ask(self, depth: int) -> None:
-        while self.unasked and len(self.filling) < depth:
-            self.filling.append(self.free.pop())
-            self.unasked -= 1
-            self.send(self.filling[-1])
-
-    def reclaim(self, needed: bool = False) -> None:
-        """Where one is ``needed``, wait for the GPU: it is steps behind, and a copy would not be pinned."""
-        for number in list(self.lent):
-            if self.slots[number].is_free(wait=needed and len(self.lent) == self.spare):
-                self.lent.remove(number)
-                self.free.append(number)
-
-    def close(self) -> None:
-        self.maker.follow(Plan([], let_go=True))
-
-
-class _WorkerLane(_Lane):
-    def start(self, context: Any) -> None:
-        self._line, theirs = context.Pipe()
-        forked = context.get_start_method() == "fork"
-        # The kernel ties a worker's life to the thread that started it, which is safe only for the main one.
-        tied = threading.current_thread() is threading.main_thread()
-        arguments = (self.maker, self.slots, theirs, self._line if forked else None, tied)
-        with theirs:
-            self._process = context.Process(target=serve, args=arguments, daemon=True)
-            self._process.start()
-        self.pid = self._process.pid
-        self._poll = select.poll()
-        self._poll.register(self._line, select.POLLIN)
-
-    def _died(self) -> WorkerError:
-        self._process.join(1)
-        code = self._process.exitcode or 0
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return WorkerError(
-            f"A worker (pid {self.pid}) {how}. Look for an out-of-memory kill or a crash in a transform."
-        )
-
-    def send(self, request: Plan | int) -> None:
-        try:
-            self._line.send_bytes(pickle.dumps(request))
-        except OSError:
-            raise self._died() from None
-
-    def receive(self, timeout: float) -> Any:
-        began = time.monotonic()
-        while not self._poll.poll(250):
-            if not self._process.is_alive():
-                raise self._died()
-            if timeout and time.monotonic() - began > timeout:
-                raise TimeoutError(
-                    f"No batch for {timeout:g} s: a read or a transform is stuck. If not, raise timeout=."
-                )
-        try:
-            answer = pickle.loads(self._line.recv_bytes())
-        except (EOFError, OSError):
-            raise self._died() from None
-        if isinstance(answer, Exception):
-            trace = getattr(answer, "worker_traceback", None)
-            raise answer from (WorkerError(f"in a worker:\n{trace}") if trace else None)
-        return answer
-
-    def close(self) -> None:
-        if self.pid is None:
-            return
-        if not self.filling:
-            with contextlib.suppress(OSError):
-                self._line.send_bytes(pickle.dumps(None))
-            self._process.join(1)
-        self._process.kill()
-        self._process.join(1)
-        self._line.close()
-        if self._process.exitcode is not None:
-            self._process.close()
+        If one is ``needed`` and all are out, wait for a GPU that still reads one: the other way is an unpinned copy.
+        """
+        for slot in list(self.lent):
+            if self.slots[slot].is_free(wait=needed and len(self.lent) == self.most_lent):
+                self.lent.remove(slot)
+                self.free.append(slot)
 
 
 class Ring:
-    """Batch i comes from lane i % lanes, so the order never depends on timing."""
-
-    def __init__(self, maker: Maker, workers: int, prefetch: int, context: Any, pin: bool, timeout: float = 0) -> None:
-        self._prefetch, self._pin, self._timeout = prefetch if workers else 1, pin, timeout
-        self._owner, self._depth, self._taken, self._total = os.getpid(), 0, 0, 0
-        self._lanes: list[_Lane] = [] if workers else [_Lane(maker, 1, _MOST_LENT)]
+    def __init__(
+        self, builder: BatchBuilder, workers: int, prefetch: int, context: Any, pin: bool, timeout: float
+    ) -> None:
+        self._pin, self._timeout, self._owner = pin, timeout, os.getpid()
+        self._stations = [] if workers else [_Station(builder, 1, _MOST_LENT, None)]
         try:
             for _ in range(workers):
-                self._lanes.append(lane := _WorkerLane(maker, prefetch, -(-_MOST_LENT // workers)))
-                lane.start(context)
+                self._stations.append(_Station(builder, prefetch, math.ceil(_MOST_LENT / workers), context))
         except BaseException:
             self.close()
             raise
 
     def pids(self) -> list[int]:
-        return [lane.pid for lane in self._lanes if lane.pid]
+        return [station.worker.pid for station in self._stations if station.worker.pid]
 
-    def begin(self, batches: list[Array], seed: int, shuffle_buffer: bool) -> None:
-        """Have each lane make its first batch, and no more until ``open_up``."""
-        count = len(self._lanes)
-        self._depth, self._taken, self._total = 0, 0, len(batches)
-        for number, lane in enumerate(self._lanes):
-            lane_seed = hash((seed, number)) % 2**32
-            draws = (
-                hash((lane_seed, torch.initial_seed())) % 2**32
-            )  # they follow torch.manual_seed, as a DataLoader's do
-            lane.send(Plan(batches[number::count], draws, lane_seed if shuffle_buffer else None))
-            lane.unasked = len(batches[number::count])
-            lane.ask(1)
-        for lane in self._lanes:
-            lane.receive(self._timeout)
+    def begin(self, batches: Batches, seeds: SampleSeeds) -> None:
+        """Give each worker its part of an epoch. No batch is made until ``allow``."""
+        self._lanes, self._round = batches.lanes, round_of(batches.lanes, len(self._stations))
+        self._taken, self._ordered, self._allowed, self._end = 0, 0, 0, len(batches)
+        for number, station in enumerate(self._stations):
+            turns = [turn for turn, owner in enumerate(self._round) if owner == number]
+            station.begin(batches, turns, len(self._round), seeds)
+        for station in self._stations:
+            station.worker.receive(self._timeout)
 
-    def open_up(self) -> None:
-        self._depth = self._prefetch
-        for lane in self._lanes:
-            lane.ask(self._depth)
+    def allow(self, batches: int | None = None) -> None:
+        """Let the workers make so many batches from the start of the epoch, or all."""
+        self._allowed = self._end if batches is None else min(batches, self._end)
+        for station in self._stations:
+            self._order(station)
 
-    def ask_no_more(self) -> None:
-        self._depth, self._total = 0, self._taken + sum(len(lane.filling) for lane in self._lanes)
+    def end_early(self) -> None:
+        """End the epoch with the last batch that is under way."""
+        self._end = self._ordered
+        self.allow()
 
-    def __iter__(self) -> "Ring":
-        return self
+    def _order(self, station: _Station) -> None:
+        while station.next_number < self._allowed and len(station.filling) < station.prefetch:
+            station.filling.append(station.free.pop())
+            station.worker.send(BatchRequest(station.next_number % self._lanes, station.filling[-1]))
+            self._ordered = max(self._ordered, station.next_number + 1)
+            station.next_number = next(station.numbers)
 
-    def __next__(self) -> Delivery:
-        if self._taken == self._total:
-            raise StopIteration
-        lane = self._lanes[self._taken % len(self._lanes)]
-        made: Made = lane.receive(self._timeout)
+    def __iter__(self) -> Iterator[Delivery]:
+        while self._taken < self._end:
+            yield self._receive()
+
+    def _receive(self) -> Delivery:
+        if not self._stations:
+            raise RuntimeError("The loader was closed during this epoch.")
+        station = self._stations[self._round[self._taken % len(self._round)]]
+        filled: FilledSlot = station.worker.receive(self._timeout)
         self._taken += 1
-        number = lane.filling.popleft()
-        for other in self._lanes if self._pin else ():  # early, so that the GPU has time to get there
-            other.reclaim()
-        lane.reclaim(needed=True)
-        lend = len(lane.lent) < lane.spare
-        if lend:  # ask first, so that the worker is busy while the batch is unpacked
-            lane.lent.append(number)
-            lane.ask(self._depth)
-        batch = lane.slots[number].open(made.message, made.used, lend, self._pin)
+        slot = station.filling.popleft()
+        # A pinned slot is free only once the GPU has read it. Looking at all of them now gives it time to get there.
+        for each in self._stations if self._pin else [station]:
+            each.reclaim(needed=each is station)
+        lend = len(station.lent) < station.most_lent
+        if lend:  # order first, so that the worker is busy while the batch is unpacked
+            station.lent.append(slot)
+            self._order(station)
+        batch = station.slots[slot].open(filled.description, filled.used, lend, self._pin)
         if not lend:
-            lane.free.append(number)
-            lane.ask(self._depth)
-        return Delivery(batch, made.tally)
+            station.free.append(slot)
+            self._order(station)
+        return Delivery(batch, filled.tally)
 
-    def drain(self, let_go: bool) -> None:
-        """End an epoch early, keeping the workers."""
-        for lane in self._lanes:
-            while lane.filling:
-                lane.receive(self._timeout)
-                lane.free.append(lane.filling.popleft())
-            lane.send(Plan([], let_go=let_go))
-            lane.receive(self._timeout)
+    def rest(self, release: bool) -> None:
+        """After an epoch, stop reading ahead. With ``release``, also unmap the files and forget cached shards."""
+        for station in self._stations:
+            station.worker.send(Task({}, release=release))
+            station.worker.receive(self._timeout)
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy, which owns nothing
             return
-        lanes, self._lanes = self._lanes, []
-        for lane in lanes:
-            lane.close()
-            for slot in lane.slots:
+        stations, self._stations = self._stations, []
+        for station in stations:
+            station.worker.close()
+            for slot in station.slots:
                 slot.close()

@@ -1,7 +1,6 @@
 """A buffer for one batch, which a worker fills and the training process reads in place."""
 
 import contextlib
-import ctypes
 import io
 import math
 import mmap
@@ -16,10 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderbench.tally import Array
+from loaderbench.columns import Array
+from loaderbench.system import libc
 
-_ALIGNMENT = 64
-_MFD_CLOEXEC = 1
+_ALIGNMENT = 64  # of each tensor: a cache line, as torch's own allocator gives
+_GROWTH = 1.25  # so that slightly larger batches need no new mapping
 
 
 class Place(NamedTuple):
@@ -30,24 +30,17 @@ class Place(NamedTuple):
     dtype: torch.dtype
 
 
-def _anonymous_file() -> int:
-    """Through libc, since conda's Python is built without ``os.memfd_create``."""
-    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"loaderbench", _MFD_CLOEXEC))) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
 class Slot:
     """Anonymous shared memory: it takes nothing from /dev/shm, and is gone when its last user is."""
 
     def __init__(self, descriptor: Any = None) -> None:
-        self._descriptor: int = _anonymous_file() if descriptor is None else descriptor.detach()
+        self._descriptor: int = libc.anonymous_file(b"loaderbench") if descriptor is None else descriptor.detach()
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._map: mmap.mmap | None = None
         self._size = 0
         self._lease: weakref.ref[Array] | None = None
-        self._pinned: int | None = None
-        self._copied: Any = None
+        self._pinned: int | None = None  # the address that is pinned, or 0 where pinning failed
+        self._copied: Any = None  # a CUDA event that follows every copy from the last batch
         self.used = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,12 +56,12 @@ class Slot:
         offset = self.used
         self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
         if self.used > self._size or self._map is None:
-            os.ftruncate(self._descriptor, self.used + self.used // 4 + mmap.PAGESIZE)
+            os.ftruncate(self._descriptor, int(self.used * _GROWTH) + mmap.PAGESIZE)
             self._remap(os.fstat(self._descriptor).st_size)
         return self._map, offset
 
-    def open(self, message: bytes, used: int, lend: bool, pin: bool) -> Any:
-        """In the training process: the batch that ``message`` describes, as views if ``lend``, or as copies."""
+    def open(self, description: bytes, used: int, lend: bool, pin: bool) -> Any:
+        """In the training process: the batch that ``description`` describes, as views if ``lend``, or as copies."""
         if used > self._size:
             self._remap(os.fstat(self._descriptor).st_size)
         if pin and self._pinned is None and self._map:
@@ -76,7 +69,7 @@ class Slot:
         # Every tensor refers to this one array, so it lives exactly as long as any view of the batch does.
         lease = np.frombuffer(self._map or bytearray(), np.uint8)
         self._lease = weakref.ref(lease) if lend else None
-        unpickler = _Unpickler(io.BytesIO(message))
+        unpickler = _Unpickler(io.BytesIO(description))
         unpickler.memory, unpickler.lend = lease, lend
         return unpickler.load()
 
@@ -96,7 +89,8 @@ class Slot:
         failed = int(torch.cuda.cudart().cudaHostRegister(address, self._size, 0))
         self._pinned = 0 if failed else address
         if failed:
-            with contextlib.suppress(RuntimeError):  # the next kernel launch is told of the error, so let it be this
+            # CUDA reports the error again at the next kernel launch, which must not be the user's.
+            with contextlib.suppress(RuntimeError):
                 torch.ones(1, device="cuda")
             warnings.warn(f"A batch buffer could not be pinned (CUDA error {failed}).", stacklevel=2)
 

@@ -1,128 +1,33 @@
-"""What a worker does: follow its plan for the epoch, a batch for each slot that it is offered."""
+"""A worker and the line to it. It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
 
-import copy
-import ctypes
-import dataclasses
+import contextlib
 import pickle
-import random
+import select
 import signal
+import threading
+import time
 import traceback
 from collections import deque
-from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
-from loaderbench.catalog.base import RandomAccess
-from loaderbench.codecs.base import decode_lazily
 from loaderbench.errors import DataError, WorkerError, describe
-from loaderbench.loading.dataset import GenericDataset, StreamedDataset
-from loaderbench.loading.direct.assemble import SlotJoiner
-from loaderbench.loading.direct.kernel import scale_and_pad
-from loaderbench.loading.direct.readahead import ReadAhead, waits
+from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.stores import memmap
-from loaderbench.stores.blocks import BlockStore
-from loaderbench.system.workers import settle_in
-from loaderbench.tally import Array, Sound, Tally
+from loaderbench.system import libc
+from loaderbench.system.workers import set_up_worker
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-class Plan(NamedTuple):
-    """One worker's part of an epoch."""
-
-    batches: list[Array]
-    seed: int = 0  # for the random numbers of a transform
-    buffer_seed: int | None = None
-    let_go: bool = False  # first unmap the dataset's files, and forget its cached shards
+_CHECK_MILLISECONDS = 250  # between looks at whether a silent worker is still alive
+_EXIT_SECONDS = 1
 
 
-class Made(NamedTuple):
-    message: bytes
-    used: int
-    tally: Tally
-
-
-def is_plain(dataset: Any) -> bool:
-    """Whether its items are its index's rows. Any other dataset must be asked for its length and its samples."""
-    methods = [getattr(type(dataset), name, None) for name in ("__getitem__", "__len__")]
-    return any(methods == [kind.__getitem__, kind.__len__] for kind in (GenericDataset, StreamedDataset))
-
-
-class Maker:
-    def __init__(self, dataset: Any, pad_value: float | Mapping[str, float], left: bool, workers: int) -> None:
-        self._dataset, self._pad_value, self._left, self._workers = dataset, pad_value, left, workers
-        self._ours = is_plain(dataset)
-        self._ahead: ReadAhead | None = None
-        if self._ours and not dataset.transform and "audio" in dataset.index.source.kinds.values():
-            scale_and_pad()
-
-    def follow(self, plan: Plan) -> None:
-        self._plan, self._batches, self._load = plan, deque(plan.batches), None
-        self._mapped = (
-            self._ours and not self._dataset.transform and isinstance(self._dataset.index.source, memmap.Reader)
-        )
-        if self._ahead:
-            self._ahead.close()
-        if self._ours and plan.let_go:
-            self._dataset.index.source.close()
-
-    def _reader(self) -> Any:
-        if not self._ours:
-            return self._ask
-        dataset, rows = copy.copy(self._dataset), np.concatenate(self._batches)
-        source = dataset.index.source
-        if isinstance(source, BlockStore):
-            source.readers = self._workers
-        source.open()
-        if isinstance(source, RandomAccess) and source.blocks is None:
-            self._ahead = ReadAhead(source, rows, len(self._batches[0]), self._ahead)
-            dataset.index = dataclasses.replace(dataset.index, source=self._ahead)
-        if not dataset.transform:
-            dataset._decode = decode_lazily
-        return dataset.reader(rows, self._plan.buffer_seed)
-
-    def _ask(self, rows: Iterable[int], tally: Tally) -> list[Any]:
-        samples = [sample for row in rows if (sample := self._dataset[row]) is not None]
-        tally.samples += len(samples)
-        return samples
-
-    def _from_views(self, slot: Slot, rows: Array) -> Made | None:
-        """From a cached memory map, fetching a sample at a time would cost as much as copying it."""
-        source, options, tally, before = self._dataset.index.source, self._dataset.options, Tally(), waits()
-        if (columns := source.views(rows, tally)) is None:
-            return None
-        keys = [source.keys._item(row) for row in rows.tolist()]
-        try:
-            for name, column in columns.items():
-                if type(column[0]) is Sound:
-                    columns[name] = [decode_lazily(sound, options, tally) for sound in column]
-        except DataError:
-            return None  # for the usual way to name or skip
-        tally.samples = len(keys)
-        samples = [
-            dict(zip(("key", *columns), values, strict=True)) for values in zip(keys, *columns.values(), strict=True)
-        ]
-        made = self._filled(slot, samples, tally)
-        self._mapped = waits() - before < len(keys) // 2 + 1  # else it is cold, and reading ahead pays more
-        return made
-
-    def _filled(self, slot: Slot, samples: list[Any], tally: Tally) -> Made:
-        joiner = SlotJoiner(samples, tally, self._pad_value, self._left)
-        joiner.lazy = self._ours and not self._dataset.transform
-        return Made(joiner.fill(slot), slot.used, tally)
-
-    def make(self, slot: Slot) -> Made:
-        if self._mapped and (made := self._from_views(slot, self._batches[0])):
-            self._batches.popleft()
-            return made
-        self._mapped = False
-        load, tally = self._load or self._reader(), Tally()
-        self._load = load
-        return self._filled(slot, load(self._batches.popleft().tolist(), tally), tally)
+def _answer(builder: BatchBuilder, slots: list[Slot], request: Task | BatchRequest) -> FilledSlot | None:
+    if isinstance(request, Task):
+        builder.begin(request)
+        return None
+    return builder.build(request.lane, slots[request.slot])
 
 
 def _sendable(error: Exception) -> Exception:
@@ -135,31 +40,102 @@ def _sendable(error: Exception) -> Exception:
     return sent
 
 
-def serve(maker: Maker, slots: list[Slot], line: Connection, other_end: Connection | None, tied: bool) -> None:
-    """A worker's life. A request is a Plan, which it confirms, or the number of a slot to fill."""
+def _serve(
+    builder: BatchBuilder, slots: list[Slot], line: Connection, other_end: Connection | None, die_with_parent: bool
+) -> None:
+    """A worker process's life, until it is sent None."""
     if other_end:
         other_end.close()  # a forked copy would keep the line open after the training process has gone
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the training process's to handle
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     torch.set_num_threads(1)
-    settle_in(tied)
-    # By default glibc hands a batch's files back to the kernel, and each page is faulted in again for the next.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
-    try:
+    set_up_worker(die_with_parent)
+    libc.keep_freed_memory()
+    with contextlib.suppress(EOFError, OSError):
         while (request := pickle.loads(line.recv_bytes())) is not None:
-            answer: Made | Exception | None = None
             try:
-                if isinstance(request, Plan):
-                    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                        seed(request.seed)
-                    maker.follow(request)
-                else:
-                    answer = maker.make(slots[request])
+                answer: FilledSlot | Exception | None = _answer(builder, slots, request)
             except Exception as error:
                 answer = _sendable(error)
             line.send_bytes(pickle.dumps(answer))
-    except (EOFError, OSError):
-        pass
+
+
+class LocalWorker:
+    """For a loader without workers: it does each request in this process, when the answer is asked for."""
+
+    pid = None
+
+    def __init__(self, builder: BatchBuilder, slots: list[Slot]) -> None:
+        self._builder, self._slots = builder, slots
+        self._requests: deque[Task | BatchRequest] = deque()
+
+    def send(self, request: Task | BatchRequest) -> None:
+        self._requests.append(request)
+
+    def receive(self, timeout: float) -> Any:
+        return _answer(self._builder, self._slots, self._requests.popleft())
+
+    def close(self) -> None:
+        self._builder.begin(Task({}, release=True))
+
+
+class WorkerProcess:
+    def __init__(self, builder: BatchBuilder, slots: list[Slot], context: Any) -> None:
+        self._line, theirs = context.Pipe()
+        inherited = self._line if context.get_start_method() == "fork" else None
+        # The kernel ties a worker's life to the thread that started it, which is safe only for the main one.
+        die_with_parent = threading.current_thread() is threading.main_thread()
+        with theirs:
+            arguments = (builder, slots, theirs, inherited, die_with_parent)
+            self._process = context.Process(target=_serve, args=arguments, daemon=True)
+            self._process.start()
+        self.pid: int = self._process.pid
+        self._unanswered = 0
+        self._poll = select.poll()
+        self._poll.register(self._line, select.POLLIN)
+
+    def _died(self) -> WorkerError:
+        self._process.join(_EXIT_SECONDS)
+        code = self._process.exitcode or 0
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return WorkerError(
+            f"A worker (pid {self.pid}) {how}. Look for an out-of-memory kill or a crash in a transform."
+        )
+
+    def send(self, request: Task | BatchRequest) -> None:
+        self._unanswered += 1
+        try:
+            self._line.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+        except OSError:
+            raise self._died() from None
+
+    def receive(self, timeout: float) -> Any:
+        began = time.monotonic()
+        while not self._poll.poll(_CHECK_MILLISECONDS):
+            if not self._process.is_alive():
+                raise self._died()
+            if timeout and time.monotonic() - began > timeout:
+                raise TimeoutError(
+                    f"No batch for {timeout:g} s: a read or a transform is stuck. If not, raise timeout=."
+                )
+        try:
+            answer = pickle.loads(self._line.recv_bytes())
+        except (EOFError, OSError):
+            raise self._died() from None
+        self._unanswered -= 1
+        if isinstance(answer, Exception):
+            trace = getattr(answer, "worker_traceback", None)
+            raise answer from (WorkerError(f"in a worker:\n{trace}") if trace else None)
+        return answer
+
+    def close(self) -> None:
+        if not self._unanswered:  # an idle worker may end in an orderly way
+            with contextlib.suppress(OSError):
+                self._line.send_bytes(pickle.dumps(None))
+            self._process.join(_EXIT_SECONDS)
+        self._process.kill()
+        self._process.join(_EXIT_SECONDS)
+        self._line.close()
+        if self._process.exitcode is not None:
+            self._process.close()

@@ -13,9 +13,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, require_disk
 from loaderbench import DataError, DictArray, GenericDataset
 from loaderbench.cli import main
+from loaderbench.loading.dataset import pipeline_of
+from loaderbench.loading.pipeline import ShardOptions
 from loaderbench.stores import BACKENDS
 from loaderbench.stores.blocks import BlockCache
 from loaderbench.tally import Tally
@@ -144,14 +146,14 @@ def test_the_cache_of_shards_is_bounded_in_bytes_and_by_memory():
 
 def test_a_sample_does_not_keep_its_evicted_shard_alive(stores):
     dataset = GenericDataset(stores[0] / "pt-shards", ["codes"])
-    source = dataset.index.source
-    source.cache_bytes = 0
-    sample = dataset[0]
-    cached = source.block_of(0, Tally())[0][0]["codes"]
+    pipeline = pipeline_of(dataset)._replace(shards=ShardOptions(cache_bytes=0))
+    reader = pipeline.reader()
+    (sample,) = pipeline.load(reader, [0], Tally())
+    cached = reader.block_of(0, Tally())[0][0]["codes"]
     assert cached.data_ptr() != sample["codes"].data_ptr()
     storage = weakref.ref(cached.untyped_storage())
     del cached
-    dataset[-1]
+    pipeline.load(reader, [len(dataset) - 1], Tally())
     assert storage() is None
 
 
@@ -163,16 +165,16 @@ def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path
     assert local["read_amplification"] < 1.6 < 3 < scattered["read_amplification"]
     dataset = GenericDataset(result["cases"][0]["storage"]["path"])
     rows = np.concatenate(list(dataset.batch_sampler(8)))
-    shards = np.searchsorted(dataset.index.source.blocks, rows, "right")
+    shards = np.searchsorted(pipeline_of(dataset).catalog.blocks, rows, "right")
     assert sorted(rows) == list(range(96)) != list(rows) and np.count_nonzero(np.diff(shards)) == shards.max() - 1
 
 
 def test_every_backend_is_verified_cold_even_with_workers_that_persist(run, data):
+    require_disk(data)
     flags = ("--backend", "all", "--cache", "warm", "cold", "--num-workers", 1, "--persistent-workers")
     status, result, output = run(data, *BOTH, *flags, "--epochs", 2)
     assert status == 0 and "too little data to judge a shard format" in output
-    if result["cases"][0]["storage"]["file_system"] != "tmpfs":
-        assert [case["summary"]["cache_state"] for case in result["cases"]] == ["warm"] * 9 + ["cold"] * 9
+    assert [case["summary"]["cache_state"] for case in result["cases"]] == ["warm"] * 9 + ["cold"] * 9
 
 
 def test_a_missing_extra_is_a_skipped_row(run, data, monkeypatch):
@@ -187,3 +189,34 @@ def test_dict_array_to_and_from_tensordict(ragged):
     tensordict = DictArray(records).to_tensordict()
     assert tensordict.batch_size == (3,) and tensordict["n"].tolist() == [0, 1 / 3, 2 / 3]
     assert_equal(DictArray.from_tensordict(tensordict).tolist(), records)
+
+
+@pytest.mark.parametrize(("source", "target"), [*zip(STORES, STORES[1:] + STORES[:1], strict=True), ("hdf5", "hdf5")])
+def test_a_store_converts_to_another(stores, source, target):
+    folder, names = stores
+    flags = ["--backend", target, "--to", "again", "--missing", "keep", "--shard-bytes", "9000", "--verify"]
+    assert main(["convert", str(folder / source), *flags]) == 0
+    options = {"missing": "keep", "channels": "keep"}
+    assert_equal(list(GenericDataset("again", **options)), list(GenericDataset(folder / "files", names, **options)))
+
+
+@every_store
+def test_a_stores_index_is_saved_reused_and_dropped_when_stale(stores, backend, monkeypatch):
+    store, wanted = Path(shutil.copytree(stores[0] / backend, "store")), ["text", "wavs"]
+    expected = list(GenericDataset(stores[0] / "files", wanted))
+    GenericDataset(store, wanted, index="saved")
+    with monkeypatch.context() as patch:
+        patch.setattr("loaderbench.stores.catalog._read_keys", None)
+        assert_equal(list(GenericDataset(store, wanted, index="saved")), expected)
+    shutil.rmtree(store)
+    assert main(["convert", str(stores[0] / "files"), "-a", *wanted, "--backend", backend, "--to", "store"]) == 0
+    with pytest.warns(UserWarning, match="is stale"):
+        assert_equal(list(GenericDataset(store, wanted, index="saved")), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_part_of_any_catalog_has_the_same_samples(stores, backend):
+    folder, names = stores
+    whole, rows = pipeline_of(GenericDataset(folder / backend, names)), np.array([0, 3, 4, 9, 12])
+    part = whole._replace(catalog=whole.catalog.take(rows[1:]).take(np.array([0, 2, 3])))
+    assert_equal(list(part.each()), list(whole.each(rows[[1, 3, 4]])))

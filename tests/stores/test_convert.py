@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, noise
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, noise, require_disk
 from loaderbench import DataError, GenericDataset
 from loaderbench.cli import main
+from loaderbench.loading.opening import open_catalog
 from loaderbench.stores import BACKENDS, staging
 
 
@@ -43,6 +44,7 @@ def test_run_converts_its_subset_and_reuses_it_until_the_source_changes(run, dat
 
 
 def test_a_copy_on_another_file_system_does_not_pass_for_the_dataset(run, data):
+    require_disk(data)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as work:
         _, result, output = run(data, *QUICK, "--backend", "files", "lmdb", "--work-dir", work)
     assert result["cases"][1]["storage"]["file_system"] == "tmpfs"
@@ -75,7 +77,7 @@ def test_nothing_of_the_users_is_overwritten(data):
     assert convert(data, to="mine") == convert(data, to=data / "packed") == 2
     assert Path("mine/metadata.json").read_text() == "{}" and not (data / "packed").exists()
     assert (convert(data), convert(data), convert(data, "lmdb")) == (0, 0, 2)
-    assert GenericDataset("store").index.source.backend == "memmap"
+    assert open_catalog("store").backend == "memmap"
 
 
 def test_a_conversion_that_races_or_is_killed_never_opens_and_can_be_run_again(tmp_path, capsys):

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from helpers import assert_equal, decoded, npy, outcome, pt, saved
 from loaderbench import DataError, load_tensor
+from loaderbench.tally import FileCounts
 
 DECODERS = pytest.mark.parametrize("decoder", ["stock", "fast"])
 dtypes = st.one_of(
@@ -39,7 +40,7 @@ def test_a_plain_npy_takes_the_fast_path_and_owns_its_memory():
     content = npy([[1, 2]])
     tensor, tally = decoded(content, "a.npy")
     tensor.zero_()
-    assert tally.files == {"fast": 1} and content == npy([[1, 2]])
+    assert tally.files == FileCounts(fast=1) and content == npy([[1, 2]])
 
 
 @given(
@@ -149,7 +150,7 @@ def test_fast_pt_equals_torch_load(array, transposed):
     fast, tally = decoded(content, "a.pt")
     assert_equal(fast, torch.load(io.BytesIO(content)))
     if array.dtype.name in ("int64", "float32", "int16") and array.size and not transposed:
-        assert tally.files == {"fast": 1}
+        assert tally.files == FileCounts(fast=1)
 
 
 @given(st.lists(st.tuples(st.integers(0, 1700), st.integers(0, 255)), min_size=1, max_size=2))

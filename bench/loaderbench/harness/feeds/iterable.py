@@ -1,45 +1,46 @@
 """A loader that someone else built: any iterable of batches."""
 
 import gc
+import inspect
 import time
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from loaderbench.catalog.base import Catalog
 from loaderbench.errors import UsageError
 from loaderbench.harness.feeds.base import Feed, Job
 from loaderbench.harness.feeds.dataloaders import many_workers_allowed
-from loaderbench.tally import Crew
+from loaderbench.harness.measure.limits import WorkerSetup
+from loaderbench.harness.plugins import Plugin
 
 
 def _children() -> set[int]:
     return {child.pid for child in psutil.Process().children(recursive=True)}
 
 
-class ForeignFeed(Feed):
+class IterableFeed(Feed):
     """Its workers cannot be held, so all that they may prefetch is left untimed at both ends of the epoch."""
 
-    reads_own_rows = False
     rounds_ahead = 0  # that a wrapper around the loader fetches
+    _loader: Any = None
+    _iterator: Iterator[Any] = iter(())
 
-    def __init__(self, job: Job, build: Callable[[], Iterable[Any]]) -> None:
-        super().__init__(job)
-        self.assigned = None
-        self._build = build
-        self._loader: Any = None
-        self._iterator: Iterator[Any] = iter(())
-        self._pids: set[int] = set()
+    @abstractmethod
+    def build(self) -> Any: ...
 
     def prepare(self) -> None:
         if self._loader is not None:
             return
         case, before = self.job.case, _children()
         with many_workers_allowed():
-            loader = self._loader = self._build()
+            loader = self._loader = self.build()
         of_samples = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
         if of_samples or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(
@@ -48,19 +49,17 @@ class ForeignFeed(Feed):
         workers, prefetch = case.num_workers or 0, case.prefetch_factor
         if isinstance(loader, DataLoader):
             workers, prefetch = loader.num_workers, loader.prefetch_factor or 0
-            self.crew = Crew(workers, prefetch, torch.multiprocessing.get_sharing_strategy())
+            self.setup = WorkerSetup(workers, prefetch, torch.multiprocessing.get_sharing_strategy())
         self.round = max(workers, 1)
         self.tail = workers * prefetch + self.rounds_ahead * self.round
         self.lead = (workers * prefetch or 1) + self.rounds_ahead * self.round
-        self.files = getattr(loader, "files", None)
+        self._listed_files: list[str] | None = getattr(loader, "files", None)
         self._pids = _children() - before
 
     def start(self, epoch: int) -> float:
         self.prepare()
-        for part in (
-            self._loader,
-            *(getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset")),
-        ):
+        parts = [getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+        for part in (self._loader, *parts):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         before, began = _children(), time.perf_counter()
@@ -76,10 +75,10 @@ class ForeignFeed(Feed):
         return sorted(pid for pid in self._pids if psutil.pid_exists(pid))
 
     def batches(self) -> Iterator[Any]:
-        case, batches = self.job.case, chain(self._hand_over_first(), self._iterator)
-        return islice(batches, -(-case.max_samples // (case.batch_size * self.job.world_size)) or None)
+        return chain(self._hand_over_first(), self._iterator)
 
     def stop(self) -> None:
+        super().stop()
         if isinstance(self._loader, Iterator):  # it can be gone through only once
             self._loader = None
         self._iterator = iter(())
@@ -88,3 +87,33 @@ class ForeignFeed(Feed):
     def close(self) -> None:
         super().close()
         self._loader, self._iterator = None, iter(())
+
+
+def _named_loader(job: Job) -> Any:
+    function = Plugin(job.case.loader or "").function
+    try:
+        inspect.signature(function).bind(*job)
+    except TypeError:
+        raise UsageError(f"{job.case.loader} must take the arguments (case, rank, world_size).") from None
+    return function(job.case, job.rank, job.world_size)
+
+
+class UserFeed(IterableFeed):
+    """The user's own loader, or a peer's. It needs no dataset: one that is named only tells what to warm or evict."""
+
+    def __init__(self, job: Job, catalog: Catalog | None, build: Callable[[Job], Any] | None = None) -> None:
+        super().__init__(job, catalog)
+        self._build = build or _named_loader
+
+    def build(self) -> Any:
+        return self._build(self.job)
+
+    def files(self, epoch: int) -> list[str]:
+        if self._listed_files:
+            return self._listed_files
+        return [] if self.catalog is None else self.catalog.files(np.arange(len(self.catalog)))
+
+    def batches(self) -> Iterator[Any]:
+        case = self.job.case
+        most = -(-case.max_samples // (case.batch_size * self.job.world_size)) if case.max_samples else None
+        return islice(super().batches(), most)

@@ -2,6 +2,7 @@ import os
 import pickle
 import unicodedata
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import given
@@ -10,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from helpers import audio, noise, npy, write
 from loaderbench import DataError, GenericDataset
-from loaderbench.catalog.join import build_index
 from loaderbench.catalog.sharing import check_views, view_of
+from loaderbench.loading.opening import open_catalog
 
 
 def texts(root, *names):
@@ -19,7 +20,7 @@ def texts(root, *names):
 
 
 def keys(root, *annotations, **options):
-    return build_index(root, annotations, **options).source.keys.tolist()
+    return open_catalog(root, annotations, **options).keys.tolist()
 
 
 def nfc(name):
@@ -45,13 +46,13 @@ def test_folders_by_prefix_glob_and_suffix(tmp_path):
     assert keys(tmp_path, "text=x[1]") == keys(tmp_path, "x[1]/:txt") == ["c"]
     assert keys(tmp_path, "text=t-2/s") == ["b.NORM"]
     assert "d" in keys(tmp_path, "text=.")
-    assert build_index(tmp_path, ["t:.norm.txt", "t_extra"]).found["t"].folders == ["t-1", "t-2"]
+    assert open_catalog(tmp_path, ["t:.norm.txt", "t_extra"]).annotations["t"].folders == ["t-1", "t-2"]
 
 
 def test_other_files_are_skipped_and_counted(tmp_path):
     texts(tmp_path, "x/a.wav", "x/a.npy", "x/a.txt", "x/wav", "x/v1.0/README", "x/.git/b.wav", "x/__MACOSX/a.wav")
     os.mkfifo(tmp_path / "x/pipe.wav")
-    found = build_index(tmp_path, ["x"]).found["x"]
+    found = open_catalog(tmp_path, ["x"]).annotations["x"]
     assert (found.kind, found.files) == ("audio", 1)
     assert found.skipped == {".npy": 1, ".txt": 1, "no suffix": 2, "hidden": 2, "not a regular file": 1}
 
@@ -115,7 +116,7 @@ def test_mixed_rates_get_a_warning(tmp_path):
 
 
 def test_a_machine_that_cannot_see_the_files_says_so(data):
-    index = build_index(data, ["wavs"])
+    index = open_catalog(data, ["wavs"])
     here = view_of(index)
     check_views([here, view_of(index)])
     data.rename(data.with_name("unmounted"))
@@ -127,7 +128,7 @@ def test_a_saved_index_is_reused_mapped_and_rebuilt_when_stale(tmp_path, monkeyp
     root = texts(tmp_path / "root", "x/s/a.txt", "x/e\u0301.txt")
     expected = list(GenericDataset(root, ["x"], index="saved"))
     with monkeypatch.context() as patch:
-        patch.setattr("loaderbench.catalog.join.scan", None)
+        patch.setattr("loaderbench.catalog.folders.scan", None)
         reused = GenericDataset(root, ["x"], index="saved")
     assert list(DataLoader(reused, None, num_workers=1, multiprocessing_context="spawn")) == list(reused) == expected
     assert any(region.path.endswith("/saved") for region in psutil.Process().memory_maps())
@@ -139,3 +140,9 @@ def test_a_saved_index_is_reused_mapped_and_rebuilt_when_stale(tmp_path, monkeyp
         assert len(GenericDataset(root, ["x"], index="saved")) == 3
     with pytest.raises(DataError, match="is not an index"):
         GenericDataset(root, ["x"], index=texts(tmp_path, "notes") / "notes")
+
+
+def test_a_part_of_a_catalog_keeps_names_that_are_not_in_nfc(tmp_path):
+    write(tmp_path, {f"x/{name}.txt": name.encode() for name in ("a", "b\u0301", "e\u0301", "o\u0301", "u\u0301")})
+    catalog, rows = open_catalog(tmp_path, ["x"]), np.array([0, 2, 4])
+    assert catalog.take(rows).files(np.arange(3)) == catalog.files(rows)

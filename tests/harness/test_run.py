@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import soundfile
 
-from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch
+from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, require_disk
 from loaderbench import DataError, GenericDataset, autocollate, load_result
 from loaderbench.cli import main
 
@@ -80,13 +80,17 @@ def test_utilization_is_compute_over_total(run, data):
     assert 0 < result["cases"][0]["summary"]["utilization"] < 0.9 and "Utilization is under 90%" in output
 
 
-def test_cold_is_verified_and_tmpfs_is_not_cold(run, data):
+def test_cold_is_verified(run, data):
+    require_disk(data)
+    disk = run(data, *QUICK, "--cache", "cold")[1]["cases"][0]["summary"]
+    assert disk["cache_state"] == "cold" and disk["resident_share"] < 0.05
+
+
+def test_tmpfs_is_not_cold(run):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        _, result, output = run(data, corpus(Path(folder), 21), *QUICK, "--cache", "cold")
-    disk, memory = (case["summary"] for case in result["cases"])
+        _, result, output = run(corpus(Path(folder), 21), *QUICK, "--cache", "cold")
+    memory = result["cases"][0]["summary"]
     assert (memory["cache_state"], memory["resident_share"]) == ("not cold", 1) and "tmpfs lives in memory" in output
-    if result["cases"][0]["storage"]["file_system"] != "tmpfs":
-        assert disk["cache_state"] == "cold" and disk["resident_share"] < 0.05
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -19,6 +19,7 @@ import transforms
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
+from loaderbench.loading.dataset import pipeline_of
 from loaderbench.loading.direct import readahead
 from loaderbench.stores import BACKENDS
 
@@ -70,7 +71,9 @@ def test_equal_to_a_data_loader_with_a_transform(data, method):
 def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
     subset = Subset(dataset, [5, 3, 1])
     assert_equal(list(DirectLoader(subset, 2, num_workers=1)), stock(subset, 2))
-    first_ten = type("FirstTen", (GenericDataset,), {"__len__": lambda self: 10})(dataset.index.source.root, ["wavs"])
+    first_ten = type("FirstTen", (GenericDataset,), {"__len__": lambda self: 10})(
+        pipeline_of(dataset).catalog.root, ["wavs"]
+    )
     assert keys(DirectLoader(first_ten, 20, num_workers=0)) == [dataset.keys[:10].tolist()]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import write
+from helpers import require_disk, write
 from loaderbench.harness.measure import pagecache
 from loaderbench.system import machine
 
@@ -47,13 +47,8 @@ def test_each_ranks_share_of_the_cpus():
     assert machine.cpu_share(every, [every, every], 3) == 1.5
 
 
-def on_disk(path):
-    if machine.file_system(str(path)) in ("tmpfs", "ramfs"):
-        pytest.skip("the temporary folder is not on a disk")
-
-
 def test_dirty_files_become_cold_and_then_warm(tmp_path):
-    on_disk(tmp_path)
+    require_disk(tmp_path)
     paths = [str(write(tmp_path, {name: os.urandom(100_000)}) / name) for name in "abc"]
     assert pagecache.make_cold([*paths, "vanished"]) == 0
     Path(paths[0]).read_bytes()
@@ -64,7 +59,7 @@ def test_dirty_files_become_cold_and_then_warm(tmp_path):
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to read as another user")
 def test_cold_is_verified_in_files_of_another_user():
     with tempfile.NamedTemporaryFile() as file:
-        on_disk(file.name)
+        require_disk(file.name)
         os.chmod(file.name, 0o644)
         file.write(os.urandom(2**20))
         file.flush()

@@ -50,7 +50,7 @@ def test_chunks_around_the_data_stay_on_the_fast_path(before, after):
     content = riff_chunk(b"RIFF", plain[8:36] + extra[0] + plain[36:] + extra[1])
     value, tally = decoded(content, "a.wav", channels="keep")
     assert_equal(value, reference(plain))
-    assert "fast" in tally.files and "library" not in tally.files
+    assert tally.files.fast and not tally.files.library
 
 
 @DECODERS
@@ -61,7 +61,7 @@ def test_a_wrong_data_size_loads_the_frames_present(decoder, style, size):
     at = 28 if "format" in style else whole.index(b"data") + 4
     value, tally = decoded(whole[:at] + size + whole[at + 4 :], "a.wav", decoder=decoder, channels="keep")
     assert_equal(value, reference(whole))
-    assert tally.files["repaired"] == 1
+    assert tally.files.repaired == 1
 
 
 @DECODERS

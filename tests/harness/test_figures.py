@@ -8,7 +8,7 @@ import torch
 
 from loaderbench.harness.measure import steady
 from loaderbench.harness.measure.consume import Consumer
-from loaderbench.harness.measure.loop import Pace, Trace, batch_length, time_epoch
+from loaderbench.harness.measure.loop import LoopSettings, Trace, batch_length, time_epoch
 from loaderbench.reports import units
 from loaderbench.results import stats
 from loaderbench.results.schema import Epoch, RankEpoch
@@ -24,7 +24,7 @@ def rounds_of(workers, counts, start_up):
 @pytest.mark.parametrize("workers", [1, 4])
 @pytest.mark.parametrize("batches", [8, 13, 16])
 def test_start_up_and_a_ragged_end_stay_out_of_the_rate(workers, batches):
-    run = steady.reduce(rounds_of(workers, [8] * batches, start_up=30), Pace(workers, workers), start_seconds=2)
+    run = steady.reduce(rounds_of(workers, [8] * batches, start_up=30), LoopSettings(workers, workers), start_seconds=2)
     assert run.samples == 8 * batches and run.steady
     assert run.samples / run.seconds == pytest.approx(8 * workers)
     assert run.first_batch_seconds == 33 and run.wall_seconds > 33
@@ -32,25 +32,25 @@ def test_start_up_and_a_ragged_end_stay_out_of_the_rate(workers, batches):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_short_last_batch_is_never_timed(workers):
-    pace = Pace(workers, workers)
-    run = steady.reduce(rounds_of(workers, [8] * (3 * workers - 1) + [1], start_up=0), pace)
+    settings = LoopSettings(workers, workers)
+    run = steady.reduce(rounds_of(workers, [8] * (3 * workers - 1) + [1], start_up=0), settings)
     assert run.samples / run.seconds == pytest.approx(8 * workers)
-    assert not steady.reduce(rounds_of(workers, [8] * (2 * workers - 1) + [1], start_up=0), pace).steady
+    assert not steady.reduce(rounds_of(workers, [8] * (2 * workers - 1) + [1], start_up=0), settings).steady
 
 
 def test_a_shard_fetched_for_the_first_batch_is_charged():
     trace = rounds_of(1, [8] * 10, start_up=5)
     trace.lead_read_seconds = trace.tally.read_seconds = 5
-    assert steady.reduce(trace, Pace(reads_ahead=True)).seconds == pytest.approx(15)
+    assert steady.reduce(trace, LoopSettings(reads_ahead=True)).seconds == pytest.approx(15)
 
 
 def test_an_epoch_of_one_round_is_marked_and_keeps_its_start_up():
-    run = steady.reduce(rounds_of(4, [8, 8, 5], start_up=30), Pace(4, 4))
+    run = steady.reduce(rounds_of(4, [8, 8, 5], start_up=30), LoopSettings(4, 4))
     assert (run.steady, run.samples, run.seconds) == (False, 21, 31)
 
 
 def test_the_cap_stops_at_the_end_of_a_round():
-    trace = time_epoch(iter(lambda: [1, 2], None), Consumer(torch.device("cpu")), Pace(3, 3, max_seconds=1e-9))
+    trace = time_epoch(iter(lambda: [1, 2], None), Consumer(torch.device("cpu")), LoopSettings(3, 3, max_seconds=1e-9))
     assert trace.cut and list(trace.samples) == [2] * 6
 
 

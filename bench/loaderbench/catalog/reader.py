@@ -1,0 +1,54 @@
+"""What a reader is: the one thing that fetches samples. A catalog makes its own with ``reader()``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT
+from loaderbench.columns import Array
+from loaderbench.tally import Tally
+
+DEFAULT_CACHE_BYTES = 512 * 2**20  # about eight shards of the default size
+
+# A sample as stored. Each value is an Encoded file, or what its codec's ``compact`` returned, in which a NumPy array
+# may be a read-only view. An annotation that the sample lacks is left out.
+Fields = dict[str, Any]
+
+
+class ReadLimits(NamedTuple):
+    sample_bytes: int = DEFAULT_SAMPLE_LIMIT
+    cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that this reader keeps
+    readers: int = 1  # of this rank, which share its memory; a DataLoader's workers are counted by themselves
+
+
+class Announced(NamedTuple):
+    """A sample that the kernel is fetching. Call one of the two."""
+
+    read: Callable[[Tally], Fields]
+    cancel: Callable[[], None] = lambda: None
+
+
+class Reader(ABC):
+    """It pickles, and opens its handles in the process that uses them."""
+
+    announces = False  # ``announce`` does something
+    concurrent = False  # ``read`` may run in several threads, and gains by it where the storage is slow
+
+    @abstractmethod
+    def read(self, row: int, key: str, tally: Tally) -> Fields: ...
+
+    def expect(self, rows: Array) -> None:
+        """These rows will be read next, in this order. The handles are opened now, so that no read pays for it."""
+        return None
+
+    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+        """All of ``rows`` at once, as views whose pages may not have been fetched; None if it cannot."""
+        return None
+
+    def announce(self, row: int, key: str) -> Announced | None:
+        """Have the kernel start fetching a sample, without waiting for it."""
+        return None
+
+    def close(self) -> None:
+        """Let go of handles, memory maps and cached samples. A later read opens them again."""
+        return None

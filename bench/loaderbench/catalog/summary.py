@@ -1,0 +1,38 @@
+"""What indexing found for each annotation, and what the user should hear about it."""
+
+from dataclasses import dataclass, field
+
+from loaderbench.errors import printable, some
+
+EXAMPLES = 5  # kept of each kind of trouble
+
+
+@dataclass(frozen=True)
+class AnnotationSummary:
+    """Names are escaped for printing."""
+
+    kind: str  # its codec's
+    folders: list[str]
+    files: int
+    skipped: dict[str, int] = field(default_factory=dict)  # other files, by suffix
+    broken_links: int = 0
+    broken_link_examples: list[str] = field(default_factory=list)
+    lacking: int = 0  # samples that other annotations have and this one has not
+    lacking_examples: list[str] = field(default_factory=list)
+
+
+def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:
+    return [
+        f"{each.lacking:,} without {printable(name)} ({some(each.lacking_examples, total=each.lacking)})"
+        for name, each in annotations.items()
+        if each.lacking
+    ]
+
+
+def concerns(annotations: dict[str, AnnotationSummary], missing: str) -> list[str]:
+    fate = "dropped" if missing == "drop" else "kept with an empty field"
+    return [f"Samples {fate}: {gap}." for gap in gaps(annotations)] + [
+        f"Links not followed: {some(each.broken_link_examples, total=each.broken_links)}."
+        for each in annotations.values()
+        if each.broken_links
+    ]

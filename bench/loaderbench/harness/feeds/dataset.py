@@ -1,0 +1,100 @@
+"""What the feeds over one of our datasets share: its pipeline and its plan."""
+
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loaderbench.catalog.base import Catalog
+from loaderbench.codecs.options import Options
+from loaderbench.columns import Array
+from loaderbench.harness.case import Case
+from loaderbench.harness.feeds.base import Feed, Job, Preview
+from loaderbench.harness.measure.limits import open_now
+from loaderbench.harness.plugins import Plugin
+from loaderbench.loading.pipeline import Pipeline, ShardOptions
+from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.tally import Tally
+
+_PREVIEWED_SAMPLES = 8
+
+
+def pipeline_for(case: Case, catalog: Catalog) -> Pipeline:
+    return Pipeline(
+        catalog,
+        Options(case.decoder, case.sample_rate, case.channels, case.max_sample_bytes),
+        Plugin(case.transform) if case.transform else None,
+        case.on_error,
+        ShardOptions(case.shard_cache_bytes, keep_together=case.shard_shuffle == "local"),
+    )
+
+
+class SampleSource:
+    """A pipeline with a reader of its own, for the process that runs it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._reader = pipeline, pipeline.reader()
+
+    def begin(self, rows: Array) -> None:
+        """Start an epoch of these rows afresh: shards cached in the last one would cost nothing now."""
+        self.close()
+        self._reader.expect(rows)
+
+    def load(self, rows: list[int], tally: Tally) -> list[Any]:
+        return self._pipeline.load(self._reader, rows, tally)
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+class DatasetFeed(Feed):
+    catalog: Catalog
+
+    def __init__(self, job: Job, catalog: Catalog) -> None:
+        super().__init__(job, catalog)
+        case = job.case
+        self.pipeline = pipeline_for(case, catalog)
+        self.source = SampleSource(self.pipeline)
+        self.plan: Plan = replace(
+            self.pipeline.plan(job.world_size),
+            batch_size=case.batch_size,
+            shuffle=case.shuffle,
+            seed=case.seed,
+            lengths=self.pipeline.lengths() if case.bucket else None,
+        )
+        self.assigned = len(range(job.rank, len(catalog), job.world_size))
+        self.has_own_files = not catalog.shared_files
+
+    def files(self, epoch: int) -> list[str]:
+        rows = self.plan.rows(epoch, self.job.rank) if self.has_own_files else np.arange(len(self.catalog))
+        return self.catalog.files(rows)
+
+    def preview(self) -> Preview:
+        """Loading a few samples also gets the decoders' imports out of the way.
+
+        The transform is not run, so that it sees each sample only when that is delivered.
+        """
+        rows = self.plan.rows(0, self.job.rank)[:_PREVIEWED_SAMPLES]
+        with contextlib.closing(SampleSource(self.pipeline._replace(transform=None, on_error="skip"))) as source:
+            source.begin(rows)
+            samples = source.load(rows.tolist(), Tally())
+            return Preview([] if self.pipeline.transform else samples, open_now())
+
+    def padding_saved(self, epoch: int) -> float | None:
+        if (lengths := self.plan.lengths) is None or not self.assigned:
+            return None
+
+        def padded(plan: Plan) -> int:
+            batches = plan.batches(Cursor(epoch), self.job.rank)
+            return sum(int(lengths.of(rows).max()) * len(rows) for rows in batches)
+
+        plain = padded(replace(self.plan, lengths=None))
+        return 1 - padded(self.plan) / plain if plain else 0.0
+
+    def stop(self) -> None:
+        self.source.close()
+
+    def close(self) -> None:
+        super().close()
+        self.source.close()

@@ -1,0 +1,127 @@
+"""Files and folders, given as a path or a URL."""
+
+import errno
+import io
+import os
+import uuid
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from loaderbench.errors import Refused, check_size, unreadable
+from loaderbench.io import remote
+from loaderbench.system import machine
+from loaderbench.tally import Tally
+
+# No format takes more than twice its decoded size (a WAV of doubles does) plus a header of this many bytes.
+_HEADER_BYTES = 2**16
+_PATHS_TRACED = 8  # to find their file system, which takes a look at the mount table for each
+
+
+class Stamp(NamedTuple):
+    size: int
+    version: str  # changes when the file does
+
+
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+    """Replace ``path``, so that a reader or a crash finds either the old content or the new."""
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():  # such as /dev/null, which a rename would destroy
+        path.write_bytes(b"".join(parts))
+        return
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_sample(path: str, limit: int, tally: Tally, descriptor: int | None = None) -> bytes:
+    """Read a sample's file, unless it must decode to more than ``limit`` bytes.
+
+    It makes four system calls, half of what ``open().read()`` does. A ``descriptor`` that is given is closed.
+    """
+    try:
+        if remote.is_url(path):
+            return remote.read(path, tally, limit=2 * limit + _HEADER_BYTES)
+        if descriptor is None:
+            descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.fstat(descriptor).st_size
+            check_size((size - _HEADER_BYTES) // 2, limit)
+            tally.lap("open")
+            content = os.read(descriptor, size)
+            while len(content) < size and (more := os.read(descriptor, size - len(content))):
+                content += more
+            return content
+        finally:
+            os.close(descriptor)
+    except Refused as error:
+        raise unreadable(path, error) from None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # no fault of the file, so never to be skipped
+            raise
+        raise unreadable(path, error.strerror) from None
+
+
+def read_bytes(path: str) -> bytes:
+    """A local file or an object; OSError if it is not there."""
+    return remote.read(path) if remote.is_url(path) else Path(path).read_bytes()
+
+
+def library_input(path: str, size: int, tally: Tally, request_bytes: int) -> str | BinaryIO:
+    """What to give a library that reads a file in parts: the path, or for a URL a seekable file object.
+
+    That asks the server for at least ``request_bytes`` at a time, and adds its requests to ``tally``.
+    """
+    return io.BufferedReader(remote.RangeReader(path, size, tally), request_bytes) if remote.is_url(path) else path
+
+
+def _local_stamp(path: str) -> tuple[int, str] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def stamps(paths: list[str]) -> list[Stamp | None]:
+    """None for a file that is not there."""
+    found = remote.stamps(paths) if paths and remote.is_url(paths[0]) else map(_local_stamp, paths)
+    return [Stamp(*each) if each else None for each in found]
+
+
+def exists(path: str) -> bool:
+    return stamps([path]) != [None]
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    """The size of each file directly in a folder."""
+    if remote.is_url(folder):
+        return {name: size for page in remote.listing(folder) for name, size in page}
+    with os.scandir(folder) as entries:
+        return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
+
+
+def folders_in(folder: str) -> list[str]:
+    if remote.is_url(folder):
+        return [name[:-1] for page in remote.listing(folder) for name, _ in page if name.endswith("/")]
+    with os.scandir(folder) as entries:
+        return [entry.name for entry in entries if os.path.isdir(entry.path)]
+
+
+def mount_of(paths: list[str]) -> tuple[str, str]:
+    """The file system and the mount point of some files. Through links they may have several, joined by "+"."""
+    if remote.is_url(paths[0]):
+        protocol, _, bucket = paths[0].split("/")[:3]
+        return protocol.rstrip(":"), f"{protocol}//{bucket}"
+    types, points = zip(*sorted({machine.mount(path) for path in paths[:_PATHS_TRACED]}), strict=True)
+    return "+".join(dict.fromkeys(types)), "+".join(points)
+
+
+def is_inside(path: str | Path, folder: str) -> bool:
+    inner, outer = (each if remote.is_url(each) else os.path.realpath(each) for each in (str(path), folder))
+    return f"{inner}/".startswith(outer.rstrip("/") + "/")

@@ -1,0 +1,127 @@
+"""Row, read, decode, transform: the one loop that every loader of ours runs, and that diagnose times."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadLimits
+from loaderbench.codecs.options import Options
+from loaderbench.columns import Array
+from loaderbench.errors import DataError, StorageError, printable
+from loaderbench.loading.plan import Lengths, Plan
+from loaderbench.loading.seeds import SampleSeeds
+from loaderbench.tally import Tally
+
+Sample = dict[str, Any]
+Transform = Callable[[Sample], Any]
+
+# A stream's shuffle buffer holds no more than WebDataset's usual 1,000 samples, two shards of the default size, or a
+# small part of a rank's samples: a larger one would do much of the reading before the first batch.
+_BUFFER_SAMPLES, _BUFFER_BYTES, _BUFFER_SHARE = 1000, 128 * 2**20, 1 / 16
+
+
+class ShardOptions(NamedTuple):
+    cache_bytes: int = DEFAULT_CACHE_BYTES  # in each worker
+    keep_together: bool = True  # False shuffles across shards, to show what that costs
+
+
+def _transformed(sample: Sample, transform: Transform) -> Any:
+    key = sample["key"]
+    try:
+        delivered = transform(sample)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        error.add_note(f"(in the transform, on '{printable(key)}', at {place.filename}:{place.lineno})")
+        raise
+    if delivered is None:
+        raise DataError(f"The transform returned None for '{printable(key)}'. Return the sample.")
+    return delivered
+
+
+class Pipeline(NamedTuple):
+    """How a dataset's rows become samples. It has no state: that is in the reader and the tally that it is given."""
+
+    catalog: Catalog
+    options: Options = Options()
+    transform: Transform | None = None
+    on_error: str = "fail"
+    shards: ShardOptions = ShardOptions()
+
+    def plan(self, world_size: int = 1) -> Plan:
+        """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
+        catalog, buffer = self.catalog, 0
+        if catalog.streamed:
+            fitting = _BUFFER_BYTES * len(catalog) / max(catalog.footprint().bytes, 1)
+            buffer = max(2, int(min(_BUFFER_SAMPLES, fitting, _BUFFER_SHARE * len(catalog) / world_size)))
+        blocks = catalog.blocks if self.shards.keep_together or catalog.streamed else None
+        return Plan(samples=len(catalog), world_size=world_size, blocks=blocks, buffer=buffer)
+
+    def lengths(self) -> Lengths:
+        return Lengths(self.catalog.sizes, len(self.catalog))
+
+    def reader(self, workers: int = 1, readers_a_worker: int = 1) -> Reader:
+        cache_bytes = self.shards.cache_bytes // readers_a_worker
+        return self.catalog.reader(ReadLimits(self.options.max_sample_bytes, cache_bytes, workers * readers_a_worker))
+
+    def load(
+        self, reader: Reader, rows: list[int], tally: Tally, seeds: SampleSeeds | None = None, finish: bool = True
+    ) -> list[Any]:
+        """The samples in ``rows``, less any that were skipped.
+
+        Without ``finish``, values may be views of what was read. The caller then copies each once, straight into
+        its batch, and there must be no transform.
+        """
+        keys, samples = self.catalog.keys, []
+        read_together = None if finish else reader.read_batch(rows, tally)
+        for at, row in enumerate(rows):
+            key, audio_seconds = keys._item(row), tally.audio_seconds
+            try:
+                if read_together:
+                    fields = read_together[at]
+                else:
+                    began = time.perf_counter()
+                    fields = reader.read(row, key, tally)
+                    tally.read_seconds += time.perf_counter() - began
+                    tally.lap("read")
+                sample = self._decoded(key, fields, tally, finish)
+            except DataError as error:
+                if self.on_error == "fail" or isinstance(error, StorageError):
+                    raise
+                tally.audio_seconds = audio_seconds
+                tally.unreadable.append(error.cause)
+                continue
+            finally:
+                tally.enter("")
+            if self.transform:
+                if seeds:
+                    seeds.apply(row)
+                sample = _transformed(sample, self.transform)
+                tally.lap("transform")
+            samples.append(sample)
+        tally.samples += len(samples)
+        return samples
+
+    def _decoded(self, key: str, fields: Fields, tally: Tally, finish: bool) -> Sample:
+        sample: Sample = {"key": key}
+        for name, codec in self.catalog.codecs.items():
+            tally.enter(name)
+            sample[name] = (
+                codec.load(fields[name], self.options, tally, key, finish) if name in fields else codec.empty()
+            )
+            tally.lap("decode")
+        return sample
+
+    def each(self, rows: Array | None = None, observe: Callable[[Tally], object] = lambda tally: None) -> Iterator[Any]:
+        """The samples in ``rows``, or all, one at a time. ``observe`` gets the tally of each."""
+        rows = np.arange(len(self.catalog)) if rows is None else rows
+        reader = self.reader()
+        reader.expect(rows)
+        for row in rows:
+            tally = Tally()
+            samples = self.load(reader, [int(row)], tally)
+            observe(tally)
+            yield from samples

@@ -1,0 +1,112 @@
+"""DirectLoader beside that of the last release, in a git checkout: python benchmarks/release.py [CHECK ...]"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+from common import BOTH, ROOT, SCRATCH, Figure, corpus, run_checks
+from loaderbench.reports import units
+from loaderbench.results import stats
+
+RELEASE = "79ae527"
+_STARTS, _TURNS = 4, 8  # fresh processes for each side, since one may be lucky in its memory; and turns in each
+
+# For each line that it is sent, it loads whole epochs for half a second and answers with the rate.
+_EPOCHS = """
+import sys, time
+from loaderbench import DirectLoader, GenericDataset
+loader = DirectLoader(GenericDataset(sys.argv[1], sys.argv[2:]), 8, True, num_workers=2)
+for _ in sys.stdin:
+    began, samples = time.perf_counter(), 0
+    while time.perf_counter() - began < 0.5:
+        for batch in loader:
+            samples += len(batch["key"])
+            batch[sys.argv[2]].numpy().ravel()[::512].sum()
+    print(samples / (time.perf_counter() - began), flush=True)
+"""
+
+_START = """
+import time
+from loaderbench import DirectLoader
+def kilobytes(name):
+    return int(open("/proc/self/status").read().split(name)[1].split()[0])
+loader = DirectLoader(range(10_000_000), 8, True, num_workers=2)
+before, began = kilobytes("VmRSS:"), time.perf_counter()
+next(epoch := iter(loader))
+print(time.perf_counter() - began, (kilobytes("VmHWM:") - before) * 1024)
+"""
+
+
+@contextlib.contextmanager
+def _both_versions() -> Iterator[list[dict[str, str]]]:
+    """The environments that run today's code, and the release's."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", RELEASE, "bench"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield [os.environ | {"PYTHONPATH": f"{root}/bench", "OMP_NUM_THREADS": "1"} for root in (ROOT, folder)]
+
+
+@contextlib.contextmanager
+def _loader(environment: dict[str, str], arguments: list[str]) -> Iterator[Callable[[], float]]:
+    command = [sys.executable, "-c", _EPOCHS, *arguments]
+    with subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+
+        def rate() -> float:
+            assert process.stdin and process.stdout
+            print(file=process.stdin, flush=True)
+            return float(process.stdout.readline())
+
+        rate()  # to warm up
+        yield rate
+
+
+def _against_release(what: str, root: Path, *annotations: str) -> Figure:
+    ratios = []
+    with _both_versions() as (today, release):
+        for _ in range(_STARTS):
+            with _loader(today, [str(root), *annotations]) as ours, _loader(release, [str(root), *annotations]) as old:
+                for _ in range(_TURNS // 2):
+                    first, second, third, fourth = ours(), old(), old(), ours()
+                    ratios += [first / second, fourth / third]
+    ratio = stats.mean(ratios)
+    return Figure(f"DirectLoader against 0.1.0's: {what}", "at least 0.95x", units.times(ratio), ratio.value >= 0.95)
+
+
+def files() -> Iterator[Figure]:
+    yield _against_release("WAV + npy", corpus("wav-npy"), *BOTH[1:])
+
+
+def stores() -> Iterator[Figure]:
+    for backend in ("memmap", "parquet", "webdataset"):
+        with tempfile.TemporaryDirectory(dir=SCRATCH) as store:
+            flags = ["--backend", backend, "--to", store, "--shard-bytes", str(8 * 2**20)]
+            command = [sys.executable, "-m", "loaderbench", "convert", str(corpus("wav-npy")), *BOTH, *flags]
+            subprocess.run(command, check=True, capture_output=True)
+            yield _against_release(f"the same from {backend}", Path(store), *BOTH[1:])
+            if backend == "memmap":
+                yield _against_release("its tokens alone", Path(store), "speech_tokens")
+
+
+def epoch_start() -> Iterator[Figure]:
+    def measure(environment: dict[str, str]) -> list[float]:
+        runs = [subprocess.check_output([sys.executable, "-c", _START], env=environment).split() for _ in range(3)]
+        return [median(map(float, column)) for column in zip(*runs, strict=True)]
+
+    with _both_versions() as versions:
+        (seconds, size), (old_seconds, old_size) = map(measure, versions)
+    measured = (
+        f"{units.duration(seconds)}, {units.size(size)}; 0.1.0: {units.duration(old_seconds)}, {units.size(old_size)}"
+    )
+    what = "To the first batch of 10 million shuffled samples: time, and added peak memory"
+    yield Figure(what, "under 1.5 s, 200 MB", measured, seconds < 1.5 and size < 200e6)
+
+
+if __name__ == "__main__":
+    sys.exit(run_checks("release", [files, stores, epoch_start]))

@@ -1,0 +1,189 @@
+"""The plan as a pure function, and the loaders that follow it."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import Subset
+
+from helpers import BOTH, QUICK, assert_equal, corpus
+from loaderbench import DirectLoader, GenericDataset, autocollate
+from loaderbench.cli import main
+from loaderbench.loading.dataset import pipeline_of
+from loaderbench.loading.direct.ring import round_of
+from loaderbench.loading.plan import Batches, Cursor, Lengths, Plan
+
+SHARDED = ["pt-shards", "parquet", "webdataset"]
+
+
+def listed(batches):
+    return [rows.tolist() for rows in batches]
+
+
+def keys(loader):
+    return [batch["key"] for batch in loader]
+
+
+@st.composite
+def plans(draw):
+    sizes = draw(st.lists(st.integers(0, 6), min_size=1, max_size=70).filter(sum))
+    samples, has_blocks = sum(sizes), draw(st.booleans())
+    return Plan(
+        samples=samples,
+        batch_size=draw(st.integers(1, 5)),
+        shuffle=draw(st.booleans()),
+        seed=draw(st.integers(0, 2**32)),
+        world_size=draw(st.integers(1, 3)),
+        drop_last=draw(st.booleans()),
+        equal_steps=draw(st.booleans()),
+        lengths=Lengths(lambda rows: rows * 7 % 11, samples) if draw(st.booleans()) else None,
+        blocks=np.cumsum([0, *sizes]) if has_blocks else None,
+        buffer=draw(st.sampled_from([0, 5])) if has_blocks else 0,
+    )
+
+
+@given(plans(), st.integers(0, 3))
+@settings(max_examples=400)
+def test_each_sample_is_in_one_batch_of_one_rank(plan, epoch):
+    shares = [listed(plan.batches(Cursor(epoch), rank)) for rank in range(plan.world_size)]
+    batches = [batch for share in shares for batch in share]
+    seen = Counter(row for batch in batches for row in batch)
+    assert list(map(len, shares)) == [plan.steps(rank) for rank in range(plan.world_size)]
+    assert all(0 < len(batch) <= plan.batch_size for batch in batches)
+    assert not plan.equal_steps or len(set(map(len, shares))) == 1
+    if plan.drop_last:
+        assert set(seen.values()) <= {1} and all(len(batch) == plan.batch_size for batch in batches)
+    else:
+        may_repeat = plan.equal_steps and (plan.batch_size == 1 or plan.samples < plan.world_size)
+        assert sorted(seen) == list(range(plan.samples)) and (may_repeat or set(seen.values()) == {1})
+
+
+@given(plans(), st.integers(0, 30), st.integers(1, 5))
+@settings(max_examples=200)
+def test_a_cursor_gives_the_rest_and_lanes_change_no_batch(plan, step, lanes):
+    whole = listed(plan.batches(Cursor(2)))
+    assert listed(plan.batches(Cursor(2, step))) == whole[step:]
+    assert sorted(listed(plan.batches(Cursor(2), lanes=lanes))) == sorted(whole)
+
+
+def test_an_epoch_is_shuffled_and_then_shared_out():
+    plan, expected = Plan(samples=50, shuffle=True, seed=3, world_size=2), np.random.default_rng([3, 1]).permutation(50)
+    assert [plan.rows(1, rank).tolist() for rank in (0, 1)] == [expected[::2].tolist(), expected[1::2].tolist()]
+    assert set(plan.rows(0).tolist()) != set(plan.rows(1).tolist())
+
+
+def test_batches_may_differ_in_size():
+    batches = Batches.cut(np.arange(10), np.array([0, 1, 6]))
+    assert listed(batches.take(np.array([2, 0]))) == [[6, 7, 8, 9], [0]] and batches.sizes.tolist() == [1, 5, 4]
+
+
+def test_a_stream_moves_no_sample_further_than_its_buffer():
+    plan = Plan(samples=1000, shuffle=True, blocks=np.array([0, 1000]), buffer=20)
+    assert 10 < np.abs(plan.rows(0) - np.arange(1000)).max() < 20
+
+
+def test_each_lane_reads_each_of_its_blocks_in_one_go():
+    plan = Plan(samples=4000, batch_size=8, shuffle=True, blocks=np.arange(0, 4001, 100))
+    batches = plan.batches(Cursor(0))
+    assert batches.lanes == 8 and replace(plan, world_size=4).lanes == 2
+    for lane in range(8):
+        blocks = batches[lane::8].rows // 100
+        assert np.count_nonzero(np.diff(blocks)) + 1 == len(set(blocks.tolist())) <= 7
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4, 8])
+@pytest.mark.parametrize("workers", range(1, 18))
+def test_workers_get_equal_work_and_share_few_lanes(lanes, workers):
+    owners = round_of(lanes, workers)
+    assert Counter(owners) == dict.fromkeys(range(workers), len(owners) // workers)
+    assert len({(number % lanes, owner) for number, owner in enumerate(owners)}) < lanes + workers
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    data = corpus(folder / "files", 300, min_seconds=0.01, max_seconds=0.02)
+    for backend in SHARDED:
+        shard_bytes = "20000" if backend == "webdataset" else "4000"
+        flags = ["--backend", backend, "--to", str(folder / backend), "--shard-bytes", shard_bytes]
+        assert main(["convert", str(data), *BOTH, *flags]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+@pytest.mark.parametrize("options", [{}, {"bucket": True}, {"rank": 1, "world_size": 2}], ids=str)
+def test_the_order_on_shards_does_not_depend_on_the_workers(stores, backend, options):
+    dataset = GenericDataset(stores / backend)
+    by_key = {sample["key"]: sample for sample in GenericDataset(stores / "files", BOTH[1:])}
+    loaders = [DirectLoader(dataset, 3, True, num_workers=workers, **options) for workers in (0, 2, 3)]
+    assert loaders[0].plan.lanes > 2
+    expected = [autocollate([by_key[key] for key in batch]) for batch in keys(loaders[0])]
+    for loader in loaders[1:]:
+        assert_equal(list(loader), expected)
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+@pytest.mark.parametrize("workers", [0, 4])
+def test_workers_do_not_read_each_others_shards(stores, backend, workers):
+    dataset = GenericDataset(stores / backend)
+    read = sum(tally.bytes_read for _, tally in DirectLoader(dataset, 2, True, num_workers=workers).deliveries())
+    assert read < 1.5 * pipeline_of(dataset).catalog.footprint().bytes
+
+
+def draw(sample):
+    return {"key": sample["key"], "drawn": [random.random(), np.random.rand(), torch.rand(1).item()]}
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Subset(dataset, range(21))])
+def test_a_sample_draws_the_same_numbers_at_any_worker_count_and_batch_size(data, wrap):
+    def draws(workers, size):
+        loader = DirectLoader(wrap(GenericDataset(data, ["wavs"], transform=draw)), size, True, num_workers=workers)
+        return {key: drawn for batch in loader for key, drawn in zip(batch["key"], batch["drawn"], strict=True)}
+
+    expected = draws(2, 4)
+    assert draws(0, 4) == draws(3, 5) == expected and len({x for drawn in expected.values() for x in drawn}) == 63
+
+
+def test_loading_without_workers_leaves_the_programs_random_numbers_alone(data):
+    def after(work):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        work()
+        return draw({"key": ""}), torch.initial_seed()
+
+    loader = DirectLoader(GenericDataset(data, ["wavs"], transform=draw), 4, num_workers=0)
+    assert after(lambda: list(loader)) == after(lambda: None)
+
+
+@pytest.mark.parametrize("engine", ["torch", "direct", "accelerate"])
+def test_the_benchmark_reads_in_the_order_of_the_loader_that_ships(run, data, engine):
+    run(data, *QUICK, "--engine", engine, "--num-workers", 0, "--seed", 5, "--transform", "transforms:record")
+    loader = DirectLoader(GenericDataset(data, BOTH[1:]), 8, True, num_workers=0, seed=5)
+    expected = [key for _ in range(3) for batch in keys(loader) for key in batch]
+    assert Path("delivered.log").read_text().split()[1::2] == expected
+
+
+def test_the_direct_row_times_a_direct_loader(run, data, monkeypatch):
+    epochs = []
+
+    def deliveries(loader, *arguments, real=DirectLoader.deliveries):
+        epochs.append((loader.epoch, loader.batch_size, loader.num_workers))
+        return real(loader, *arguments)
+
+    monkeypatch.setattr(DirectLoader, "deliveries", deliveries)
+    assert run(data, *QUICK, "--engine", "direct", "--num-workers", 1, "--batch-size", 3)[0] == 0
+    assert epochs == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+def test_a_capped_direct_epoch_on_lanes_is_counted_whole(run, stores, backend):
+    flags = ("--engine", "direct", "--num-workers", 3, "--batch-size", 1, "--max-seconds", 1e-6)
+    status, result, output = run(stores / backend, *QUICK, *flags, "--transform", "transforms:record")
+    counts = [epoch["samples"] for epoch in result["cases"][0]["epochs"]]
+    assert status == 0 and max(counts) < 100, output
+    assert len(Path("delivered.log").read_text().splitlines()) == sum(counts)
