@@ -14,7 +14,7 @@ from loaderbench.reports import units
 from loaderbench.results import stats
 
 RELEASE = "79ae527"
-_STARTS, _TURNS = 4, 8  # fresh processes for each side, since one may be lucky in its memory; and turns in each
+_STARTS = 12  # of both processes: one can be several percent faster than the next for as long as it lives
 
 # For each line that it is sent, it loads whole epochs for half a second and answers with the rate.
 _EPOCHS = """
@@ -68,13 +68,12 @@ def _loader(environment: dict[str, str], arguments: list[str]) -> Iterator[Calla
 
 
 def _against_release(what: str, root: Path, *annotations: str) -> Figure:
-    ratios = []
+    ratios, arguments = [], [str(root), *annotations]
     with _both_versions() as (today, release):
         for _ in range(_STARTS):
-            with _loader(today, [str(root), *annotations]) as ours, _loader(release, [str(root), *annotations]) as old:
-                for _ in range(_TURNS // 2):
-                    first, second, third, fourth = ours(), old(), old(), ours()
-                    ratios += [first / second, fourth / third]
+            with _loader(today, arguments) as ours, _loader(release, arguments) as old:
+                first, second, third, fourth = ours(), old(), old(), ours()
+                ratios.append((first + fourth) / (second + third))
     ratio = stats.mean(ratios)
     return Figure(f"DirectLoader against 0.1.0's: {what}", "at least 0.95x", units.times(ratio), ratio.value >= 0.95)
 

@@ -17,8 +17,8 @@ Fields = dict[str, Any]
 
 class ReadLimits(NamedTuple):
     sample_bytes: int = DEFAULT_SAMPLE_LIMIT
-    cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that this reader keeps
-    readers: int = 1  # of this rank, which share its memory; a DataLoader's workers are counted by themselves
+    cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that it keeps
+    workers: int = 1  # of this rank, which share its memory; those of a DataLoader are counted without this
 
 
 class Announced(NamedTuple):
@@ -48,6 +48,10 @@ class Reader(ABC):
     def announce(self, row: int, key: str) -> Announced | None:
         """Have the kernel start fetching a sample, without waiting for it."""
         return None
+
+    def sibling(self) -> "Reader":
+        """A reader for other rows that are read in turn with this one's. The two share their handles and caches."""
+        return self
 
     def close(self) -> None:
         """Let go of handles, memory maps and cached samples. A later read opens them again."""

@@ -187,7 +187,7 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
         raise TypeError(f"A {self._catalog.backend} store is a stream: iterate over it, or use another backend.")
 
     def __iter__(self) -> Iterator[Any]:
-        plan = replace(self._pipeline.plan(self._world_size), shuffle=self._shuffle, seed=self._seed)
+        plan = replace(self._pipeline.plan(), shuffle=self._shuffle, seed=self._seed, world_size=self._world_size)
         rows = plan.rows(self._epoch, self._rank)
         if worker := get_worker_info():
             rows = np.array_split(rows, worker.num_workers)[worker.id]

@@ -19,9 +19,8 @@ from loaderbench.tally import Tally
 Sample = dict[str, Any]
 Transform = Callable[[Sample], Any]
 
-# A stream's shuffle buffer holds no more than WebDataset's usual 1,000 samples, two shards of the default size, or a
-# small part of a rank's samples: a larger one would do much of the reading before the first batch.
-_BUFFER_SAMPLES, _BUFFER_BYTES, _BUFFER_SHARE = 1000, 128 * 2**20, 1 / 16
+# A stream's shuffle buffer holds WebDataset's usual 1,000 samples, or two shards of the default size if that is less.
+_BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 128 * 2**20
 
 
 class ShardOptions(NamedTuple):
@@ -51,21 +50,20 @@ class Pipeline(NamedTuple):
     on_error: str = "fail"
     shards: ShardOptions = ShardOptions()
 
-    def plan(self, world_size: int = 1) -> Plan:
+    def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
         catalog, buffer = self.catalog, 0
         if catalog.streamed:
-            fitting = _BUFFER_BYTES * len(catalog) / max(catalog.footprint().bytes, 1)
-            buffer = max(2, int(min(_BUFFER_SAMPLES, fitting, _BUFFER_SHARE * len(catalog) / world_size)))
+            buffer = max(1, min(_BUFFER_SAMPLES, _BUFFER_BYTES * len(catalog) // max(catalog.footprint().bytes, 1)))
         blocks = catalog.blocks if self.shards.keep_together or catalog.streamed else None
-        return Plan(samples=len(catalog), world_size=world_size, blocks=blocks, buffer=buffer)
+        return Plan(samples=len(catalog), blocks=blocks, buffer=buffer)
 
     def lengths(self) -> Lengths:
         return Lengths(self.catalog.sizes, len(self.catalog))
 
-    def reader(self, workers: int = 1, readers_a_worker: int = 1) -> Reader:
-        cache_bytes = self.shards.cache_bytes // readers_a_worker
-        return self.catalog.reader(ReadLimits(self.options.max_sample_bytes, cache_bytes, workers * readers_a_worker))
+    def reader(self, workers: int = 1) -> Reader:
+        """For one of a rank's ``workers``."""
+        return self.catalog.reader(ReadLimits(self.options.max_sample_bytes, self.shards.cache_bytes, workers))
 
     def load(
         self, reader: Reader, rows: list[int], tally: Tally, seeds: SampleSeeds | None = None, finish: bool = True

@@ -17,6 +17,7 @@ from loaderbench.columns.ragged import Ragged
 _BATCHES_A_POOL = 50  # sorted by length together: the padding falls to about 2%
 _MOST_LANES = 8  # DirectLoader's most workers by default; each lane keeps a shard in memory
 _BLOCKS_A_LANE = 4  # at least: a block in which two lanes meet is read by both
+_BUFFERED_SHARE = 1 / 16  # of a lane, at most: a larger buffer would do much of the reading before the first batch
 _ROWS_MOVED_AT_ONCE = 2**16  # bounds the memory that ``_move_a_little`` takes
 
 
@@ -117,9 +118,9 @@ class Plan:
         random = np.random.default_rng(np.random.SeedSequence([self.seed, cursor.epoch]))
         everything = self._order(random)
         rows = self._share(everything, rank)
-        if self.shuffle and self.buffer:
-            _move_a_little(rows, self.buffer, random)
         rows = rows[: self.steps(rank) * self.batch_size]
+        if self.shuffle and self.buffer:
+            self._mix_through_buffer(rows, random)
         if self.lengths:
             self._bucket(rows, self.lengths.of(rows), random)
         batches = self._cut(rows, self.steps(rank), spare=everything[:1])
@@ -129,8 +130,8 @@ class Plan:
 
     def rows(self, epoch: int, rank: int = 0) -> Array:
         """A rank's samples in order, for whoever does not batch them by this plan."""
-        as_one_batch = replace(self, batch_size=self.samples, drop_last=False, equal_steps=False, lengths=None)
-        return as_one_batch.batches(Cursor(epoch), rank, lanes=1).rows
+        unbatched = replace(self, drop_last=False, equal_steps=False, lengths=None)
+        return unbatched.batches(Cursor(epoch), rank, lanes=1).rows
 
     def draw(self, count: int) -> Array:
         """Up to ``count`` samples, in such an order that the first few are a fair sample too. Blocks come whole."""
@@ -161,6 +162,13 @@ class Plan:
         if self.blocks is None:
             return np.ascontiguousarray(rows[rank :: self.world_size])
         return np.array_split(rows, self.world_size)[rank]
+
+    def _mix_through_buffer(self, rows: Array, random: np.random.Generator) -> None:
+        """In place, and within each lane: a sample that moved to another would have both read its neighbours."""
+        lanes, whole = self.lanes, len(rows) // self.batch_size
+        ends = np.cumsum([len(range(lane, whole, lanes)) * self.batch_size for lane in range(lanes)])
+        for stretch in np.split(rows, ends[:-1]):
+            _move_a_little(stretch, min(self.buffer, max(2, int(_BUFFERED_SHARE * len(stretch)))), random)
 
     def _bucket(self, rows: Array, lengths: Array, random: np.random.Generator) -> None:
         """Sort in place within pools, so that a sample still meets other neighbours each epoch."""

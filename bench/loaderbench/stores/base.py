@@ -35,12 +35,22 @@ class StoreWriter(ABC):
         return None
 
 
+class _Handles:
+    """What a reader has open. It does not outlive a fork or a pickle."""
+
+    pid: int | None = None
+    opened: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Handles, ()
+
+
 class StoreReader(Reader):
     def __init__(self, catalog: StoreCatalog, limits: ReadLimits) -> None:
         self.catalog, self.limits, self.layout = catalog, limits, catalog.manifest.layout
         # The place among the store's annotations of each one that was asked for.
         self.numbers = {name: list(catalog.manifest.annotations).index(name) for name in catalog.annotations}
-        self._handles: tuple[int, Any] | None = None  # with the process that opened them
+        self._handles = _Handles()
 
     @abstractmethod
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
@@ -55,10 +65,16 @@ class StoreReader(Reader):
         return None
 
     def handles(self) -> Any:
-        if self._handles is None or self._handles[0] != os.getpid():
-            self._handles = None  # those inherited through a fork go first
-            self._handles = os.getpid(), self.connect()
-        return self._handles[1]
+        handles = self._handles
+        if handles.pid != os.getpid():
+            handles.opened = None  # those inherited through a fork go first
+            handles.opened, handles.pid = self.connect(), os.getpid()
+        return handles.opened
+
+    def sibling(self) -> Reader:
+        reader = type(self)(self.catalog, self.limits)
+        reader._handles = self._handles
+        return reader
 
     def expect(self, rows: Array) -> None:
         self.handles()
@@ -73,10 +89,7 @@ class StoreReader(Reader):
             raise unreadable(f"{key} from {self.catalog.root}", cause) from error
 
     def close(self) -> None:
-        self._handles = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_handles": None}
+        self._handles.opened = self._handles.pid = None
 
     def input(self, name: str, tally: Tally, request_bytes: int) -> str | BinaryIO:
         """One of the store's files, as ``library_input`` gives it."""

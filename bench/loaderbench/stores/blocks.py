@@ -17,16 +17,16 @@ class BlockCache:
     """Least recently used, bounded in bytes. The block being read is kept whatever its size."""
 
     def __init__(
-        self, most_bytes: int, available: Callable[[], int] = lambda: machine.memory().available, readers: int = 1
+        self, most_bytes: int, available: Callable[[], int] = lambda: machine.memory().available, workers: int = 1
     ) -> None:
-        self._most_bytes, self._available, self._readers = most_bytes, available, readers
+        self._most_bytes, self._available, self._workers = most_bytes, available, workers
         self._blocks: OrderedDict[int, tuple[Any, int]] = OrderedDict()
         self.nbytes = 0
 
     def _budget(self) -> float:
         """All loading processes of the machine together keep to half of the memory that is not in use."""
         worker = get_worker_info()
-        readers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else self._readers)
+        readers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else self._workers)
         return min(self._most_bytes, (self._available() / readers + self.nbytes) / 2)
 
     def get(self, number: int, size: int, load: Callable[[], Any], tally: Tally) -> Any:
@@ -47,15 +47,31 @@ class BlockCache:
 class BlockReader(StoreReader):
     """Each of its layout's ``shards`` is a block, and also has its size in ``bytes``."""
 
+    # The block being read, and its number. Siblings may push it out of the cache that they share.
+    _current: tuple[int, Any] | None = None
+
     @abstractmethod
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any: ...
 
     def connect(self) -> BlockCache:
-        return BlockCache(self.limits.cache_bytes, readers=self.limits.readers)
+        return BlockCache(self.limits.cache_bytes, workers=self.limits.workers)
 
     def block_of(self, stored: int, tally: Tally) -> tuple[Any, int]:
         """The block that holds a sample, and the sample's place in it."""
         number = int(self.catalog.shard_of(stored))
-        shard = self.layout["shards"][number]
-        block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
-        return block, stored - self.catalog.shard_starts.item(number)
+        if self._current and self._current[0] == number:
+            tally.cache_hits += 1
+        else:
+            shard, self._current = self.layout["shards"][number], None  # so that the last can be freed first
+            self._current = (
+                number,
+                self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally),
+            )
+        return self._current[1], stored - self.catalog.shard_starts.item(number)
+
+    def close(self) -> None:
+        super().close()
+        self._current = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_current": None}

@@ -57,7 +57,8 @@ class DatasetFeed(Feed):
         self.pipeline = pipeline_for(case, catalog)
         self.source = SampleSource(self.pipeline)
         self.plan: Plan = replace(
-            self.pipeline.plan(job.world_size),
+            self.pipeline.plan(),
+            world_size=job.world_size,
             batch_size=case.batch_size,
             shuffle=case.shuffle,
             seed=case.seed,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from loaderbench.catalog.reader import Reader
 from loaderbench.columns import Array
 from loaderbench.loading.dataset import pipeline_of
 from loaderbench.loading.direct.assemble import SlotCollator
@@ -38,7 +39,8 @@ class FilledSlot(NamedTuple):
 class BatchBuilder:
     def __init__(self, dataset: Any, pad_value: float | Mapping[str, float], left: bool, workers: int) -> None:
         self._dataset, self._pad_value, self._left, self._workers = dataset, pad_value, left, max(workers, 1)
-        self._readers: dict[int, ReadAhead] = {}  # by lane; they keep their maps and shards from epoch to epoch
+        self._reader: Reader | None = None  # keeps its maps and shards from epoch to epoch
+        self._readers: dict[int, ReadAhead] = {}  # its sibling for each lane
         self._remaining: dict[int, Iterator[Array]] = {}
 
     def begin(self, task: Task) -> None:
@@ -52,8 +54,8 @@ class BatchBuilder:
         if self._pipeline:
             for lane, batches in task.batches.items():
                 if lane not in self._readers:
-                    plain = self._pipeline.reader(self._workers, len(task.batches))
-                    self._readers[lane] = ReadAhead(plain, self._pipeline.catalog)
+                    self._reader = self._reader or self._pipeline.reader(self._workers)
+                    self._readers[lane] = ReadAhead(self._reader.sibling(), self._pipeline.catalog)
                 self._readers[lane].start(batches)
 
     def build(self, lane: int, slot: Slot) -> FilledSlot:

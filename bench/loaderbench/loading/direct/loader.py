@@ -117,7 +117,7 @@ class DirectLoader:
 
     @property
     def plan(self) -> Plan:
-        plan = self._pipeline.plan(self.world_size) if self._pipeline else Plan(samples=len(self.dataset))
+        plan = self._pipeline.plan() if self._pipeline else Plan(samples=len(self.dataset))
         return replace(
             plan,
             batch_size=self.batch_size,
