@@ -71,6 +71,12 @@ class Tally(msgspec.Struct):
         self.retries += other.retries
         self.unreadable += other.unreadable
 
+    def move_to(self, other: "Tally") -> None:
+        """Add everything to ``other``, and start again from nothing."""
+        other.add(self)
+        for name, value in msgspec.structs.asdict(Tally()).items():
+            setattr(self, name, value)
+
 
 class Delivery(NamedTuple):
     """A batch with its tally."""

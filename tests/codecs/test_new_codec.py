@@ -48,6 +48,7 @@ for backend in BACKENDS:
     for loader in (DataLoader(dataset, 12, collate_fn=autocollate), DirectLoader(dataset, 12, num_workers=1)):
         (batch,) = loader
         torch.testing.assert_close(batch["counts"], expected)
+assert main(["convert", "memmap", "--backend", "lmdb", "--to", "again", "--on-error", "skip"]) == 2
 
 short = ["data", "-a", "counts", "--batch-size", "2", "--epochs", "1", "--num-workers", "1"]
 assert main([*short, "--engine", "torch", "direct", "accelerate", "-o", "run.json"]) == 0

@@ -22,6 +22,12 @@ def test_training_loads_nothing_of_the_harness(data):
     assert "loading" in loaded and not loaded & {"harness", "results", "reports", "cli", "peers"}
 
 
+def test_a_script_that_ends_in_the_middle_of_an_epoch_ends_quietly(data):
+    script = SCRIPT + 'next(epoch := iter(DirectLoader(GenericDataset(sys.argv[1], ["wavs"]), 2, num_workers=1)))'
+    done = subprocess.run([sys.executable, "-c", script, data], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_transform_can_be_assigned_to_one_copy(data):
     plain = GenericDataset(data, ["wavs"])
     changed = copy.copy(plain)

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -66,10 +66,10 @@ def test_each_sample_is_in_one_batch_of_one_rank(plan, epoch):
 
 @given(plans(), st.integers(0, 30), st.integers(1, 5))
 @settings(max_examples=200)
-def test_a_cursor_gives_the_rest_and_lanes_change_no_batch(plan, step, lanes):
+def test_a_cursor_gives_the_rest_and_a_dataloader_gets_the_same_batches(plan, step, workers):
     whole = listed(plan.batches(Cursor(2)))
     assert listed(plan.batches(Cursor(2, step))) == whole[step:]
-    assert sorted(listed(plan.batches(Cursor(2), lanes=lanes))) == sorted(whole)
+    assert sorted(listed(plan.batches(Cursor(2), dataloader_workers=workers))) == sorted(whole)
 
 
 def test_an_epoch_is_shuffled_and_then_shared_out():
@@ -83,26 +83,32 @@ def test_batches_may_differ_in_size():
     assert listed(batches.take(np.array([2, 0]))) == [[6, 7, 8, 9], [0]] and batches.sizes.tolist() == [1, 5, 4]
 
 
-def test_a_stream_moves_no_sample_further_than_its_buffer():
-    plan = Plan(samples=1000, shuffle=True, blocks=np.array([0, 1000]), buffer=20)
-    assert 10 < np.abs(plan.rows(0) - np.arange(1000)).max() < 20
+def test_a_stream_is_mixed_well_and_its_reader_holds_about_a_buffer():
+    plan = Plan(samples=40_000, batch_size=8, shuffle=True, blocks=np.array([0, 40_000]), buffer=200)
+    batches = plan.batches(Cursor(0))
+    lane = batches[::8].rows
+    held = np.maximum.accumulate(lane) - np.arange(len(lane))
+    assert sorted(lane) == list(range(5000)) and held.max() < 300
+    assert np.mean([np.ptp(rows) for rows in batches]) > 400
 
 
 def test_each_lane_reads_each_of_its_blocks_in_one_go():
-    plan = Plan(samples=4000, batch_size=8, shuffle=True, blocks=np.arange(0, 4001, 100))
-    batches = plan.batches(Cursor(0))
-    assert batches.lanes == 8 and replace(plan, world_size=4).lanes == 2
-    for lane in range(8):
-        blocks = batches[lane::8].rows // 100
+    batches = Plan(samples=4000, batch_size=8, shuffle=True, blocks=np.arange(0, 4001, 100)).batches(Cursor(0))
+    for turn in range(8):
+        blocks = batches[turn::8].rows // 100
         assert np.count_nonzero(np.diff(blocks)) + 1 == len(set(blocks.tolist())) <= 7
 
 
-@pytest.mark.parametrize("lanes", [1, 2, 4, 8])
+@pytest.mark.parametrize("blocks", [1, 7, 100])
 @pytest.mark.parametrize("workers", range(1, 18))
-def test_workers_get_equal_work_and_share_few_lanes(lanes, workers):
-    owners = round_of(lanes, workers)
+@pytest.mark.parametrize("step", [0, 3])
+def test_workers_get_equal_work_and_share_few_blocks(blocks, workers, step):
+    plan = Plan(samples=blocks * 400, batch_size=4, shuffle=True, blocks=np.arange(blocks + 1) * 400)
+    batches = plan.batches(Cursor(0, step))
+    owners = round_of(batches.turns, workers)
     assert Counter(owners) == dict.fromkeys(range(workers), len(owners) // workers)
-    assert len({(number % lanes, owner) for number, owner in enumerate(owners)}) < lanes + workers
+    reads = {(owner, block) for owner, rows in zip(cycle(owners), batches) for block in (rows // 400).tolist()}
+    assert len(reads) < (blocks + workers if 8 % workers == 0 else (blocks + 8) * (1 + workers / 8))
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +128,6 @@ def test_the_order_on_shards_does_not_depend_on_the_workers(stores, backend, opt
     dataset = GenericDataset(stores / backend)
     by_key = {sample["key"]: sample for sample in GenericDataset(stores / "files", BOTH[1:])}
     loaders = [DirectLoader(dataset, 3, True, num_workers=workers, **options) for workers in (0, 2, 3)]
-    assert loaders[0].plan.lanes > 2
     expected = [autocollate([by_key[key] for key in batch]) for batch in keys(loaders[0])]
     for loader in loaders[1:]:
         assert_equal(list(loader), expected)
@@ -133,7 +138,7 @@ def test_the_order_on_shards_does_not_depend_on_the_workers(stores, backend, opt
 def test_workers_do_not_read_each_others_shards(stores, backend, workers):
     dataset = GenericDataset(stores / backend)
     read = sum(tally.bytes_read for _, tally in DirectLoader(dataset, 2, True, num_workers=workers).deliveries())
-    assert read < 1.5 * pipeline_of(dataset).catalog.footprint().bytes
+    assert read < 1.3 * pipeline_of(dataset).catalog.footprint().bytes
 
 
 def draw(sample):
@@ -187,3 +192,8 @@ def test_a_capped_direct_epoch_on_lanes_is_counted_whole(run, stores, backend):
     counts = [epoch["samples"] for epoch in result["cases"][0]["epochs"]]
     assert status == 0 and max(counts) < 100, output
     assert len(Path("delivered.log").read_text().splitlines()) == sum(counts)
+
+
+def test_an_epoch_too_short_for_whole_rounds_of_lanes_still_leaves_start_up_out(run, stores):
+    flags = ("--engine", "direct", "--num-workers", 7, "--batch-size", 4, "--max-seconds", 0)
+    assert run(stores / "pt-shards", *QUICK, *flags)[1]["cases"][0]["summary"]["steady"]

@@ -55,6 +55,7 @@ def test_a_copy_on_another_file_system_does_not_pass_for_the_dataset(run, data):
 def test_audio_can_be_stored_resampled(data, backend):
     assert convert(data, backend, "--sample-rate", 8000, "--verify") == 0
     assert_equal(list(GenericDataset("store")), list(GenericDataset(data, BOTH[1:], sample_rate=8000)))
+    assert convert("store", "pt", to="again") == 0 and open_catalog("again").origin.sample_rate == 8000
 
 
 def test_verifying_finds_one_changed_byte(data, capsys):

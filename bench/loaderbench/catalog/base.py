@@ -41,6 +41,7 @@ class Origin(NamedTuple):
     """The conversion that wrote a store."""
 
     seconds: float
+    sample_rate: int | None  # that it resampled audio to
     unreadable: list[str]  # the files that it left out
 
 
@@ -49,6 +50,7 @@ class Catalog(ABC):
     """A dataset's samples in key order, and where their fields are. It is columnar, pickles, and reads no sample."""
 
     layout: ClassVar[str]  # a saved index keeps this name
+    has_paths: ClassVar[bool] = False  # each field has a file of its own, which ``paths`` gives
 
     root: str
     keys: StringArray
@@ -97,6 +99,11 @@ class Catalog(ABC):
         """Whether a catalog from a saved index still describes the dataset."""
 
     @property
+    def notices_every_change(self) -> bool:
+        """Whether ``is_current`` can be relied on."""
+        return True
+
+    @property
     def blocks(self) -> Array | None:
         """Where samples are fetched in bulk, as from shards: the first row of each block, and then the end."""
         return None
@@ -140,5 +147,7 @@ class Catalog(ABC):
         return Footprint(size * len(self) // checked, len(paths) * len(self) // checked)
 
     def paths(self, row: int, key: str) -> dict[str, str]:
-        """The file of each annotation that a sample has, where each field has a file of its own."""
-        raise UsageError(f"{printable(self.root)} has no file for each field. Give the folders that it was made from.")
+        """The file of each annotation that a sample has."""
+        raise UsageError(
+            f"{printable(self.root)} is a store, and this needs loose files. Give the folders that it was made from."
+        )

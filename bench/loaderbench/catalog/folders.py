@@ -25,6 +25,7 @@ _SPOTS, _NAMES_A_SPOT = 32, 64  # how much of a bucket is listed again to see if
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FolderCatalog(Catalog):
     layout = "folders"
+    has_paths = True
 
     locations: dict[str, Locations]
     # How things stood when it was made, to tell whether a saved index is stale.
@@ -110,6 +111,10 @@ class FolderCatalog(Catalog):
             return False
         times = [os.stat(folder).st_mtime_ns for folder in self.listed]
         return times == self.listed_times.array.tolist() and self._spots() == self.saved_spots
+
+    @property
+    def notices_every_change(self) -> bool:
+        return self.is_local
 
     def _spots(self) -> str:
         """Objects have no folder whose time would tell of a change, so a digest of some stretches stands in."""

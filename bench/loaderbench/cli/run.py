@@ -30,6 +30,6 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     def measure(session: Any, cases: Any) -> None:
         from loaderbench.harness.runner import runner
 
-        runner.sweep(session, cases)
+        runner.compare(session, cases)
 
     return study.conduct(parsed, cases, measure)

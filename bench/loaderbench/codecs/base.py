@@ -8,7 +8,7 @@ import torch
 
 from loaderbench.codecs.options import Options
 from loaderbench.codecs.tensors import to_tensor
-from loaderbench.errors import DataError, Refused, describe_briefly, unreadable
+from loaderbench.errors import DataError, Refused, UsageError, describe_briefly, unreadable
 from loaderbench.tally import Tally
 
 
@@ -76,7 +76,7 @@ class Codec(ABC):
 
     def encode(self, value: Any) -> Encoded:
         """A file that decodes to ``value``, for a store of files when there is no original to keep."""
-        raise Refused(f"a decoded {self.kind} value cannot be made a file again; convert from the original files")
+        raise UsageError(f"Decoded '{self.kind}' values cannot be made files again. Convert from the original folders.")
 
     def to_record(self, value: Any) -> Any:
         """A compact value as what ``torch.load(weights_only=True)`` accepts."""
@@ -95,5 +95,7 @@ class Codec(ABC):
             if as_arrays:
                 return value
             return stored if is_file and not resamples else self.encode(value)
+        except UsageError:
+            raise
         except Exception as error:
             raise _blamed(error, stored, key) from error

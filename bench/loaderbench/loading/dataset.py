@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
@@ -51,7 +50,7 @@ class BatchSampler(Sampler[list[int]]):
     """A plan's batches for a DataLoader with ``workers`` workers."""
 
     def __init__(self, plan: Plan, workers: int) -> None:
-        self._plan, self._lanes = plan, max(workers, 1)
+        self._plan, self._workers = plan, workers
         self.batch_size, self.drop_last, self.epoch = plan.batch_size, False, 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -61,7 +60,7 @@ class BatchSampler(Sampler[list[int]]):
         return self._plan.steps()
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (rows.tolist() for rows in self._plan.batches(Cursor(self.epoch), lanes=self._lanes))
+        return (rows.tolist() for rows in self._plan.batches(Cursor(self.epoch), dataloader_workers=self._workers))
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -188,9 +187,8 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         plan = replace(self._pipeline.plan(), shuffle=self._shuffle, seed=self._seed, world_size=self._world_size)
-        rows = plan.rows(self._epoch, self._rank)
-        if worker := get_worker_info():
-            rows = np.array_split(rows, worker.num_workers)[worker.id]
+        worker = get_worker_info()
+        rows = plan.rows(self._epoch, self._rank, *((worker.id, worker.num_workers) if worker else (0, 1)))
         yield from self._pipeline.each(rows, self._warner)
 
 

@@ -57,12 +57,12 @@ def _reuse(path: Path, request: Request, warn: Callable[[str], object]) -> Catal
         if made_for != request:
             problem = "is of other data"
         elif not _is_current(catalog, request):
-            problem = "is stale: files were added, removed or renamed"
+            problem = "is stale: the dataset has changed"
         else:
-            if not catalog.is_local and catalog.origin is None:  # a store's manifest tells of every change
+            if not catalog.notices_every_change:
                 warn(f"The index {printable(path)} was only spot-checked. If objects were added, delete it.")
             return catalog
-    warn(f"The index {printable(path)} {problem}. Listing the folders again.")
+    warn(f"The index {printable(path)} {problem}. Indexing again.")
     return None
 
 

@@ -1,8 +1,10 @@
 """Which samples form which batch, on which rank and in what order. Nothing else shuffles or shards.
 
-An epoch is shuffled, then shared out among the ranks, then cut into batches. The number of workers plays no part.
+An epoch is shuffled, then shared out among the ranks, then cut into batches. The number of workers plays no part,
+except under a torch DataLoader, which decides for itself which worker does what: see ``batches`` and ``rows``.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -15,10 +17,12 @@ from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import Ragged
 
 _BATCHES_A_POOL = 50  # sorted by length together: the padding falls to about 2%
-_MOST_LANES = 8  # DirectLoader's most workers by default; each lane keeps a shard in memory
-_BLOCKS_A_LANE = 4  # at least: a block in which two lanes meet is read by both
-_BUFFERED_SHARE = 1 / 16  # of a lane, at most: a larger buffer would do much of the reading before the first batch
-_ROWS_MOVED_AT_ONCE = 2**16  # bounds the memory that ``_move_a_little`` takes
+# Where samples come in blocks, a rank's are divided into eight consecutive stretches, the lanes, which take turns.
+# That lets up to eight workers each keep to their own blocks. In this order, the first and the second half of the
+# lanes alternate, and so do their quarters, which spreads the turns evenly among two workers or four.
+_TURNS = (0, 4, 2, 6, 1, 5, 3, 7)
+_BUFFERED_SHARE = 0.5  # of a lane, at most: a larger buffer would do nearly all the reading before the first batch
+_ROWS_MIXED_AT_ONCE = 2**16  # bounds the memory that ``_through_buffer`` takes
 
 
 class Cursor(NamedTuple):
@@ -31,9 +35,7 @@ class Cursor(NamedTuple):
 class Batches(Ragged[Array]):
     """The rows of each batch, in two flat arrays. Batches may differ in size."""
 
-    # Batch i belongs to lane i % lanes. A lane works through its own stretch of the blocks, so whoever makes the
-    # batches of a lane needs no other lane's blocks.
-    lanes = 1
+    turns: tuple[int, ...] = (0,)  # the lanes of the first batches, which then repeat
 
     @classmethod
     def cut(cls, rows: Array, starts: Array) -> Self:
@@ -68,11 +70,20 @@ class Lengths:
         return self._known.take(rows)
 
 
-def _move_a_little(rows: Array, distance: int, random: np.random.Generator) -> None:
-    """Shuffle in place so that no row moves by ``distance`` or more, as a shuffle buffer of that size does."""
-    for start in range(0, len(rows), _ROWS_MOVED_AT_ONCE):
-        part = rows[start : start + _ROWS_MOVED_AT_ONCE]
-        part[:] = part[np.argsort(np.arange(len(part)) + random.uniform(0, distance, len(part)))]
+def _through_buffer(rows: Array, size: int, random: np.random.Generator) -> None:
+    """Shuffle in place as a buffer does: it fills with ``size`` rows, and then lets out a random one for each new one.
+
+    So each row leaves after an exponential wait, which starts when it has arrived and the buffer is full.
+    """
+    for start in range(0, len(rows), _ROWS_MIXED_AT_ONCE):
+        part = rows[start : start + _ROWS_MIXED_AT_ONCE]
+        leaves = np.maximum(np.arange(len(part)), size) + random.exponential(size, len(part))
+        part[:] = part[np.argsort(leaves)]
+
+
+def _places(batches: int, turns: tuple[int, ...]) -> list[Array]:
+    """For each lane in order, the places in the epoch that its batches take."""
+    return [np.arange(turns.index(lane), batches, len(turns)) for lane in range(len(turns))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +102,10 @@ class Plan:
     blocks: Array | None = None  # the first row of each block, and then the end
     buffer: int = 0  # for blocks that are read from front to back: the samples that a reader may hold back
 
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be 1 or more, not {self.batch_size}")
+
     def steps(self, rank: int = 0) -> int:
         """The batches that a rank gets in an epoch."""
         if self.equal_steps:  # the first ranks have a sample more than the last
@@ -99,21 +114,15 @@ class Plan:
         return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
 
     @property
-    def lanes(self) -> int:
-        """How many stretches of the blocks a rank reads side by side, so that its workers can share them out."""
-        if self.blocks is None or not self.shuffle:
-            return 1
-        blocks = np.count_nonzero(np.diff(self.blocks)) / self.world_size
-        lanes = _MOST_LANES
-        while lanes > 1 and blocks < lanes * _BLOCKS_A_LANE:
-            lanes //= 2
-        return lanes
+    def turns(self) -> tuple[int, ...]:
+        """The order in which the lanes take turns. Unshuffled, the batches must come in the dataset's order."""
+        return _TURNS if self.blocks is not None and self.shuffle else (0,)
 
-    def batches(self, cursor: Cursor, rank: int = 0, lanes: int | None = None) -> Batches:
+    def batches(self, cursor: Cursor, rank: int = 0, dataloader_workers: int | None = None) -> Batches:
         """A rank's batches from the cursor to the end of its epoch.
 
-        ``lanes`` is for a torch DataLoader, which cannot be told which worker is to make which batch: it gives
-        batch i to worker i % workers. With a lane for each worker, it gets the same batches in another order.
+        A torch DataLoader gives batch i to worker i % workers. For it, the same batches are dealt into a lane for
+        each of its workers, or each of them would read every block.
         """
         random = np.random.default_rng(np.random.SeedSequence([self.seed, cursor.epoch]))
         everything = self._order(random)
@@ -125,13 +134,17 @@ class Plan:
             self._bucket(rows, self.lengths.of(rows), random)
         batches = self._cut(rows, self.steps(rank), spare=everything[:1])
         if self.blocks is not None:
-            batches = self._interleave(batches, lanes or self.lanes)
-        return batches[cursor.step :] if cursor.step else batches
+            turns = self.turns if dataloader_workers is None else tuple(range(max(dataloader_workers, 1)))
+            batches = self._interleave(batches, turns)
+        if cursor.step:
+            batches, first = batches[cursor.step :], cursor.step % len(batches.turns)
+            batches.turns = batches.turns[first:] + batches.turns[:first]
+        return batches
 
-    def rows(self, epoch: int, rank: int = 0) -> Array:
-        """A rank's samples in order, for whoever does not batch them by this plan."""
+    def rows(self, epoch: int, rank: int = 0, worker: int = 0, workers: int = 1) -> Array:
+        """A rank's samples, for whoever batches them itself; or the stretch of them for one of a stream's workers."""
         unbatched = replace(self, drop_last=False, equal_steps=False, lengths=None)
-        return unbatched.batches(Cursor(epoch), rank, lanes=1).rows
+        return np.array_split(unbatched.batches(Cursor(epoch), rank, dataloader_workers=0).rows, workers)[worker]
 
     def draw(self, count: int) -> Array:
         """Up to ``count`` samples, in such an order that the first few are a fair sample too. Blocks come whole."""
@@ -165,10 +178,9 @@ class Plan:
 
     def _mix_through_buffer(self, rows: Array, random: np.random.Generator) -> None:
         """In place, and within each lane: a sample that moved to another would have both read its neighbours."""
-        lanes, whole = self.lanes, len(rows) // self.batch_size
-        ends = np.cumsum([len(range(lane, whole, lanes)) * self.batch_size for lane in range(lanes)])
-        for stretch in np.split(rows, ends[:-1]):
-            _move_a_little(stretch, min(self.buffer, max(2, int(_BUFFERED_SHARE * len(stretch)))), random)
+        sizes = [len(places) * self.batch_size for places in _places(len(rows) // self.batch_size, self.turns)]
+        for lane in np.split(rows, np.cumsum(sizes)[:-1]):
+            _through_buffer(lane, min(self.buffer, math.ceil(_BUFFERED_SHARE * len(lane))), random)
 
     def _bucket(self, rows: Array, lengths: Array, random: np.random.Generator) -> None:
         """Sort in place within pools, so that a sample still meets other neighbours each epoch."""
@@ -189,14 +201,13 @@ class Plan:
             return Batches.cut(rows, np.append(starts, len(rows) - self.batch_size // 2))
         return Batches.cut(np.append(rows, spare), np.append(starts, len(rows)))
 
-    def _interleave(self, batches: Batches, lanes: int) -> Batches:
+    def _interleave(self, batches: Batches, turns: tuple[int, ...]) -> Batches:
         """Give each lane one stretch of the batches, and let the lanes take turns. A short batch stays last."""
-        if lanes == 1:
+        if len(turns) == 1:
             return batches
-        whole = np.count_nonzero(batches.sizes == self.batch_size)
-        turns = np.concatenate([np.arange(lane, whole, lanes) for lane in range(lanes)])
+        whole = int(np.count_nonzero(batches.sizes == self.batch_size))
         order = np.arange(len(batches))
-        order[turns] = np.arange(whole)
+        order[np.concatenate(_places(whole, turns))] = np.arange(whole)
         interleaved = batches.take(order)
-        interleaved.lanes = lanes
+        interleaved.turns = turns
         return interleaved

@@ -1,6 +1,6 @@
 """Results of earlier schema versions, brought up to date. Every saved field stays as it was."""
 
-from loaderbench.results.schema import Result, Role
+from loaderbench.results.schema import Result, Role, Stage
 from loaderbench.tally import FileCounts
 
 _ROLES_BY_STAGE: dict[str, Role] = {
@@ -24,12 +24,15 @@ def _file_counts(files: dict[str, int]) -> FileCounts:
 
 
 def from_version_1(result: Result) -> None:
-    """Version 1 had only names: for a case's role, for the counts of files, and for a remedy's case."""
+    """Version 1 had only names: for a case's role, the counts of files, the stages, and a remedy's case."""
     for case in result.cases:
         case.role = _ROLES_BY_STAGE.get(case.stage, "remedy")
         for epoch in case.epochs:
             for run in epoch.ranks:
                 run.decoded = _file_counts(run.files)
+                for key, seconds in run.stages.items():
+                    stage, _, annotation = key.partition("/")
+                    run.stage_times.append(Stage(stage, annotation, seconds))
         if case.summary:
             case.summary.decoded = _file_counts(case.summary.files)
     for remedy in result.diagnosis.remedies if result.diagnosis else ():

@@ -110,13 +110,10 @@ class RankEpoch(Struct, kw_only=True):
     open_files: int = 0  # the most seen in one process
     shm_bytes: int = 0  # the most seen in use on its host
     consume_seconds: float = 0.0  # copying batches to the device, or touching them
-    stages: dict[str, float] = {}  # from diagnose: "stage/annotation" -> the seconds that staged_samples took
+    stage_times: list[Stage] = []  # from diagnose: what staged_samples took
+    stages: dict[str, float] = {}  # the same by "stage/annotation", for programs that read them by name
     staged_samples: int = 0
     resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
-
-    @property
-    def timed_stages(self) -> list[Stage]:
-        return [Stage(key.partition("/")[0], key.partition("/")[2], seconds) for key, seconds in self.stages.items()]
 
 
 class Epoch(Struct, kw_only=True):

@@ -47,8 +47,9 @@ class BlockCache:
 class BlockReader(StoreReader):
     """Each of its layout's ``shards`` is a block, and also has its size in ``bytes``."""
 
-    # The block being read, and its number. Siblings may push it out of the cache that they share.
-    _current: tuple[int, Any] | None = None
+    # The block being read is held here too, since siblings may push it out of the cache that they share.
+    _number: int | None = None
+    _block: Any = None
 
     @abstractmethod
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any: ...
@@ -59,19 +60,17 @@ class BlockReader(StoreReader):
     def block_of(self, stored: int, tally: Tally) -> tuple[Any, int]:
         """The block that holds a sample, and the sample's place in it."""
         number = int(self.catalog.shard_of(stored))
-        if self._current and self._current[0] == number:
+        if number == self._number:
             tally.cache_hits += 1
         else:
-            shard, self._current = self.layout["shards"][number], None  # so that the last can be freed first
-            self._current = (
-                number,
-                self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally),
-            )
-        return self._current[1], stored - self.catalog.shard_starts.item(number)
+            shard, self._number, self._block = self.layout["shards"][number], None, None  # so that it can be freed
+            self._block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
+            self._number = number
+        return self._block, stored - self.catalog.shard_starts.item(number)
 
     def close(self) -> None:
         super().close()
-        self._current = None
+        self._number = self._block = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_current": None}
+        return self.__dict__ | {"_number": None, "_block": None}

@@ -60,7 +60,7 @@ class StoreCatalog(Catalog):
             decoded=backend.decoded,
             shared_files=backend.shared_files,
             streamed=backend.streamed,
-            origin=Origin(manifest.seconds, manifest.unreadable),
+            origin=Origin(manifest.seconds, manifest.sample_rate, manifest.unreadable),
         )
 
     @classmethod

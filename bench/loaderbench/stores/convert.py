@@ -161,7 +161,7 @@ class Conversion:
             bytes=total,
             fingerprint=fingerprint,
             seconds=time.perf_counter() - began,
-            sample_rate=self.options.sample_rate,
+            sample_rate=self.options.sample_rate or (self.source.origin.sample_rate if self.source.origin else None),
             unreadable=unreadable,
         )
 

@@ -78,7 +78,7 @@ class Writer(StoreWriter):
 class Reader(StoreReader):
     """Reads the rows that it expects in the order of their shards, and holds each until it is asked for.
 
-    The plan moves no sample far from that order, so the samples held are the stream's shuffle buffer.
+    The plan orders a stream as a shuffle buffer would, so the samples held are that buffer.
     """
 
     def __init__(self, catalog: StoreCatalog, limits: ReadLimits) -> None:
@@ -89,7 +89,7 @@ class Reader(StoreReader):
     def _forget(self) -> None:
         self._stream: Iterator[tuple[int, Fields]] = iter(())
         self._early: dict[int, Fields] = {}
-        self._fetched = Tally()  # since the last sample was handed over
+        self._fetched = Tally()  # since the last sample was handed over; an open file adds its requests here
 
     def connect(self) -> Array:
         return np.frombuffer(read_bytes(self.catalog.path(_OFFSETS)), "<i8")
@@ -103,11 +103,7 @@ class Reader(StoreReader):
         while stored not in self._early:
             at, fields = next(self._stream)
             self._early[at] = fields
-        tally.add(self._fetched)
-        self._fetched.bytes_read = self._fetched.bytes_used = self._fetched.retries = (
-            0  # the open file keeps this tally
-        )
-        self._fetched.request_seconds = []
+        self._fetched.move_to(tally)
         return self._early.pop(stored)
 
     def close(self) -> None:

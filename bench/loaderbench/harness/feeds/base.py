@@ -1,14 +1,17 @@
 """What the runner asks of a feed."""
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.harness.case import Case
 from loaderbench.harness.measure.limits import WorkerSetup, open_now
 
+LEAST_ROUNDS = 3  # for a steady figure: one to start up in, and two to time
 SPAWN_SECONDS = 120  # on top of --timeout: each spawned worker imports torch anew
 
 
@@ -83,6 +86,13 @@ class Feed(ABC):
     def close(self) -> None:
         """End the workers, whatever state they are in. ``start`` may follow."""
         self.first.clear()
+
+    def _receive_lead(self, batches: Iterator[Any], began: float) -> float:
+        """Keep the batches of the lead, and return the seconds from ``began`` to the first of them."""
+        self.first.extend(islice(batches, 1))
+        seconds = time.perf_counter() - began
+        self.first.extend(islice(batches, self.lead - 1))
+        return seconds
 
     def _hand_over_first(self) -> Iterator[Any]:
         while self.first:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
+from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.dataset import DatasetFeed
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.dataset import dataset_of
@@ -34,7 +35,10 @@ class DirectFeed(DatasetFeed):
             multiprocessing_context=case.start_method,
         )
         self.plan, self.setup = self.loader.plan, WorkerSetup(workers, case.prefetch_factor, "ring")
-        self.round = self.lead = len(round_of(self.plan.lanes, max(workers, 1)))
+        self.round = len(round_of(self.plan.turns, max(workers, 1)))
+        if len(self.loader) < LEAST_ROUNDS * self.round:  # a rough round is better than timing the start-up
+            self.round = max(workers, 1)
+        self.lead = self.round
 
     def _hold_after_lead(self, ring: Ring) -> None:
         self._ring = ring
@@ -42,13 +46,10 @@ class DirectFeed(DatasetFeed):
 
     def start(self, epoch: int) -> float:
         assert self.loader is not None
-        began, first_batch = time.perf_counter(), 0.0
+        began = time.perf_counter()
         self.loader.set_epoch(epoch)
         self._deliveries = self.loader.deliveries(self._hold_after_lead)
-        for delivery in islice(self._deliveries, self.lead):
-            self.first.append(delivery)
-            first_batch = first_batch or time.perf_counter() - began
-        return first_batch
+        return self._receive_lead(self._deliveries, began)
 
     def batches(self) -> Iterator[Delivery]:
         assert self._ring is not None

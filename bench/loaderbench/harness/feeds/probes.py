@@ -92,7 +92,7 @@ class StagedFeed(DatasetFeed):
         return Delivery(batch, watch)
 
     def start(self, epoch: int) -> float:
-        began, batches = time.perf_counter(), self.plan.batches(Cursor(epoch), self.job.rank, lanes=1)
+        began, batches = time.perf_counter(), self.plan.batches(Cursor(epoch), self.job.rank, dataloader_workers=0)
         self.source.begin(batches.rows)
         self._rest = map(self._batch, batches)
         for batch, tally in islice(self._rest, 1):

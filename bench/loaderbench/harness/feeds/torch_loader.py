@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -108,17 +107,14 @@ class TorchFeed(DatasetFeed):
 
     def start(self, epoch: int) -> float:
         torch.multiprocessing.set_sharing_strategy(self.job.case.sharing_strategy)
-        self._requests.batches = self.plan.batches(Cursor(epoch), self.job.rank, lanes=self.round)
+        self._requests.batches = self.plan.batches(Cursor(epoch), self.job.rank, dataloader_workers=self._workers)
         self._requests.ended = False
-        self._running, began, first_batch = True, time.perf_counter(), 0.0
+        self._running, began = True, time.perf_counter()
         with many_workers_allowed():
             if self._loader is None:
                 self._loader = self._build()
             self._iterator = iter(self._loader)
-        for outcome in islice(self._iterator, self.lead):
-            self.first.append(checked(outcome))
-            first_batch = first_batch or time.perf_counter() - began
-        return first_batch
+        return self._receive_lead(map(checked, self._iterator), began)
 
     def workers(self) -> list[int]:
         return [worker.pid for worker in getattr(self._iterator, "_workers", [])]

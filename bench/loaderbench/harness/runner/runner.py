@@ -222,6 +222,6 @@ class Runner:
             self.rest(record)
 
 
-def sweep(session: Session, cases: list[Case]) -> None:
+def compare(session: Session, cases: list[Case]) -> None:
     with Runner(session, cases) as runner:
         runner.interleave([runner.add(case) for case in runner.cases])

@@ -1,7 +1,7 @@
 """One case on one rank: set up once, then run an epoch at a time."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from loaderbench.errors import DataError, Skipped
@@ -66,12 +66,15 @@ class Trial:
         self.feed.prepare()
         samples, self._already_open = self.feed.preview()
         self._open_at_rest = limits.open_now()
-        return self._needs(_weigh_as_batch(sample, self.case.batch_size) for sample in samples)
+        for sample in samples:
+            self._note_batch(*_weigh_as_batch(sample, self.case.batch_size))
+        return self._needs()
 
-    def _needs(self, batches: Iterable[tuple[int, int]]) -> limits.Needs:
+    def _note_batch(self, tensors: int, size: int) -> None:
+        self._tensors, self._batch_bytes = max(self._tensors, tensors), max(self._batch_bytes, size)
+
+    def _needs(self) -> limits.Needs:
         """For the largest batch seen so far."""
-        for tensors, size in batches:
-            self._tensors, self._batch_bytes = max(self._tensors, tensors), max(self._batch_bytes, size)
         return limits.needs(self.feed.setup, self._tensors, self._batch_bytes, self._already_open)
 
     def epoch(self, number: int, progress: Callable[[float], object]) -> Epoch:
@@ -83,7 +86,7 @@ class Trial:
         self._borrowed = max(0, open_before - self._open_at_rest - self._kept)
         self._shm_free = machine.shm_free()
         borrowed = max(ranks.gather(self._borrowed))
-        self.record.limits = fit.require(session, ranks.gather(self._needs(())), borrowed=borrowed)
+        self.record.limits = fit.require(session, ranks.gather(self._needs()), borrowed=borrowed)
         shares = ranks.together("preparing the page cache", lambda: self._set_cache(number))
         importing = SPAWN_SECONDS if case.num_workers and case.start_method != "fork" else 0
         needs = ranks.together("waiting for the first batch", lambda: self._start(number), importing)
@@ -121,7 +124,9 @@ class Trial:
         self._start_seconds = time.perf_counter() - began
         self._usage = Usage(self.feed.workers())
         self._usage.sample()
-        return self._needs(map(_weigh, self.feed.first))
+        for batch in self.feed.first:
+            self._note_batch(*_weigh(batch))
+        return self._needs()
 
     def _time(self, number: int, progress: Callable[[float], object]) -> tuple[RankEpoch, list[str]]:
         ranks, case, feed, usage = self.session.ranks, self.case, self.feed, self._usage
@@ -149,13 +154,13 @@ class Trial:
         trace = time_epoch(feed.batches(), consume, settings, lambda: ranks.any(True), tick, feed.wind_down)
         cores, disk = usage.cores(), usage.disk_bytes()
         usage.sample()
-        self._needs([(0, trace.tally.largest_batch_bytes)])
+        self._note_batch(0, trace.tally.largest_batch_bytes)
         run = steady.reduce(trace, settings, self._start_seconds, feed.assigned)
         run.rank, run.first_batch_seconds = ranks.rank, self._first_batch_seconds
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = feed.padding_saved(number)
         run.open_files = usage.peak_open_files - self._borrowed
-        if self._needs(()).shm_bytes and self._shm_free and usage.least_shm_free is not None:
+        if self._needs().shm_bytes and self._shm_free and usage.least_shm_free is not None:
             run.shm_bytes = max(0, self._shm_free - usage.least_shm_free)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
         return run, trace.tally.unreadable

@@ -8,6 +8,7 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import default_workers
+from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.probes import HopFeed, ReplayFeed, StagedFeed
 from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
@@ -30,7 +31,6 @@ _CAUSES: dict[str, Bottleneck] = {
 }
 _HOP_BOUND = 2 / 3  # of the rate that workers reach with nothing to load
 _MANY_WORKERS, _FLAT_OUT_WORKERS, _MOST_WORKERS = 8, 16, 64  # enough to hide the latency of a disk, and of a server
-_LEAST_ROUNDS = 3  # one to start up in, and two to time
 
 
 def _store_for(case: Case) -> str:
@@ -52,7 +52,7 @@ def _seconds_each(record: CaseResult) -> float | None:
 def _stages(staged: list[Epoch], hop: CaseResult) -> list[Stage]:
     runs = [run for epoch in staged for run in epoch.ranks]
     totals: dict[tuple[str, str], float] = defaultdict(float)
-    for stage in (stage for run in runs for stage in run.timed_stages):
+    for stage in (stage for run in runs for stage in run.stage_times):
         totals[stage.name, stage.annotation] += stage.seconds
     count = max(sum(run.staged_samples for run in runs), 1)
     stages = [Stage(name, annotation, seconds / count) for (name, annotation), seconds in totals.items()]
@@ -91,7 +91,7 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
 def _usable_workers(runner: Runner, case: Case) -> int:
     """More would leave too few rounds to time."""
     batches = len(runner.subsets[case.data]) // (case.batch_size * (case.ranks or 1))
-    return min(_MOST_WORKERS, batches // _LEAST_ROUNDS)
+    return min(_MOST_WORKERS, batches // LEAST_ROUNDS)
 
 
 def _add_remedies(
@@ -118,9 +118,11 @@ def _add_remedies(
     if catalog.origin:  # it is repacked already
         return records
     add("repacking", f"loaderbench convert --backend {_store_for(case)}", backend=_store_for(case))
+    if not catalog.has_paths:  # which a copy with other audio files needs
+        return records
     if _has_compressed_audio(catalog) and (copy := cleanup.enter_context(wav_copy(runner, case, None))):
         add("storing WAV", "re-encode the audio as WAV", copy)
-    resampled = any(stage.name == "resample" for run in staged.epochs[0].ranks for stage in run.timed_stages)
+    resampled = any(stage.name == "resample" for run in staged.epochs[0].ranks for stage in run.stage_times)
     if resampled and (copy := cleanup.enter_context(wav_copy(runner, case, case.sample_rate))):
         add(f"storing at {case.sample_rate} Hz", f"keep the audio as WAV at {case.sample_rate} Hz", copy)
     return records

@@ -59,9 +59,10 @@ class BatchBuilder:
                 self._readers[lane].start(batches)
 
     def build(self, lane: int, slot: Slot) -> FilledSlot:
-        rows, pipeline, tally = next(self._remaining[lane]).tolist(), self._pipeline, Tally()
+        rows, pipeline = next(self._remaining[lane]).tolist(), self._pipeline
         if pipeline and not pipeline.transform:
             return self._build_in_one_pass(pipeline, self._readers[lane], rows, slot)
+        tally = Tally()
         with random_state_kept():
             if pipeline:
                 samples = pipeline.load(self._readers[lane], rows, tally, self._seeds)

@@ -39,20 +39,24 @@ class ReadAhead(Reader):
         # What has been asked for ahead, by its position in the rows.
         self._in_threads: dict[int, Future[tuple[Fields, Tally]]] = {}
         self._announced: dict[int, Announced] = {}
-        self._done = self._until = 0  # it reads ahead for as long as done < until
-        self._threaded = False
+        self._rows, self._first_batch = np.empty(0, int), 0
+        self._position = 0  # of the next row to hand over
+        self._asked_until = 0  # the rows before this position have been asked for
+        self._ahead_until = 0  # from this position on, it reads plainly
+        self._depth, self._threaded, self._slow_reads = _FIRST_DEPTH, False, 0
+        self._whole_batches, self._waits_before = True, 0
 
     def start(self, batches: Batches) -> None:
         """Nothing past the first batch is fetched until it is asked for, since a clock may not have started."""
         self._reader.expect(batches.rows)
         self._rows, self._first_batch = batches.rows, len(batches[0])
         if not self._catalog.is_local:  # a server is always worth overlapping
-            self._until, self._threaded = len(self._rows), True
+            self._ahead_until, self._threaded = len(self._rows), True
         elif self._threaded:  # storage that needed threads at the end of the last epoch still does
-            self._until -= self._done
+            self._ahead_until -= self._position
         else:
-            self._until = 0
-        self._done = self._asked = self._slow_reads = 0
+            self._ahead_until = 0
+        self._position = self._asked_until = self._slow_reads = 0
         self._depth, self._whole_batches = _FIRST_DEPTH, True
 
     def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
@@ -62,7 +66,7 @@ class ReadAhead(Reader):
         if (samples := self._reader.read_batch(rows, tally)) is None:
             self._whole_batches = False
         else:
-            self._done += len(rows)
+            self._position += len(rows)
         return samples
 
     def batch_was_copied(self, samples: int) -> None:
@@ -73,10 +77,10 @@ class ReadAhead(Reader):
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         if not self._can_overlap:
             return self._reader.read(row, key, tally)
-        in_thread, announced = self._in_threads.pop(self._done, None), self._announced.pop(self._done, None)
+        in_thread, announced = self._in_threads.pop(self._position, None), self._announced.pop(self._position, None)
         bytes_before, waits_before, began = tally.bytes_read, waits(), time.perf_counter()
-        self._done += 1
-        if ahead := self._done < self._until:
+        self._position += 1
+        if ahead := self._position < self._ahead_until:
             self._ask_ahead()
         if in_thread:
             fields, fetched = in_thread.result()
@@ -86,21 +90,21 @@ class ReadAhead(Reader):
             slow = (not ahead or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
             if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
-                self._until, self._threaded = self._done + _SAMPLES_BEFORE_RETRY, False
+                self._ahead_until, self._threaded = self._position + _SAMPLES_BEFORE_RETRY, False
             elif ahead and self._slow_reads >= _WAITS_TO_THREAD:
                 self._threaded = self._reader.concurrent
         self._depth = max(_LEAST_DEPTH, min(READS_AHEAD, _BYTES_AHEAD // (tally.bytes_read - bytes_before + 1)))
         return fields
 
     def _ask_ahead(self) -> None:
-        start = max(self._asked, self._done)
-        end = min(self._done + self._depth, self._until, len(self._rows))
-        if self._done <= self._first_batch:
+        start = max(self._asked_until, self._position)
+        end = min(self._position + self._depth, self._ahead_until, len(self._rows))
+        if self._position <= self._first_batch:
             end = min(end, self._first_batch)
         if not self._threaded:  # each annotation of an announced sample may hold a descriptor
-            end = min(end, start + _ANNOUNCED_AT_ONCE, self._done + READS_AHEAD // len(self._catalog.annotations))
+            end = min(end, start + _ANNOUNCED_AT_ONCE, self._position + READS_AHEAD // len(self._catalog.annotations))
         for position in range(start, end):
-            row, self._asked = self._rows.item(position), position + 1
+            row, self._asked_until = self._rows.item(position), position + 1
             key = self._catalog.keys._item(row)
             if self._threaded or not self._reader.announces:
                 self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
@@ -116,7 +120,7 @@ class ReadAhead(Reader):
         """Wait for the reads under way, so that none spills into what comes next."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
-        self._pool, self._rows = None, np.empty(0)
+        self._pool, self._rows = None, np.empty(0, int)
         self._in_threads.clear()
         while self._announced:
             self._announced.popitem()[1].cancel()

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -21,15 +21,14 @@ from loaderbench.tally import Delivery
 _MOST_LENT = 4
 
 
-def round_of(lanes: int, workers: int) -> list[int]:
+def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
     """Which worker makes each batch of a round. The rounds repeat, so the order never depends on timing.
 
-    All workers get equally many batches, and a lane is split among workers only as far as that requires. With one
-    lane, the workers simply take turns.
+    The round's batches are lined up by lane and cut into equal parts, so each worker gets neighbouring lanes and
+    shares at most two. Lanes that take the turns (0, 2, 1, 3) give two workers the round [0, 1, 0, 1].
     """
-    length = math.lcm(lanes, workers)
-    # Neighbouring lanes are kept apart, so that the workers' turns alternate.
-    by_lane = sorted(range(length), key=lambda number: (number % lanes % workers, number % lanes))
+    length = math.lcm(len(turns), workers)
+    by_lane = sorted(range(length), key=lambda number: turns[number % len(turns)])
     owners = [0] * length
     for place, number in enumerate(by_lane):
         owners[number] = place * workers // length
@@ -47,16 +46,17 @@ class _Station:
         self.lent: list[int] = []
         self.worker = WorkerProcess(builder, self.slots, context) if context else LocalWorker(builder, self.slots)
 
-    def begin(self, batches: Batches, turns: list[int], round_length: int, seeds: SampleSeeds) -> None:
-        """``turns`` are the places in each round at which this worker makes the batch."""
-        rounds = np.arange(0, len(batches), round_length)
-        own = {}
-        for lane in {turn % batches.lanes for turn in turns}:
-            numbers = np.add.outer(rounds, [turn for turn in turns if turn % batches.lanes == lane]).ravel()
+    def begin(self, batches: Batches, places: list[int], round_length: int, seeds: SampleSeeds) -> None:
+        """``places`` are those in each round at which this worker makes the batch."""
+        by_lane, own = defaultdict(list), {}
+        for place in places:
+            by_lane[batches.turns[place % len(batches.turns)]].append(place)
+        for lane, lane_places in by_lane.items():
+            numbers = np.add.outer(np.arange(0, len(batches), round_length), lane_places).ravel()
             if len(numbers := numbers[numbers < len(batches)]):
                 own[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
         self.worker.send(Task(own, seeds))
-        self.numbers = (start + turn for start in count(0, round_length) for turn in turns)
+        self.numbers = (start + place for start in count(0, round_length) for place in places)
         self.next_number = next(self.numbers)
 
     def reclaim(self, needed: bool) -> None:
@@ -88,11 +88,11 @@ class Ring:
 
     def begin(self, batches: Batches, seeds: SampleSeeds) -> None:
         """Give each worker its part of an epoch. No batch is made until ``allow``."""
-        self._lanes, self._round = batches.lanes, round_of(batches.lanes, len(self._stations))
+        self._turns, self._round = batches.turns, round_of(batches.turns, len(self._stations))
         self._taken, self._ordered, self._allowed, self._end = 0, 0, 0, len(batches)
         for number, station in enumerate(self._stations):
-            turns = [turn for turn, owner in enumerate(self._round) if owner == number]
-            station.begin(batches, turns, len(self._round), seeds)
+            places = [place for place, owner in enumerate(self._round) if owner == number]
+            station.begin(batches, places, len(self._round), seeds)
         for station in self._stations:
             station.worker.receive(self._timeout)
 
@@ -110,7 +110,8 @@ class Ring:
     def _order(self, station: _Station) -> None:
         while station.next_number < self._allowed and len(station.filling) < station.prefetch:
             station.filling.append(station.free.pop())
-            station.worker.send(BatchRequest(station.next_number % self._lanes, station.filling[-1]))
+            lane = self._turns[station.next_number % len(self._turns)]
+            station.worker.send(BatchRequest(lane, station.filling[-1]))
             self._ordered = max(self._ordered, station.next_number + 1)
             station.next_number = next(station.numbers)
 
@@ -145,7 +146,7 @@ class Ring:
             station.worker.receive(self._timeout)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a forked copy, which owns nothing
+        if not self._stations or os.getpid() != self._owner:  # closed at exit already, or a forked copy
             return
         stations, self._stations = self._stations, []
         for station in stations:
