@@ -23,11 +23,7 @@ class Task(NamedTuple):
     release: bool = False  # first unmap the dataset's files, and forget its cached shards
 
 
-class BatchRequest(NamedTuple):
-    """Make the next batch of a lane."""
-
-    lane: int
-    slot: int
+BatchRequest = tuple[int, int]  # make the next batch of this lane, in this slot
 
 
 class FilledSlot(NamedTuple):

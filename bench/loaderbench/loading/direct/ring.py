@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
+from loaderbench.loading.direct.builder import BatchBuilder, FilledSlot, Task
 from loaderbench.loading.direct.slot import Slot
 from loaderbench.loading.direct.worker import LocalWorker, WorkerProcess
 from loaderbench.loading.plan import Batches
@@ -93,8 +93,6 @@ class Ring:
         for number, station in enumerate(self._stations):
             places = [place for place, owner in enumerate(self._round) if owner == number]
             station.begin(batches, places, len(self._round), seeds)
-        for station in self._stations:
-            station.worker.receive(self._timeout)
 
     def allow(self, batches: int | None = None) -> None:
         """Let the workers make so many batches from the start of the epoch, or all."""
@@ -111,11 +109,13 @@ class Ring:
         while station.next_number < self._allowed and len(station.filling) < station.prefetch:
             station.filling.append(station.free.pop())
             lane = self._turns[station.next_number % len(self._turns)]
-            station.worker.send(BatchRequest(lane, station.filling[-1]))
+            station.worker.send((lane, station.filling[-1]))
             self._ordered = max(self._ordered, station.next_number + 1)
             station.next_number = next(station.numbers)
 
     def __iter__(self) -> Iterator[Delivery]:
+        for station in self._stations:  # each has confirmed its task, and gone straight on to its first batch
+            station.worker.receive(self._timeout)
         while self._taken < self._end:
             yield self._receive()
 

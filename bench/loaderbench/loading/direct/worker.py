@@ -11,6 +11,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 from typing import Any
 
+import msgspec
 import torch
 
 from loaderbench.errors import DataError, WorkerError, describe
@@ -21,13 +22,16 @@ from loaderbench.system.workers import set_up_worker
 
 _CHECK_MILLISECONDS = 250  # between looks at whether a silent worker is still alive
 _EXIT_SECONDS = 1
+# A worker may be idle until the training process has read its answer, and pickle is slow to look up classes.
+_decode_answer = msgspec.msgpack.Decoder(FilledSlot | None).decode
 
 
 def _answer(builder: BatchBuilder, slots: list[Slot], request: Task | BatchRequest) -> FilledSlot | None:
     if isinstance(request, Task):
         builder.begin(request)
         return None
-    return builder.build(request.lane, slots[request.slot])
+    lane, slot = request
+    return builder.build(lane, slots[slot])
 
 
 def _sendable(error: Exception) -> Exception:
@@ -55,7 +59,7 @@ def _serve(
     with contextlib.suppress(EOFError, OSError):
         while (request := pickle.loads(line.recv_bytes())) is not None:
             try:
-                answer: FilledSlot | Exception | None = _answer(builder, slots, request)
+                answer: bytes | Exception = msgspec.msgpack.encode(_answer(builder, slots, request))
             except Exception as error:
                 answer = _sendable(error)
             line.send_bytes(pickle.dumps(answer))
@@ -127,7 +131,7 @@ class WorkerProcess:
         if isinstance(answer, Exception):
             trace = getattr(answer, "worker_traceback", None)
             raise answer from (WorkerError(f"in a worker:\n{trace}") if trace else None)
-        return answer
+        return _decode_answer(answer)
 
     def close(self) -> None:
         if not self._unanswered:  # an idle worker may end in an orderly way
