@@ -32,5 +32,5 @@ test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,litdata]'
+	$(BIN)/pip install --quiet --constraint constraints.txt litdata
 	$(BIN)/python benchmarks/engines.py

@@ -24,7 +24,7 @@ from object_store import free_port
 
 ROOT = Path(__file__).parent.parent
 BOTH = ("-a", "wavs", "speech_tokens")
-QUICK = (*BOTH, "--epochs", "2", "--decoder", "fast", "--timeout", "90")
+QUICK = (*BOTH, "--epochs", "2", "--decoder", "fast", "--timeout", "30")
 
 
 def corpus(root, samples, **recipe):
@@ -112,7 +112,7 @@ def launch(*command, **options):
     """Run a command that takes -o: its status, saved result and output."""
     output = Path("launched.json")
     output.unlink(missing_ok=True)
-    done = subprocess.run([*map(str, command), "-o", output], capture_output=True, text=True, timeout=200, **options)
+    done = subprocess.run([*map(str, command), "-o", output], capture_output=True, text=True, timeout=100, **options)
     return done.returncode, json.loads(output.read_text()) if output.exists() else None, done.stdout + done.stderr
 
 

@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -55,13 +56,14 @@ def _running(command, port):
 
 @contextlib.contextmanager
 def server(folder):
-    """SeaweedFS with a bucket called "bucket". Gives its S3 port and its filer's."""
+    """SeaweedFS with the buckets "bucket" and "public". Gives its S3 port and its filer's."""
     identity = {
         "name": "test",
         "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     ports = {
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
@@ -77,6 +79,7 @@ def server(folder):
     command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.telemetry=false", "-s3.port.iceberg=0"]
     with _running([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"]):
         client(ports["s3.port"]).mkdir("bucket")
+        client(ports["s3.port"]).mkdir("public")
         yield ports["s3.port"], ports["filer.port"]
 
 
@@ -91,14 +94,15 @@ def store_as_they_are(filer_port, root, prefix):
 
 
 @contextlib.contextmanager
-def proxy(upstream, delay=0.0, fail_every=0):
-    """Gives its port and its process."""
+def proxy(upstream, **faults):
+    """Gives its port and its process. ``faults`` are the arguments of ``_serve``."""
     port = free_port()
-    with _running([sys.executable, __file__, port, upstream, delay, fail_every], port) as process:
+    with _running([sys.executable, __file__, port, upstream, json.dumps(faults)], port) as process:
         yield port, process
 
 
-async def _serve(port, upstream, delay, fail_every):
+async def _serve(port, upstream, delay=0.0, fail_every=0, throttle_file=None, region=None, certificate=None):
+    """It throttles for as long as ``throttle_file`` exists, and redirects what is not signed for ``region``."""
     requests = 0
 
     async def relay(reader, writer):
@@ -117,7 +121,13 @@ async def _serve(port, upstream, delay, fail_every):
                 requests += 1
                 failures, remainder = divmod(requests, fail_every or requests + 1)
                 await asyncio.sleep(delay)
-                if remainder:
+                if throttle_file and os.path.exists(throttle_file):
+                    writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+                elif region and f"/{region}/s3/".encode() not in request:
+                    writer.write(
+                        f"HTTP/1.1 301 Moved\r\nx-amz-bucket-region: {region}\r\nContent-Length: 0\r\n\r\n".encode()
+                    )
+                elif remainder:
                     server.write(request)
                 elif failures % 2:
                     writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
@@ -127,8 +137,11 @@ async def _serve(port, upstream, delay, fail_every):
         writer.close()
         server.close()
 
-    await (await asyncio.start_server(connection, "127.0.0.1", port)).serve_forever()
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if certificate else None
+    if context:
+        context.load_cert_chain(certificate)
+    await (await asyncio.start_server(connection, "127.0.0.1", port, ssl=context)).serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])))
+    asyncio.run(_serve(int(sys.argv[1]), int(sys.argv[2]), **json.loads(sys.argv[3])))

@@ -121,3 +121,21 @@ def busy(sample):
     while time.process_time() < end:
         pass
     return sample
+
+
+def cut_store(sample):
+    os.truncate("store/0_values0.bin", 0)
+    return sample
+
+
+def plant_stall():
+    """Every third child that is forked never returns from the fork."""
+    forks = []
+
+    def stall():
+        if len(forks) % 3 == 1:
+            with open("stalls", "a") as log:
+                log.write("!")
+            time.sleep(600)
+
+    os.register_at_fork(before=lambda: forks.append(None), after_in_child=stall)

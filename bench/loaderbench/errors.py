@@ -1,6 +1,7 @@
 """The errors that a user can fix, and helpers for wording them."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
 
 _OR_SKIP = ' Replace the file, or leave it out with --on-error skip (on_error="skip" in Python).'
@@ -53,6 +54,11 @@ def check_size(size: int, limit: int) -> None:
             f"it takes at least {size:,} bytes, over the limit of {limit:,} for a sample "
             "(--max-sample-bytes, or max_sample_bytes= in Python)"
         )
+
+
+def lacks_descriptors(error: BaseException | None) -> bool:
+    """Running out of them is no fault of a file or a server, whatever a library makes of it."""
+    return error is not None and (getattr(error, "errno", None) == errno.EMFILE or lacks_descriptors(error.__cause__))
 
 
 def unreadable(name: str, cause: object) -> DataError:

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+REPAIRED = "has a wrong data size in its header, or lacks some of its sound; the frames present were loaded."
+
 
 class FileCounts(msgspec.Struct):
     """How files were decoded."""
 
     fast: int = 0  # by one of our fast paths
     library: int = 0
-    repaired: int = 0  # WAV files whose header had a wrong data size
+    repaired: int = 0  # sounds of which REPAIRED can be said
     rates: dict[int, int] = {}  # sounds by their sample rate
 
     def add(self, other: "FileCounts") -> None:
@@ -36,6 +38,7 @@ class Tally(msgspec.Struct):
     cache_misses: int = 0
     request_seconds: list[float] = []  # each request to a server, retries included
     retries: int = 0
+    slow_requests: int = 0  # to S3, that had to go through s3fs
     audio_seconds: float = 0.0
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
@@ -69,6 +72,7 @@ class Tally(msgspec.Struct):
         self.files.add(other.files)
         self.request_seconds += other.request_seconds
         self.retries += other.retries
+        self.slow_requests += other.slow_requests
         self.unreadable += other.unreadable
 
     def move_to(self, other: "Tally") -> None:

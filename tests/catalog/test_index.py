@@ -1,6 +1,7 @@
 import os
 import pickle
 import unicodedata
+import warnings
 
 import numpy as np
 import psutil
@@ -146,3 +147,18 @@ def test_a_part_of_a_catalog_keeps_names_that_are_not_in_nfc(tmp_path):
     write(tmp_path, {f"x/{name}.txt": name.encode() for name in ("a", "b\u0301", "e\u0301", "o\u0301", "u\u0301")})
     catalog, rows = open_catalog(tmp_path, ["x"]), np.array([0, 2, 4])
     assert catalog.take(rows).files(np.arange(3)) == catalog.files(rows)
+
+
+@pytest.mark.parametrize(
+    ("files", "annotations", "message"),
+    [
+        (["x/a.m4a", "x/a.txt"], ["x"], r"1 text files, and leaves out 1 \.m4a files. No decoder"),
+        (["x/a.wav", "x/a.txt"], ["x"], r"add the annotation txt=x:\.txt"),
+        (["x/a.wav", "x/a.txt"], ["x", "txt=x:.txt"], None),
+        (["x/a.wav", "x/a.txt"], ["x:.wav"], None),
+        ([*(f"x/{n}.wav" for n in range(11)), "x/README.md"], ["x"], None),
+    ],
+)
+def test_many_files_that_are_left_out_get_a_warning(tmp_path, files, annotations, message):
+    with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
+        GenericDataset(texts(tmp_path, *files), annotations)

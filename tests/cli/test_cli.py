@@ -41,6 +41,10 @@ def test_bad_usage_is_status_two(run, data, flags, message):
         ("version: 2", "Upgrade"),
         ("- a", "must hold 'option: value'"),
         ("a: [", "w.yaml, line 1"),
+        pytest.param("seed: " + "[" * 5000, "one item or a list of items", id="deep"),
+        ("data: &a [x, y]\nannotations: [*a, *a]", "line 2: a value must be one item"),
+        pytest.param("#" * 300_000, "over the limit of 256 KiB", id="large"),
+        pytest.param(f"batch_size: {[*range(1, 41)]}\nnum_workers: {[*range(40)]}", "1,600 cases", id="sweep"),
         ("", "must hold 'option: value' lines"),
         ("batch_size:\N{NO-BREAK SPACE}x", "cannot be 'x'"),
     ],
@@ -85,9 +89,9 @@ def test_help_starts_without_torch():
 
 
 def test_a_narrow_terminal_cuts_no_figure_and_obeys_no_name():
-    text = render([Table("T", ["case", "a\nb", "c"], [["\x1b[2J[b]", "1,234,567", "7,654,321"]])], width=24)
+    text = render([Table("T\x1b", ["case", "a\nb", "c"], [["\x1b[2J[b]", "1,234,567", "7,654,321"]])], width=24)
     assert max(map(len, text.splitlines())) <= 24 and "1,234,567" in text and "7,654,321" in text
-    assert r"\x1b[2J[b]" in text
+    assert r"\x1b[2J[b]" in text and "\x1b" not in text
 
 
 def test_synth_is_seeded_and_overwrites_nothing(tmp_path):

@@ -118,9 +118,10 @@ def test_pt_holds_tensors_arrays_and_containers(decoder, zipped):
     }
     allowed = set(torch.serialization.get_safe_globals())
     loaded = decoded(pt(value, _use_new_zipfile_serialization=zipped), "a.pth", decoder=decoder)[0]
+    assert set(torch.serialization.get_safe_globals()) == allowed
     deep = [(torch.ones(2, dtype=torch.int32), torch.tensor(2.0))]
     assert_equal(loaded, {"view": value["view"], "deep": deep, "p": grid, "n": 1})
-    assert not loaded["p"].requires_grad and set(torch.serialization.get_safe_globals()) == allowed
+    assert not loaded["p"].requires_grad
 
 
 @DECODERS
@@ -162,3 +163,13 @@ def test_mutated_pt_files(edits):
     for at, byte in edits:
         content[at % len(content)] = byte
     assert_equal(*(outcome(bytes(content), "a.pt", decoder=name) for name in ("fast", "stock")))
+
+
+@pytest.mark.parametrize(("depth", "width", "message"), [(24, 2, "repeat each other"), (120, 1, "nested over 100")])
+def test_containers_that_would_take_for_ever_are_refused(depth, width, message):
+    value = {}
+    for _ in range(depth):
+        value = dict.fromkeys(range(width), value)
+    with pytest.raises(DataError, match=message):
+        decoded(pt(value), "a.pt")
+    assert decoded(pt([[1, 2]] * 3), "a.pt")[0] == [[1, 2]] * 3

@@ -166,3 +166,55 @@ def test_an_ogg_that_would_load_only_in_part_is_refused(decoder):
     middle = len(whole) // 2
     for content in (whole * 2, whole[:middle] + bytes(2000) + whole[middle + 2000 :]):
         assert outcome(content, "a.ogg", decoder=decoder) is DataError
+
+
+CONTAINERS = [
+    *((format, "PCM_16") for format in ("WAV", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC")),
+    *(("WAV", subtype) for subtype in ("PCM_24", "FLOAT", "ULAW")),
+    ("OGG", "VORBIS"),
+    ("OGG", "OPUS"),
+    ("MP3", None),
+]
+
+
+def harmed(whole, other):
+    """Ways to harm a file, each with the frames that a whole result has. ``other`` is a recording at another rate."""
+    third, half = len(whole) // 3, len(whole) // 2
+    return {
+        "joined": (whole * 2, 2),
+        "joined with another rate": (whole + other, 2),
+        "joined after a tag": (whole + b"TAG" + bytes(125) + whole, 2),
+        "samples appended": (whole + whole[third:], 1.5),
+        "cut short": (whole[:half], 1),
+        "a stretch lost": (whole[:third] + whole[half:], 1),
+        "a stretch of zeros": (whole[:third] + bytes(half - third) + whole[half:], 1),
+        "a stretch of junk": (whole[:third] + b"junk" * ((half - third) // 4) + whole[half:], 1),
+        "a long stretch of junk inserted": (whole[:third] + b"junk" * 20_000 + whole[third:], 1),
+    }
+
+
+@pytest.mark.parametrize(("format", "subtype"), CONTAINERS)
+def test_no_harm_makes_a_sound_short_without_a_word(format, subtype):
+    whole, other = (audio(noise(96_000), format, rate, subtype=subtype) for rate in (16000, 24000))
+    ape = b"APETAGEX" + struct.pack("<IIII8x", 2000, 32, 0, 2**31)
+    for tail in (b"", bytes(300), b"TAG" + bytes(125), ape + ape + b"TAG" + bytes(125)):
+        value, tally = decoded(whole + tail, "a.wav")
+        assert 96_000 <= len(value) <= 96_000 + (150 if format in ("NIST", "W64") else 0) and not tally.files.repaired
+    for name, (content, share) in harmed(whole, other).items():
+        outcomes = []
+        for decoder in ("fast", "stock"):
+            try:
+                value, tally = decoded(content, "a.wav", decoder=decoder)
+            except DataError:
+                outcomes.append("refused")
+            else:
+                assert tally.files.repaired or len(value) >= 0.99 * share * 96_000, name
+                outcomes.append((len(value), tally.files.repaired))
+        assert outcomes[0] == outcomes[1], name
+
+
+def test_a_wav_that_goes_on_past_its_stated_size_loads_whole():
+    first, more = noise(50), noise(70, seed=1)
+    value, tally = decoded(audio(first) + more.tobytes(), "a.wav", channels="keep")
+    assert_equal(value, reference(audio(np.concatenate([first, more]))))
+    assert tally.files.repaired == 1

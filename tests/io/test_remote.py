@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, corpus, has_measured
 from loaderbench import DataError, DirectLoader, GenericDataset
 from loaderbench.cli import main
 from loaderbench.errors import Refused
-from loaderbench.io import remote
+from loaderbench.io import remote, s3
 from loaderbench.stores import BACKENDS
+from loaderbench.tally import Tally
 
 SUITED = [name for name, backend in BACKENDS.items() if backend.remote]
 
@@ -61,12 +64,16 @@ def test_a_bucket_of_over_1000_objects_equals_the_local_copy(served, use):
 
 
 @pytest.mark.parametrize("backend", SUITED[1:])
-def test_converting_to_and_from_a_bucket(served, use, backend):
+@pytest.mark.parametrize("way", ["light", "s3fs"])
+def test_converting_to_and_from_a_bucket(served, use, backend, way, monkeypatch):
     port, _, small = served
     use(port)
-    flags = [*BOTH, "--backend", backend, "--to", f"s3://bucket/{backend}", "--shard-bytes", "30000", "--verify"]
+    if way == "s3fs":
+        monkeypatch.setattr(s3.Getter, "get", lambda *_: None)
+    flags = [*BOTH, "--backend", backend, "--to", f"s3://bucket/{way}-{backend}", "--shard-bytes", "30000", "--verify"]
     assert main(["convert", "s3://bucket/small", *flags]) == main(["convert", "s3://bucket/small", *flags]) == 0
-    assert_equal(list(GenericDataset(f"s3://bucket/{backend}")), list(GenericDataset(small, BOTH[1:])))
+    assert_equal(list(GenericDataset(f"s3://bucket/{way}-{backend}")), list(GenericDataset(small, BOTH[1:])))
+    assert main(["verify", f"s3://bucket/{way}-{backend}"]) == 0
     assert (
         main(["convert", str(small), *flags]) == main(["convert", str(small), *flags, "--to", "s3://bucket/large"]) == 2
     )
@@ -188,3 +195,100 @@ def test_other_file_systems_and_urls_with_credentials(run, data):
     assert_equal(list(GenericDataset(f"file://{data}", BOTH[1:])), list(GenericDataset(data, BOTH[1:])))
     status, result, output = run("s3://me:hunter2/x@bucket/x", *BOTH)
     assert (status, result) == (2, None) and "hunter2" not in output
+
+
+OBJECT = "s3://bucket/large/wavs/0000002.wav"
+
+
+def test_both_ways_read_the_bytes_asked_for_and_the_slow_one_is_noted(served, use, run, monkeypatch):
+    use(served[0])
+    expected = (served[1] / "wavs/0000002.wav").read_bytes()[100:300]
+    assert remote.read(OBJECT, span=(100, 300)) == expected and "s3fs" not in run("s3://bucket/small", *QUICK)[2]
+    monkeypatch.setattr(s3.Getter, "get", lambda *_: None)
+    assert remote.read(OBJECT, span=(100, 300)) == expected and "through s3fs" in run("s3://bucket/small", *QUICK)[2]
+
+
+@pytest.mark.parametrize(("variable", "requests"), [("AWS_REGION", 1), ("UNRELATED", 2)])
+def test_a_bucket_in_another_region_stays_on_the_light_path(served, use, monkeypatch, variable, requests):
+    sent = []
+    monkeypatch.setattr(s3.Getter, "_send", lambda *given, real=s3.Getter._send: sent.append(given) or real(*given))
+    with object_store.proxy(served[0], region="eu-north-1") as (port, _):
+        use(port)
+        monkeypatch.setenv(variable, "eu-north-1")
+        tally = Tally()
+        assert remote.read(OBJECT, tally) == remote.read(OBJECT, tally) == (served[1] / "wavs/0000002.wav").read_bytes()
+        assert (len(sent), tally.slow_requests, tally.retries) == (requests + 1, 0, 0)
+        assert len(list(GenericDataset("s3://bucket/small", BOTH[1:]))) == 40
+
+
+def test_throttling_is_waited_out_and_named_when_it_lasts(served, use, monkeypatch, tmp_path):
+    (flag := tmp_path / "throttled").touch()
+    with object_store.proxy(served[0], throttle_file=str(flag)) as (port, _):
+        use(port)
+        with monkeypatch.context() as patch:
+            patch.setenv(remote.PATIENCE, "2")
+            for ask in (lambda: remote.read(OBJECT), lambda: next(remote.listing("s3://bucket/large"))):
+                with pytest.raises(DataError, match="is throttling"):
+                    ask()
+        monkeypatch.delenv(remote.PATIENCE, raising=False)
+        monkeypatch.setattr(remote, "_LONGEST_PAUSE", 0.02)
+        threading.Timer(1, flag.unlink).start()
+        tally = Tally()
+        assert remote.read(OBJECT, tally) and tally.retries > 8
+
+
+def without_keys(monkeypatch):
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+
+
+def test_a_public_bucket_needs_no_credentials_and_a_private_one_says_that_none_were_found(served, use, monkeypatch):
+    use(served[0])
+    object_store.client(served[0]).pipe("public/d/text/a.txt", b"hello")
+    without_keys(monkeypatch)
+    assert next(iter(DirectLoader(GenericDataset("s3://public/d", ["text"]), num_workers=1)))["text"] == ["hello"]
+    with pytest.raises(DataError, match="no credentials were found"):
+        remote.read(OBJECT)
+
+
+FETCH_CREDENTIALS = """
+import json, os, sys
+first = not os.path.exists("fetches")
+print(os.getppid(), file=open("fetches", "a"))
+keys = dict(AccessKeyId=sys.argv[1], SecretAccessKey=sys.argv[2])
+print(json.dumps(dict(keys, Version=1, Expiration="2999-01-01T00:00:00Z")))
+sys.exit(first)
+"""
+
+
+def test_a_failed_fetch_of_credentials_is_repeated_and_workers_inherit_them(served, use, monkeypatch):
+    use(served[0])
+    without_keys(monkeypatch)
+    Path("fetch.py").write_text(FETCH_CREDENTIALS)
+    Path("config").write_text(
+        f"[default]\ncredential_process = {sys.executable} fetch.py {object_store.KEY} {object_store.SECRET}"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.path.abspath("config"))
+    loader = DirectLoader(
+        GenericDataset("s3://bucket/small", BOTH[1:]), 4, num_workers=2, multiprocessing_context="fork"
+    )
+    assert len(list(loader)) == 10 and set(Path("fetches").read_text().split()) == {str(os.getpid())}
+
+
+def test_a_certificate_of_ones_own_is_trusted_only_when_it_is_named(served, use, monkeypatch, tmp_path):
+    certificate = str(tmp_path / "own.pem")
+    making = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"]
+    making += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", certificate, "-out", certificate]
+    subprocess.run(making, check=True, capture_output=True)
+    monkeypatch.setattr(remote, "_LONGEST_PAUSE", 0.02)
+    for name in ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    with object_store.proxy(served[0], certificate=certificate) as (port, _):
+        use(port)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{port}")
+        with pytest.raises(DataError, match="REQUESTS_CA_BUNDLE"):
+            remote.read(OBJECT)
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate)
+        remote._clients.clear()
+        tally = Tally()
+        assert remote.read(OBJECT, tally) and not tally.slow_requests and next(remote.listing("s3://bucket/large"))

@@ -17,7 +17,7 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, lau
 from loaderbench import DataError, DictArray, GenericDataset
 from loaderbench.cli import main
 from loaderbench.loading.dataset import pipeline_of
-from loaderbench.loading.pipeline import ShardOptions
+from loaderbench.loading.pipeline import StoreOptions
 from loaderbench.stores import BACKENDS
 from loaderbench.stores.blocks import BlockCache
 from loaderbench.tally import Tally
@@ -82,7 +82,7 @@ def test_two_ranks_deliver_the_same_tensors_once_from_every_backend(stores):
     folder, names = stores
     flags = ("--ranks", 2, "--num-workers", 2, "--batch-size", 2, "--epochs", 1, "--cache", "cold", "--missing", "keep")
     command = (*LOADERBENCH, folder / "files", "-a", *names, "--backend", "all", "--transform", "transforms:digest")
-    status, result, output = launch(*command, *flags, "--max-seconds", 0)
+    status, result, output = launch(*command, *flags, "--max-seconds", 0, "--timeout", 30)
     assert status == 0 and [case["config"]["backend"] for case in result["cases"]] == list(BACKENDS), output
     assert list(Counter(Path("digests.log").read_text().split()).values()) == [2 * len(BACKENDS)] * 21
 
@@ -104,7 +104,7 @@ def test_a_damaged_or_newer_store_is_refused(stores, backend, tmp_path):
     with pytest.raises(DataError, match="damaged"):
         list(GenericDataset(store, missing="keep"))
     manifest = json.loads((store / "metadata.json").read_text())
-    for content, message in ((json.dumps(manifest | {"format_version": 2}), "Upgrade"), ("{", "damaged")):
+    for content, message in ((json.dumps(manifest | {"format_version": 3}), "Upgrade"), ("{", "damaged")):
         (store / "metadata.json").write_text(content)
         with pytest.raises(DataError, match=message):
             GenericDataset(store)
@@ -119,6 +119,8 @@ def test_the_formats_own_libraries_open_the_stores(stores, monkeypatch, tmp_path
     folder, _ = stores
     wav = (folder / "files/wavs/a.b.c.wav").read_bytes()
     table = datasets.load_dataset(str(folder / "parquet"), split="train", cache_dir=str(tmp_path))
+    assert isinstance(table.features["wavs"], datasets.Audio)
+    table = table.cast_column("wavs", datasets.Audio(decode=False))
     assert len(table) == 21 and table[list(table["key"]).index("a.b.c")]["wavs"]["bytes"] == wav
     shards = sorted(map(str, (folder / "webdataset").glob("*.tar")))
     samples = {sample["__key__"]: sample for sample in webdataset.WebDataset(shards, shardshuffle=False)}
@@ -146,7 +148,7 @@ def test_the_cache_of_shards_is_bounded_in_bytes_and_by_memory():
 
 def test_a_sample_does_not_keep_its_evicted_shard_alive(stores):
     dataset = GenericDataset(stores[0] / "pt-shards", ["codes"])
-    pipeline = pipeline_of(dataset)._replace(shards=ShardOptions(cache_bytes=0))
+    pipeline = pipeline_of(dataset)._replace(stores=StoreOptions(cache_bytes=0))
     reader = pipeline.reader()
     (sample,) = pipeline.load(reader, [0], Tally())
     cached = reader.block_of(0, Tally())[0][0]["codes"]

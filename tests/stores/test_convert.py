@@ -8,13 +8,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, noise, require_disk
 from loaderbench import DataError, GenericDataset
 from loaderbench.cli import main
+from loaderbench.harness.runner import leases
 from loaderbench.loading.opening import open_catalog
 from loaderbench.stores import BACKENDS, staging
+from loaderbench.stores.convert import Conversion
 
 
 def convert(data, backend="memmap", *flags, to="store"):
@@ -84,7 +87,7 @@ def test_nothing_of_the_users_is_overwritten(data):
 def test_a_conversion_that_races_or_is_killed_never_opens_and_can_be_run_again(tmp_path, capsys):
     data = corpus(tmp_path / "data", 4000, min_seconds=0.01, max_seconds=0.02)
     with subprocess.Popen([*LOADERBENCH, "convert", data, *BOTH, "--backend", "pt", "--to", "store"]) as first:
-        while not Path("store/.loaderbench-partial/samples").exists():
+        while not list(Path("store").glob(".loaderbench-drafts/*/*/samples")):
             assert first.poll() is None
             time.sleep(0.005)
         first.send_signal(signal.SIGSTOP)
@@ -120,3 +123,35 @@ def test_writes_that_fail_leave_nothing(data, backend, capsys, monkeypatch):
 
 def test_free_space_is_checked_first(data, small_disk, capsys):
     assert convert(data, to=small_disk / "store") == 1 and "MB free" in capsys.readouterr().err
+
+
+def test_conversions_that_race_past_the_lock_leave_one_whole_store(data, monkeypatch):
+    """As from two hosts whose locks are their own: the second does all its work while the first is in the middle."""
+
+    def on_another_host(samples, ran=[]):  # noqa: B006
+        if not ran:
+            ran.append(True)
+            with monkeypatch.context() as patch:
+                patch.setattr(staging.socket, "gethostname", lambda: "other")
+                patch.setattr(staging.filelock, "FileLock", lambda path: filelock.SoftFileLock("elsewhere"))
+                assert convert(data, "pt") == 0
+
+    conversion = Conversion(open_catalog(data, BOTH[1:]), "pt")
+    with staging.claimed(Path("store")):
+        conversion.write(Path("store"), conversion.fingerprint(), 0, 1, on_another_host)
+    assert main(["verify", "store"]) == 0 and [name for name in os.listdir("store") if name[0] == "."] == [staging.LOCK]
+
+
+def test_a_store_that_lost_a_file_is_not_up_to_date(data, capsys):
+    assert convert(data, "pt") == 0
+    next(Path("store/samples").glob("*/*7.pt")).unlink()
+    assert convert(data, "pt") == 1 and "has lost" in capsys.readouterr().err
+
+
+def test_an_outdated_copy_stays_while_another_run_reads_it(run, data):
+    flags = (data, *QUICK, "--backend", "memmap", "--work-dir", "work", "--num-workers", 0)
+    first = Path(run(*flags)[1]["cases"][0]["storage"]["path"])
+    (data / "wavs/0000002.wav").write_bytes(audio(noise(7)))
+    with leases.leased(first):
+        assert run(*flags)[0] == 0 == main(["verify", str(first)])
+    assert run(*flags)[0] == 0 and not first.exists()

@@ -68,3 +68,21 @@ def test_cold_is_verified_in_files_of_another_user():
             "print(p.make_cold(sys.argv[1:]), p.resident_share(sys.argv[1:]), p.make_warm(sys.argv[1:]))"
         )
         assert subprocess.check_output([sys.executable, "-c", script, file.name], text=True) == "0.0 0.0 1.0\n"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to make a file of another user")
+def test_cold_is_verified_by_root_of_a_rootless_container():
+    rootless = ["unshare", "--user", "--map-root-user"]
+    if subprocess.run([*rootless, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    with tempfile.NamedTemporaryFile() as file:
+        require_disk(file.name)
+        file.write(os.urandom(2**20))
+        file.flush()
+        os.chmod(file.name, 0o644)
+        os.chown(file.name, 12345, 12345)
+        script = (
+            "import sys; from loaderbench.harness.measure import pagecache; print(pagecache.make_cold(sys.argv[1:]))"
+        )
+        assert subprocess.check_output([*rootless, sys.executable, "-c", script, file.name], text=True) == "0.0\n"
+        os.chown(file.name, 0, 0)

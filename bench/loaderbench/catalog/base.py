@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from loaderbench.catalog.annotations import Annotation
-from loaderbench.catalog.reader import Reader, ReadLimits
+from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Codec
 from loaderbench.codecs.registry import codec_of_kind
@@ -60,6 +60,7 @@ class Catalog(ABC):
     decoded: bool = False  # it holds values, not the files' bytes
     shared_files: bool = False  # a file holds many samples, so reading one may bring in others
     streamed: bool = False  # a shard is read from front to back
+    has_checksums: bool = False  # by which a reader can check each sample
     origin: Origin | None = None
 
     def __len__(self) -> int:
@@ -71,7 +72,7 @@ class Catalog(ABC):
         """Index the dataset; None if it has another layout."""
 
     @abstractmethod
-    def reader(self, limits: ReadLimits) -> Reader: ...
+    def reader(self, options: ReadOptions) -> Reader: ...
 
     @abstractmethod
     def files(self, rows: Array) -> list[str]:
@@ -97,6 +98,10 @@ class Catalog(ABC):
     @abstractmethod
     def is_current(self, request: Request) -> bool:
         """Whether a catalog from a saved index still describes the dataset."""
+
+    def check_intact(self) -> None:
+        """Raise DataError if a quick look shows that its files were damaged since it was made."""
+        return None
 
     @property
     def notices_every_change(self) -> bool:

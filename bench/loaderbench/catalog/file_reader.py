@@ -20,7 +20,7 @@ class FileReader(Reader):
 
     def __init__(self, catalog: Catalog, limit: int) -> None:
         self._catalog, self._limit = catalog, limit
-        self.announces = catalog.is_local
+        self.announces = self._is_local = catalog.is_local
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)
@@ -43,7 +43,7 @@ class FileReader(Reader):
             for name, path in paths.items():
                 tally.enter(name)
                 content = read_sample(path, self._limit, tally, descriptors.pop(name, None))
-                fields[name] = Encoded(content, path)
+                fields[name] = Encoded(content, path, self._is_local)
                 tally.bytes_read += len(content)
                 tally.bytes_used += len(content)
                 tally.lap("read")

@@ -12,7 +12,7 @@ from loaderbench.catalog.annotations import folders_of
 from loaderbench.catalog.base import Catalog, Request, Tick
 from loaderbench.catalog.file_reader import FileReader
 from loaderbench.catalog.join import Locations, join
-from loaderbench.catalog.reader import Reader, ReadLimits
+from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.scan import scan
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
@@ -51,8 +51,8 @@ class FolderCatalog(Catalog):
             listed_times=Buffer(np.array(list(times.values()), np.int64)),
         )
 
-    def reader(self, limits: ReadLimits) -> Reader:
-        return FileReader(self, limits.sample_bytes)
+    def reader(self, options: ReadOptions) -> Reader:
+        return FileReader(self, options.sample_bytes)
 
     def paths(self, row: int, key: str) -> dict[str, str]:
         return {

@@ -2,16 +2,20 @@
 
 import shlex
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from loaderbench.catalog.scan import Listing, key_text
 from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.codecs.base import last_suffix
+from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import DataError, printable
 
+_NOTABLE_SHARE = 0.1  # of the files taken: fewer others are the odd README or checksum list
 _KEYS_SAMPLED = 1000  # to see which of their bytes vary
 
 
@@ -108,7 +112,30 @@ def _locations(listing: Listing, positions: Array) -> Locations:
     return Locations(listing.places, Buffer(codes), Buffer(rows), names)
 
 
-def _summary(listing: Listing, lacking: Array) -> AnnotationSummary:
+def _unread(listing: Listing, listings: list[Listing]) -> list[str]:
+    """Warnings about the other files in an annotation's folders, where they are many and nothing else loads them."""
+    name, _, wanted = listing.annotation
+    if wanted:  # the user has picked the files
+        return []
+    neighbours = [other for other in listings if set(other.folders) & set(listing.folders)]
+    taken = {last_suffix(suffix) for other in neighbours for _, suffix in other.places}
+    others = {
+        suffix: count for suffix, count in listing.skipped.most_common() if suffix[0] == "." and suffix not in taken
+    }
+    if sum(others.values()) < _NOTABLE_SHARE * len(listing.keys):
+        return []
+    warnings = []
+    for suffix, count in islice(others.items(), EXAMPLES):
+        if codec_for(suffix):
+            way = f"To load them too, add the annotation {shlex.quote(f'{suffix[1:]}={listing.folders[0]}:{suffix}')}."
+        else:
+            way = f"No decoder reads those: to load them, convert them to one of {' '.join(SUFFIXES)}."
+        found = f"'{name}' has {len(listing.keys):,} {listing.kind} files, and leaves out {count:,} {suffix} files."
+        warnings.append(printable(f"{found} {way}"))
+    return warnings
+
+
+def _summary(listing: Listing, lacking: Array, listings: list[Listing]) -> AnnotationSummary:
     """``lacking`` holds the keys that only other annotations have."""
     return AnnotationSummary(
         kind=listing.kind,
@@ -119,6 +146,7 @@ def _summary(listing: Listing, lacking: Array) -> AnnotationSummary:
         broken_link_examples=list(map(printable, sorted(listing.broken_links)[:EXAMPLES])),
         lacking=len(lacking),
         lacking_examples=[printable(key_text(key)) for key in lacking[:EXAMPLES]],
+        unread=_unread(listing, listings),
     )
 
 
@@ -135,7 +163,7 @@ def join(
         if len(column) < len(keys):
             positions[name] = np.full(len(keys), -1)
             positions[name][np.searchsorted(keys, column)] = order
-    summaries = {name: _summary(by_name[name], keys[rows < 0]) for name, rows in positions.items()}
+    summaries = {name: _summary(by_name[name], keys[rows < 0], listings) for name, rows in positions.items()}
     complete = np.logical_and.reduce([rows >= 0 for rows in positions.values()])
     if not complete.any():
         examples = ", ".join(f"'{key_text(column[0])}' in {name}" for name, (column, _) in columns.items())

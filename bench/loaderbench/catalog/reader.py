@@ -15,10 +15,11 @@ DEFAULT_CACHE_BYTES = 512 * 2**20  # about eight shards of the default size
 Fields = dict[str, Any]
 
 
-class ReadLimits(NamedTuple):
+class ReadOptions(NamedTuple):
     sample_bytes: int = DEFAULT_SAMPLE_LIMIT
     cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that it keeps
     workers: int = 1  # of this rank, which share its memory; those of a DataLoader are counted without this
+    check_samples: bool = False  # compare each with its checksum, where there are any
 
 
 class Announced(NamedTuple):

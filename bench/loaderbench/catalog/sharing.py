@@ -1,7 +1,8 @@
 """One catalog for all ranks, and the check that every machine sees the same files."""
 
+import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
@@ -43,6 +44,16 @@ def check_views(views: list[View]) -> None:
                 )
 
 
+@contextlib.contextmanager
+def _gloo_group() -> Iterator[Any]:
+    """NCCL would need each rank to have chosen its GPU by now, and would pass the catalog through that GPU's memory."""
+    group = dist.new_group(backend="gloo")
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
+
+
 def from_rank_zero(work: Callable[[], T]) -> T:
     """Do ``work`` on rank 0 of the default process group, and hand its value, or its error, to all."""
     if not dist.is_initialized():
@@ -53,7 +64,8 @@ def from_rank_zero(work: Callable[[], T]) -> T:
             parcel = [work()]
         except Exception as error:
             parcel = [DataError(describe(error))]
-    dist.broadcast_object_list(parcel)
+    with _gloo_group() as group:
+        dist.broadcast_object_list(parcel, group=group)
     if isinstance(parcel[0], DataError):
         raise parcel[0]
     return cast(T, parcel[0])
@@ -63,6 +75,7 @@ def shared_catalog(build: Callable[[], Catalog]) -> Catalog:
     catalog = from_rank_zero(build)
     if dist.is_initialized():
         views: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(views, view_of(catalog))
+        with _gloo_group() as group:
+            dist.all_gather_object(views, view_of(catalog), group)
         check_views(views)
     return catalog

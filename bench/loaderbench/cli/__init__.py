@@ -18,6 +18,7 @@ COMMANDS = {
     "memory": "show how an index grows in workers",
     "demo": "make a synthetic corpus and benchmark it",
     "convert": "repack a dataset into a storage backend",
+    "verify": "check every byte of a store",
     "report": "render or compare saved results",
     "synth": "make a seeded, speech-like corpus",
 }

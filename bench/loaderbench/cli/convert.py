@@ -23,6 +23,7 @@ _TAKEN = (
     "on_error",
     "sample_rate",
     "channels",
+    "encoding",
     "max_sample_bytes",
     "shard_bytes",
 )

@@ -1,6 +1,7 @@
 """Flags and workload keys, both read off the declaration of Case."""
 
 import argparse
+import reprlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Option(NamedTuple):
                 cause = f"Choose from {', '.join(choices)}.{suggestion(str(value), choices)}"
             else:
                 cause = str(error).replace("`", "").replace(" | null", "").partition(", got")[0] + "."
-            raise UsageError(f"{where} cannot be {value!r}. {cause}") from None
+            raise UsageError(f"{where} cannot be {reprlib.repr(value)}. {cause}") from None
 
 
 def _option(field: msgspec.structs.FieldInfo) -> Option:

@@ -14,6 +14,7 @@ from loaderbench.cli import complain, scaling
 from loaderbench.errors import DataError, Skipped, UsageError, WriteError
 from loaderbench.harness.case import Case
 from loaderbench.harness.measure.launch import INTERRUPTED, RENDEZVOUS, launched_ranks, run_ranks
+from loaderbench.io import remote
 from loaderbench.results.storage import load_result
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
         return scaling.scale(parsed, counts, _output(parsed.output, cases))
     elif counts[0] > 1 and launched_ranks() == 1 and RENDEZVOUS not in os.environ:
         return run_ranks(counts[0], parsed.arguments)
+    os.environ[remote.PATIENCE] = str(cases[0].timeout)
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
 

@@ -9,14 +9,32 @@ import yaml
 
 from loaderbench.cli.options import OPTIONS
 from loaderbench.errors import Refused, UsageError, suggestion
-from loaderbench.io.files import write_atomically
+from loaderbench.io.files import read_at_most, write_atomically
 from loaderbench.io.text import decode_text
 
 WORKLOAD_VERSION = 1
+_MOST_BYTES = 256 * 2**10
+_MOST_DEPTH = 2  # options, whose values may be lists
 
 
 class _Loader(yaml.BaseLoader):
     """Leaves every value as text for its option to read, so that a folder "2024" or "no" stays a name."""
+
+    _depth = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        """Nesting is refused as soon as it is met, also through an alias, which could make a tiny file huge."""
+        is_container = self.check_event(yaml.CollectionStartEvent)
+        mark = self.peek_event().start_mark  # type: ignore[no-untyped-call]
+        too_deep = yaml.MarkedYAMLError(problem="a value must be one item or a list of items", problem_mark=mark)
+        if is_container and self._depth >= _MOST_DEPTH:
+            raise too_deep
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if self._depth >= _MOST_DEPTH and not isinstance(node, yaml.ScalarNode):
+            raise too_deep
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -29,12 +47,13 @@ class _Loader(yaml.BaseLoader):
 
 def _load(path: Path) -> dict[str, Any]:
     try:
+        text = decode_text(read_at_most(path, _MOST_BYTES))
         # Text pasted from a web page may have a no-break space after a key.
-        content = yaml.load(decode_text(path.read_bytes()).replace(":\N{NO-BREAK SPACE}", ": "), _Loader)
+        content = yaml.load(text.replace(":\N{NO-BREAK SPACE}", ": "), _Loader)
     except OSError as error:
         raise UsageError(f"Cannot read the workload {path}: {error.strerror}.") from None
     except Refused as error:
-        raise UsageError(f"Cannot read the workload {path}: {error}.") from None
+        raise UsageError(f"Cannot read the workload {path}: {error}. Give a YAML file of options, in UTF-8.") from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""

@@ -17,6 +17,8 @@ class Encoded(NamedTuple):
 
     content: bytes
     name: str
+    is_on_disk: bool = False  # its name is a path on this machine
+    is_unicode: bool = False  # as all text in a store is, whatever the encoding of the files that it was made from
 
 
 def last_suffix(name: str) -> str:
@@ -66,8 +68,8 @@ class Codec(ABC):
 
     # How it is stored.
 
-    def resamples(self, value: Any, options: Options) -> bool:
-        """Whether a conversion must store the conformed value rather than the original."""
+    def is_changed_by(self, value: Any, options: Options) -> bool:
+        """Whether a conversion with these options must store the conformed value, and not the original file."""
         return False
 
     def compact(self, value: Any) -> Any:
@@ -90,11 +92,11 @@ class Codec(ABC):
         is_file = type(stored) is Encoded
         try:
             value = self.decode(stored, options, Tally()) if is_file else stored
-            resamples = self.resamples(value, options)
-            value = self.compact(self.conform(value, options, Tally()) if resamples else value)
+            changed = self.is_changed_by(value, options)
+            value = self.compact(self.conform(value, options, Tally()) if changed else value)
             if as_arrays:
                 return value
-            return stored if is_file and not resamples else self.encode(value)
+            return stored if is_file and not changed else self.encode(value)
         except UsageError:
             raise
         except Exception as error:

@@ -9,7 +9,7 @@ from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
 from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.errors import DataError, printable
 from loaderbench.io.files import read_sample
-from loaderbench.tally import Tally
+from loaderbench.tally import REPAIRED, Tally
 
 
 def load_tensor(
@@ -19,6 +19,7 @@ def load_tensor(
     sample_rate: int | None = None,
     channels: str = "mono",
     max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
+    encoding: str | None = None,
 ) -> Any:
     """Load one file as GenericDataset would: a tensor, a container of tensors, or a string.
 
@@ -28,11 +29,11 @@ def load_tensor(
     name = os.fspath(path)
     if (codec := codec_for(name)) is None:
         raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(SUFFIXES)}.")
-    options, tally = Options(decoder, sample_rate, channels, max_sample_bytes), Tally()
+    options, tally = Options(decoder, sample_rate, channels, max_sample_bytes, encoding), Tally()
     try:
         value = codec.load(Encoded(read_sample(name, max_sample_bytes, tally), name), options, tally)
     except DataError as error:
         raise DataError(error.cause) from error.__cause__
     if tally.files.repaired:
-        warnings.warn(f"{printable(name)} has a wrong data size; the frames present were loaded.", stacklevel=2)
+        warnings.warn(f"{printable(name)} {REPAIRED}", stacklevel=2)
     return value

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from loaderbench.errors import UsageError, printable
+
 DEFAULT_SAMPLE_LIMIT = 4 * 2**30  # 18 hours of 16 kHz audio
 
 
@@ -11,6 +13,7 @@ class Options:
     sample_rate: int | None = None
     channels: str = "mono"
     max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT
+    encoding: str | None = None  # of text files
 
     def __post_init__(self) -> None:
         if self.decoder not in ("stock", "fast"):
@@ -19,3 +22,10 @@ class Options:
             raise ValueError(f"channels must be 'mono' or 'keep', not {self.channels!r}")
         if self.sample_rate is not None and self.sample_rate <= 0:
             raise ValueError(f"sample_rate must be positive or None, not {self.sample_rate}")
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, ValueError):
+                raise UsageError(
+                    f"There is no text encoding '{printable(self.encoding)}'. Give one such as gbk, cp949 or latin-1."
+                ) from None

@@ -2,7 +2,7 @@
 
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
-from loaderbench.errors import check_size
+from loaderbench.errors import Refused, check_size
 from loaderbench.io.text import decode_text
 from loaderbench.tally import Tally
 
@@ -13,14 +13,20 @@ class TextCodec(Codec):
 
     def decode(self, file: Encoded, options: Options, tally: Tally) -> str:
         check_size(len(file.content), options.max_sample_bytes)
-        return decode_text(file.content).strip()
+        try:
+            return decode_text(file.content, None if file.is_unicode else options.encoding).strip()
+        except Refused as error:
+            raise Refused(f'{error}; name its encoding, as in --encoding gbk (encoding="gbk" in Python)') from None
 
     def empty(self) -> str:
         return ""
 
+    def is_changed_by(self, value: str, options: Options) -> bool:
+        """A store holds Unicode, so that whoever reads it need not know the encoding."""
+        return options.encoding is not None
+
     def encode(self, value: str) -> Encoded:
-        # Decoding drops one byte order mark, so a text that starts with one needs a second.
-        return Encoded(value.encode("utf-8-sig" if value.startswith("\ufeff") else "utf-8"), ".txt")
+        return Encoded(value.encode(), ".txt")
 
 
 CODEC = TextCodec()

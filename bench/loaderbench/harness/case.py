@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES
-from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
 from loaderbench.stores import DEFAULT_SHARD_BYTES
 
 _DAY = 86400.0
@@ -36,6 +36,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     on_error: Annotated[Literal["fail", "skip"], option("data", "a file that cannot be read")] = "fail"
     sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1000)] | None = None
     channels: Annotated[Literal["mono", "keep"], option("data", "average audio channels, or keep them")] = "mono"
+    encoding: Annotated[str, option("data", "of text files, if they are not UTF-8", "NAME")] | None = None
     transform: Annotated[str, option("data", "a function from sample to sample", "MOD:FUNC")] | None = None
     max_sample_bytes: Annotated[int, option("data", "refuse a file that decodes to more", "BYTES", ge=1)] = (
         DEFAULT_SAMPLE_LIMIT
@@ -106,6 +107,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     shard_cache_bytes: Annotated[int, option("storage", "shards that each worker may keep", "BYTES", ge=0)] = (
         DEFAULT_CACHE_BYTES
     )
+    check_samples: Annotated[bool, option("storage", "compare each sample of a store with its checksum")] = False
     shard_shuffle: Annotated[
         Literal["local", "global"], option("storage", "shuffle shard by shard, or across shards", sweep=True)
     ] = "local"
@@ -132,6 +134,10 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     timeout: Annotated[
         float, option("launching", "give up on a case or a rank that makes no progress", "S", gt=0, le=_DAY)
     ] = 120.0
+
+    @property
+    def options(self) -> Options:
+        return Options(self.decoder, self.sample_rate, self.channels, self.max_sample_bytes, self.encoding)
 
     @property
     def is_users_loader(self) -> bool:

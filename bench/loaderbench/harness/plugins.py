@@ -4,9 +4,30 @@ import functools
 import importlib
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from loaderbench.errors import UsageError, describe, printable, suggestion
+
+# For each folder that a plugin came from, its modules that had to make way for another's of the same name.
+_set_aside: dict[str, dict[str, ModuleType]] = {}
+
+
+def _has_module(folder: str, name: str) -> bool:
+    return os.path.isfile(f"{folder}/{name}.py") or os.path.isdir(f"{folder}/{name}")
+
+
+def _prefer(folder: str) -> None:
+    """Have imports find this folder's modules before those of other plugins: a/mine.py is not b/mine.py."""
+    for other in _set_aside.keys() - {folder}:
+        for name, module in list(sys.modules.items()):
+            top, origin = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
+            if origin.startswith((f"{other}/{top}.py", f"{other}/{top}/")) and _has_module(folder, top):
+                _set_aside[other][name] = sys.modules.pop(name)
+    sys.modules.update(_set_aside.get(folder, {}))
+    _set_aside[folder] = {}
+    # Installed packages stay ahead of all of them, as they are of the current folder.
+    sys.path[:] = [*(each for each in sys.path if each not in _set_aside), *dict.fromkeys([folder, *_set_aside])]
 
 
 class Plugin:
@@ -17,11 +38,10 @@ class Plugin:
         module, _, attribute = name.rpartition(":")
         if not module or not attribute:
             raise UsageError(f"Cannot read '{printable(name)}'. Write MODULE:FUNCTION or FILE.py:FUNCTION.")
-        folder = os.getcwd()
-        if module.endswith(".py"):
-            folder, module = os.path.split(os.path.abspath(module[:-3]))
-        if folder not in sys.path:
-            sys.path.append(folder)
+        folder, file = os.getcwd(), os.path.abspath(module) if module.endswith(".py") else None
+        if file:
+            folder, module = os.path.split(file.removesuffix(".py"))
+        _prefer(folder)
         try:
             imported = importlib.import_module(module)
         except Exception as error:
@@ -29,6 +49,9 @@ class Plugin:
                 printable(f"Cannot import {name} ({describe(error)}). ")
                 + "The module must be installed, in the current folder, or given as FILE.py."
             ) from None
+        found = getattr(imported, "__file__", None) or "a built-in module"
+        if file and os.path.realpath(found) != os.path.realpath(file):
+            raise UsageError(printable(f"Python finds {found} by the name '{module}', not {file}. Rename your file."))
         try:
             self.function: Any = functools.reduce(getattr, attribute.split("."), imported)
         except AttributeError:

@@ -72,6 +72,15 @@ def read_bytes(path: str) -> bytes:
     return remote.read(path) if remote.is_url(path) else Path(path).read_bytes()
 
 
+def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
+    """A local file or a pipe. One that is over the limit is Refused, a file without being read."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > limit or len(content := file.read(size + 1 if size else limit + 1)) > limit:
+            raise Refused(f"it is over the limit of {limit // 2**10:,} KiB")
+    return content
+
+
 def library_input(path: str, size: int, tally: Tally, request_bytes: int) -> str | BinaryIO:
     """What to give a library that reads a file in parts: the path, or for a URL a seekable file object.
 

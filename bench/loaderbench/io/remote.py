@@ -15,13 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from loaderbench.errors import Refused, StorageError, UsageError, printable
+from loaderbench.errors import Refused, StorageError, UsageError, lacks_descriptors, printable
 from loaderbench.io import s3
 from loaderbench.tally import Tally
 
 T = TypeVar("T")
 
 _ATTEMPTS = 8  # the pauses between them add up to about 3 s
+_CREDENTIAL_ATTEMPTS = 4
+PATIENCE, _USUAL_PATIENCE = "LOADERBENCH_THROTTLE_SECONDS", 120  # a variable, so that spawned workers get it too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.04, 1.5  # seconds; each pause is twice the last
 THREADS = 16  # for many small requests: enough to hide a server's latency
 _BAD_SETTINGS = ("ParamValidationError", "ProfileNotFound", "InvalidRegionError", "ValueError")
@@ -61,58 +63,101 @@ def _client(url: str) -> tuple[Any, str]:
     return _clients[key], path if protocol == "s3" else _clients[key]._strip_protocol(url)
 
 
-def _lacks_descriptors(error: BaseException | None) -> bool:
-    return error is not None and (getattr(error, "errno", None) == errno.EMFILE or _lacks_descriptors(error.__cause__))
+def _is_throttling(error: Exception) -> bool:
+    """s3fs reports a server that asks us to slow down as busy."""
+    return (
+        error.status in (429, 503) if isinstance(error, s3.BadStatus) else getattr(error, "errno", None) == errno.EBUSY
+    )
+
+
+def _pause(attempt: int) -> None:
+    longest = min(_FIRST_PAUSE * 2 ** min(attempt, _ATTEMPTS), _LONGEST_PAUSE)
+    time.sleep(random.SystemRandom().uniform(0.5, 1) * longest)  # at random, or all workers would come back together
+
+
+def _attempt(url: str, send: Callable[[Any, str], T], tally: Tally | None) -> T:
+    system, path = _client(url)
+    if url.startswith("s3://"):
+        system.getter.prepare(system)  # before the clock, since the first time would distort a request's latency
+    began = time.perf_counter()
+    try:
+        return send(system, path)
+    finally:
+        if tally:
+            tally.request_seconds.append(time.perf_counter() - began)
+
+
+def _final_error(url: str, error: Exception, failures: int) -> Exception | None:
+    """What to raise for a request that has failed so many times; None if it is worth sending again."""
+    cause = f"HTTP {error.status}" if isinstance(error, s3.BadStatus) else type(error).__name__
+    if isinstance(error, Refused | UsageError):
+        return error
+    if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError):
+        code = errno.EEXIST if isinstance(error, FileExistsError) else errno.ENOENT
+        return OSError(code, os.strerror(code), url)
+    if lacks_descriptors(error):
+        return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    if cause in _BAD_SETTINGS:
+        return StorageError(
+            f"Cannot ask for {printable(url)} ({cause}). Check the bucket's name, AWS_PROFILE, the region "
+            "and AWS_ENDPOINT_URL."
+        )
+    if "SSL" in cause or "Certificate" in cause:
+        advice = "If the server's certificate is your own, name it in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE."
+    else:
+        advice = "Check that the server is up, and that AWS_ENDPOINT_URL names it."
+    if isinstance(error, PermissionError) or "Credential" in cause:
+        # A metadata service that did not answer in time looks the same as having no credentials, so ask it again.
+        anonymous = url.startswith("s3://") and _client(url)[0].getter.is_anonymous
+        if anonymous:
+            _clients.pop((os.getpid(), "s3"), None)
+        if failures < _CREDENTIAL_ATTEMPTS and (anonymous or "Credential" in cause):
+            return None
+        return StorageError(
+            f"Access to {printable(url)} is denied ({'no credentials were found' if anonymous else cause}). Check your "
+            "credentials: AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    if failures < _ATTEMPTS:
+        return None
+    return StorageError(f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). {advice}")
 
 
 def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None) -> T:
-    """Send a request until it is answered, a bounded number of times."""
-    system, path = _client(url)
-    for attempt in range(_ATTEMPTS):
-        if attempt:
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
-        began = time.perf_counter()
+    """Send a request until it is answered: a few times, or for as long as the patience with throttling lasts."""
+    began, attempt, failures = time.monotonic(), 0, 0
+    while True:
         try:
-            if url.startswith("s3://"):
-                system.getter.prepare(system)
-                began = time.perf_counter()  # the first preparation would distort this request's latency
-            return send(system, path)
-        except Refused:
-            raise
-        except (FileNotFoundError, FileExistsError, IsADirectoryError) as error:
-            code = errno.EEXIST if isinstance(error, FileExistsError) else errno.ENOENT
-            raise OSError(code, os.strerror(code), url) from None
+            return _attempt(url, send, tally)
         except Exception as error:
-            cause = f"HTTP {error.status}" if isinstance(error, s3.BadStatus) else type(error).__name__
-            if _lacks_descriptors(error):
-                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
-            if cause in _BAD_SETTINGS:
+            if not _is_throttling(error):
+                failures += 1
+                if final := _final_error(url, error, failures):
+                    raise final from None
+            elif (waited := time.monotonic() - began) + _LONGEST_PAUSE > float(
+                os.environ.get(PATIENCE, _USUAL_PATIENCE)
+            ):
                 raise StorageError(
-                    f"Cannot ask for {printable(url)} ({cause}). Check the bucket's name, AWS_PROFILE, the region "
-                    "and AWS_ENDPOINT_URL."
+                    f"The server is throttling requests: it has put off {printable(url)} for {waited:.0f} s. "
+                    "Use fewer workers, or a store of shards, which needs fewer requests; or raise --timeout."
                 ) from None
-            if isinstance(error, PermissionError) or "Credential" in cause:
-                raise StorageError(
-                    f"Access to {printable(url)} is denied ({cause}). Check your credentials: AWS_PROFILE, or "
-                    "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-                ) from None
-        finally:
-            if tally:
-                tally.request_seconds.append(time.perf_counter() - began)
-                if attempt:
-                    tally.retries += 1
-    raise StorageError(
-        f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). Check that the server is up, and that "
-        "AWS_ENDPOINT_URL names it."
-    )
+        _pause(attempt)
+        attempt += 1
+        if tally:
+            tally.retries += 1
 
 
 def read(url: str, tally: Tally | None = None, span: tuple[int, int] | None = None, limit: int | None = None) -> bytes:
     """An object, or the ``span`` of its bytes. S3 refuses one over ``limit`` before fetching it."""
 
     def send(system: Any, path: str) -> bytes:
-        content = system.getter.get(path, span, limit) if url.startswith("s3://") else None
-        return bytes(system.cat_file(path, *(span or ()))) if content is None else content
+        is_s3 = url.startswith("s3://")
+        if is_s3 and (content := system.getter.get(path, span, limit)) is not None:
+            return bytes(content)
+        start, end = span or (None, None)
+        content = system.cat_file(path, start=start, end=end)
+        if is_s3 and tally:
+            tally.slow_requests += 1
+        return bytes(content)
 
     return _request(url, send, tally)
 

@@ -3,18 +3,22 @@
 s3fs spends several times as much CPU time on a request as a small file takes to decode, so with it the client
 would be measured, not the storage. obstore is lighter, but hangs in a forked worker once its parent has used it.
 A plain GET is therefore signed by botocore and sent by urllib3. Whatever that path does not understand, such as
-a redirect to another region, is left to s3fs.
+a proxy, is left to s3fs.
 """
 
+import os
+import re
 import threading
 import urllib.request
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from loaderbench.errors import check_size
 
 _CONNECT_SECONDS, _READ_SECONDS = 3, 10
 _KEPT_CONNECTIONS = 64  # more than the requests that a worker has in flight
+_WRONG_REGION = (301, 307, 400)
+_AWS_ORIGIN = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com")
 
 
 class BadStatus(Exception):
@@ -22,10 +26,14 @@ class BadStatus(Exception):
         self.status = status
 
 
+class LostCredentials(Exception):
+    """There were some, and fetching them again found none."""
+
+
 def file_system(inherited: Any = None) -> Any:
     """With the libraries' own retries off, so that ours are the only ones and can be counted.
 
-    ``inherited`` is the parent process's, of which only the endpoint and the region are taken over.
+    ``inherited`` is the parent process's, from which the endpoint, the regions and the credentials are taken over.
     """
     import s3fs
 
@@ -34,8 +42,11 @@ def file_system(inherited: Any = None) -> Any:
         "connect_timeout": _CONNECT_SECONDS,
         "read_timeout": _READ_SECONDS,
     }
-    system = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings)
-    system.retries, system.getter = 1, Getter(inherited and inherited.getter.place)
+    region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # which botocore does not read
+    system = s3fs.S3FileSystem(
+        skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings, client_kwargs=region
+    )
+    system.retries, system.getter = 1, Getter(inherited.getter if inherited else None)
     return system
 
 
@@ -58,64 +69,137 @@ def names_after(system: Any, path: str, after: str, count: int) -> list[str]:
     return [each["Key"] for each in answer.get("Contents", ())]
 
 
-class Getter:
-    """The light path of one file system."""
+class _Settings(NamedTuple):
+    origin: str
+    region: str
+    certificates: str  # the file of those to trust
+    needs_s3fs: bool
 
-    def __init__(self, place: tuple[str, str | None] | None) -> None:
-        self.place = place  # the endpoint and the region; working them out costs a worker 0.3 s
+
+def _read_settings(system: Any) -> _Settings:
+    import botocore.httpsession
+    import botocore.session
+
+    endpoint, region = urlsplit(system.s3.meta.endpoint_url), system.s3.meta.region_name
+    own_bundle = botocore.session.Session().get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+    proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
+    return _Settings(
+        origin=f"{endpoint.scheme}://{endpoint.netloc}",
+        region="us-east-1" if region in (None, "aws-global") else region,
+        certificates=botocore.httpsession.get_cert_path(own_bundle or True),
+        needs_s3fs=proxied or bool(endpoint.path.strip("/")),
+    )
+
+
+class Getter:
+    """The light path of one file system. Without credentials, it asks anonymously."""
+
+    def __init__(self, parent: "Getter | None") -> None:
         self._lock, self._ready = threading.Lock(), False
-        self._pool: Any = None  # None where the settings need s3fs
-        self._elsewhere: set[str] = set()  # buckets in another region
+        self._pools: dict[str, Any] = {}  # by origin
+        self._parent = parent if parent and parent._ready else None
+        self._regions: dict[str, str] = dict(self._parent._regions) if self._parent else {}  # of buckets elsewhere
+        self._credentials: Any = None
+        self._keys: Any = None  # the credentials as they last were
+        self._keys_are_inherited = False
+
+    @property
+    def is_anonymous(self) -> bool:
+        return self._ready and self._credentials is None
 
     def prepare(self, system: Any) -> None:
-        """Read the standard AWS settings, once."""
-        with self._lock:
-            if not self._ready:
-                self.place = self.place or (system.s3.meta.endpoint_url, system.s3.meta.region_name)
-                self._pool, self._ready = self._connect(*self.place), True
+        """Read the standard AWS settings, once.
 
-    def _connect(self, url: str, region: str | None) -> Any:
+        A forked worker takes its parent's: that saves it 0.3 s, and a metadata service would throttle all that asked.
+        """
+        with self._lock:
+            if self._ready:
+                return
+            if parent := self._parent:
+                self._credentials, self._keys, self._keys_are_inherited = parent._credentials, parent._keys, True
+                system.anon = parent.is_anonymous
+                self._settings: _Settings = parent._settings
+            else:
+                self._fetch_credentials()
+                system.anon = self._credentials is None
+                self._settings = _read_settings(system)
+            self._ready = True
+
+    def _fetch_credentials(self) -> None:
         import botocore.session
+
+        credentials = botocore.session.Session().get_credentials()
+        if credentials is None and self._credentials is not None:
+            raise LostCredentials
+        self._keys = credentials.get_frozen_credentials() if credentials else None
+        self._credentials, self._keys_are_inherited = credentials, False
+
+    def _current_keys(self) -> Any:
+        """Inherited credentials never refresh themselves: their lock and their sockets are the parent's."""
+        if not self._keys_are_inherited:
+            self._keys = self._credentials.get_frozen_credentials()
+        elif hasattr(self._credentials, "refresh_needed") and self._credentials.refresh_needed():
+            with self._lock:
+                if self._keys_are_inherited:
+                    self._fetch_credentials()
+        return self._keys
+
+    def _pool(self, origin: str) -> Any:
         import urllib3
 
-        session, endpoint = botocore.session.Session(), urlsplit(url)
-        self._credentials, self._origin = session.get_credentials(), f"{endpoint.scheme}://{endpoint.netloc}"
-        self._region = "us-east-1" if region in (None, "aws-global") else region
-        proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
-        own_certificates = endpoint.scheme == "https" and session.get_config_variable("ca_bundle")
-        if self._credentials is None or proxied or own_certificates or endpoint.path.strip("/"):
-            return None
-        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS)
-        return urllib3.connection_from_url(self._origin, maxsize=_KEPT_CONNECTIONS, timeout=timeout, retries=False)
+        if origin not in self._pools:
+            timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS)
+            trust = {"ca_certs": self._settings.certificates} if origin.startswith("https") else {}
+            pool = urllib3.connection_from_url(
+                origin, maxsize=_KEPT_CONNECTIONS, timeout=timeout, retries=False, **trust
+            )
+            self._pools.setdefault(origin, pool)
+        return self._pools[origin]
 
-    def get(self, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
-        """None leaves the request to s3fs."""
+    def _send(self, path: str, region: str, span: tuple[int, int] | None, limit: int | None) -> tuple[Any, bytes]:
         from botocore.auth import S3SigV4Auth
         from botocore.awsrequest import AWSRequest
 
-        if self._pool is None or (bucket := path.partition("/")[0]) in self._elsewhere:
-            return None
+        origin = self._settings.origin
+        if region != self._settings.region and _AWS_ORIGIN.fullmatch(origin):
+            origin = f"https://s3.{region}.amazonaws.com"
         target = "/" + quote(path, errors="surrogateescape")
-        request = AWSRequest("GET", self._origin + target, {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
-        S3SigV4Auth(self._credentials.get_frozen_credentials(), "s3", self._region).add_auth(request)
-        response = self._pool.urlopen(
-            "GET", target, headers=dict(request.headers.items()), preload_content=False, decode_content=False
+        request = AWSRequest("GET", origin + target, {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {})
+        if self._credentials is not None:
+            S3SigV4Auth(self._current_keys(), "s3", region).add_auth(request)
+        response = self._pool(origin).urlopen(
+            "GET",
+            target,
+            headers=dict(request.headers.items()),
+            preload_content=False,
+            decode_content=False,
+            redirect=False,
         )
         try:
             if limit is not None:
                 check_size(response.length_remaining or 0, limit)
-            content: bytes = response.read()
+            return response, response.read()
         except BaseException:
             response.close()  # its connection has unread bytes
             raise
         finally:
             response.release_conn()
+
+    def get(self, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
+        """None leaves the request to s3fs."""
+        if self._settings.needs_s3fs:
+            return None
+        bucket = path.partition("/")[0]
+        region = self._regions.get(bucket, self._settings.region)
+        response, content = self._send(path, region, span, limit)
+        actual = response.headers.get("x-amz-bucket-region", region)
+        if response.status in _WRONG_REGION and actual != region and re.fullmatch("[a-z0-9-]+", actual):
+            self._regions[bucket] = actual
+            response, content = self._send(path, actual, span, limit)
         if response.status == (206 if span else 200):
             return content
         if response.status == 404:
             raise FileNotFoundError(path)
         if response.status >= 500 or response.status in (408, 429):
             raise BadStatus(response.status)
-        if response.status in (301, 307) or b"Region" in content:
-            self._elsewhere.add(bucket)
         return None

@@ -16,9 +16,9 @@ from loaderbench.catalog.summary import concerns
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
 from loaderbench.columns import StringArray
 from loaderbench.loading.opening import is_streamed, open_catalog
-from loaderbench.loading.pipeline import Pipeline, Transform
+from loaderbench.loading.pipeline import Pipeline, StoreOptions, Transform
 from loaderbench.loading.plan import Cursor, Plan
-from loaderbench.tally import Tally
+from loaderbench.tally import REPAIRED, Tally
 
 
 def this_rank() -> tuple[int, int]:
@@ -37,7 +37,7 @@ class Warner:
         for problem in tally.unreadable:
             warnings.warn(problem, stacklevel=3)
         if tally.files.repaired:
-            warnings.warn("A WAV header has a wrong data size; the frames present were loaded.", stacklevel=3)
+            warnings.warn(f"An audio file {REPAIRED}", stacklevel=3)
         rates = tally.files.rates.keys()
         if not rates <= self._rates and not self._resampling:
             self._rates |= rates
@@ -100,6 +100,8 @@ class GenericDataset(_ClassByStorage):
         index: A file that keeps the listing of the folders for next time, as ``--index`` does.
         share_index: Under torch.distributed, let rank 0 list the folders for all. Every rank must then
             construct the dataset at the same point.
+        encoding: That of the text files, such as ``"gbk"``, if they are not UTF-8.
+        check_samples: Compare each sample of a store with its checksum as it is read.
     """
 
     def __init__(
@@ -116,8 +118,10 @@ class GenericDataset(_ClassByStorage):
         max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT,
         index: str | os.PathLike[str] | None = None,
         share_index: bool = False,
+        encoding: str | None = None,
+        check_samples: bool = False,
     ) -> None:
-        options = Options(decoder, sample_rate, channels, max_sample_bytes)
+        options = Options(decoder, sample_rate, channels, max_sample_bytes, encoding)
         if on_error not in ("fail", "skip"):
             raise ValueError(f"on_error must be 'fail' or 'skip', not {on_error!r}")
         if transform is not None and not callable(transform):
@@ -126,18 +130,18 @@ class GenericDataset(_ClassByStorage):
         catalog = shared_catalog(build) if share_index else build()
         if catalog.streamed and not isinstance(self, StreamedDataset):
             raise TypeError(f"A {catalog.backend} store is a stream, which a subclass cannot index. Use transform=.")
-        self._set_up(Pipeline(catalog, options, transform, on_error))
+        self._set_up(Pipeline(catalog, options, transform, on_error, StoreOptions(check_samples=check_samples)))
         for concern in concerns(catalog.annotations, missing):
             warnings.warn(concern, stacklevel=2)
 
     def _set_up(self, pipeline: Pipeline) -> None:
-        self._catalog, self.options, self.transform, self.on_error, self._shards = pipeline
+        self._catalog, self.options, self.transform, self.on_error, self._stores = pipeline
         self._reader, self._warner = pipeline.reader(), Warner(bool(pipeline.options.sample_rate))
 
     @property
     def _pipeline(self) -> Pipeline:
         """Made anew each time, since users assign to ``transform``."""
-        return Pipeline(self._catalog, self.options, self.transform, self.on_error, self._shards)
+        return Pipeline(self._catalog, self.options, self.transform, self.on_error, self._stores)
 
     @property
     def keys(self) -> StringArray:

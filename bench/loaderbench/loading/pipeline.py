@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderbench.catalog.base import Catalog
-from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadLimits
+from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
@@ -23,9 +23,10 @@ Transform = Callable[[Sample], Any]
 _BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 128 * 2**20
 
 
-class ShardOptions(NamedTuple):
+class StoreOptions(NamedTuple):
     cache_bytes: int = DEFAULT_CACHE_BYTES  # in each worker
-    keep_together: bool = True  # False shuffles across shards, to show what that costs
+    keep_shards_together: bool = True  # False shuffles across shards, to show what that costs
+    check_samples: bool = False
 
 
 def _transformed(sample: Sample, transform: Transform) -> Any:
@@ -48,14 +49,14 @@ class Pipeline(NamedTuple):
     options: Options = Options()
     transform: Transform | None = None
     on_error: str = "fail"
-    shards: ShardOptions = ShardOptions()
+    stores: StoreOptions = StoreOptions()
 
     def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
         catalog, buffer = self.catalog, 0
         if catalog.streamed:
             buffer = max(1, min(_BUFFER_SAMPLES, _BUFFER_BYTES * len(catalog) // max(catalog.footprint().bytes, 1)))
-        blocks = catalog.blocks if self.shards.keep_together or catalog.streamed else None
+        blocks = catalog.blocks if self.stores.keep_shards_together or catalog.streamed else None
         return Plan(samples=len(catalog), blocks=blocks, buffer=buffer)
 
     def lengths(self) -> Lengths:
@@ -63,7 +64,8 @@ class Pipeline(NamedTuple):
 
     def reader(self, workers: int = 1) -> Reader:
         """For one of a rank's ``workers``."""
-        return self.catalog.reader(ReadLimits(self.options.max_sample_bytes, self.shards.cache_bytes, workers))
+        cache_bytes, _, check_samples = self.stores
+        return self.catalog.reader(ReadOptions(self.options.max_sample_bytes, cache_bytes, workers, check_samples))
 
     def load(
         self, reader: Reader, rows: list[int], tally: Tally, seeds: SampleSeeds | None = None, finish: bool = True

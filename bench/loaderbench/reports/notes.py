@@ -8,6 +8,7 @@ from loaderbench.reports import units
 from loaderbench.reports.tables import Row, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
 from loaderbench.results.summary import UTILIZATION_MARK
+from loaderbench.tally import REPAIRED
 
 _WIDE_INTERVAL = 2  # its upper end over its lower
 _LEAST_SHARDS, _SHARDS_A_READER = 4, 2  # with fewer, start-up and shared shards decide the figure
@@ -28,9 +29,12 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
     if summary.retries:
-        yield f"{units.counted(summary.retries, 'request')} failed and had to be sent again."
-    if summary.requests_per_s:
-        yield "Whether the server had the objects cached cannot be known."
+        yield f"{units.counted(summary.retries, 'request')} failed or were throttled, and had to be sent again."
+    if any(run.slow_requests for epoch in case.timed for run in epoch.ranks):
+        yield (
+            "Requests went through s3fs, which takes several times the CPU time and may be what sets the pace. "
+            "To avoid it, reach the server without a proxy, and without a path in AWS_ENDPOINT_URL."
+        )
     if summary.repeated:
         yield f"accelerate repeated {summary.repeated:,} samples an epoch to even out the ranks; they are not counted."
     if summary.padding_saved is not None:
@@ -39,7 +43,7 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
         yield f"Skipped {units.counted(len(case.unreadable), 'unreadable file')}, all in the JSON. {case.unreadable[0]}"
     files = summary.decoded
     if files.repaired:
-        yield f"{units.counted(files.repaired, 'WAV header')} with a wrong data size; the frames present were loaded."
+        yield f"Each of {units.counted(files.repaired, 'audio file')} {REPAIRED} Re-encode such files."
     if len(files.rates) > 1 and not case.config.sample_rate:
         rates = some([f"{rate} Hz" for rate in sorted(files.rates)], 6)
         yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
@@ -82,6 +86,8 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
         yield f"Not cold: the files could not be dropped from the page cache ({why})."
     elif summary.cache_state == "not warm":
         yield "Not warm: the files did not stay in the page cache. Lower --max-samples or use --cache cold."
+    elif case.storage and "zfs" in case.storage.file_system:
+        yield "ZFS has a cache of its own, which cannot be emptied. For cold reads, set primarycache=metadata."
     elif summary.cache_state == "cold":
         yield "Only this machine's page cache was emptied; metadata, disk and server caches are out of reach."
     for rank in summary.ranks:

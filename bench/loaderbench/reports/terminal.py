@@ -55,7 +55,7 @@ def _table(table: Table, width: int) -> str:
         if len(parts[-1]) > 1 and not _fits([*parts[-1], column], 1, width):
             parts.append([first])
         parts[-1].append(column)
-    return table.title + "\n" + "\n\n".join(_grid(part, 2 if _fits(part, 2, width) else 1) for part in parts)
+    return printable(table.title) + "\n" + "\n\n".join(_grid(part, 2 if _fits(part, 2, width) else 1) for part in parts)
 
 
 def render(blocks: list[Block], width: int | None = None) -> str:

@@ -95,6 +95,7 @@ class RankEpoch(Struct, kw_only=True):
     cache_misses: int = 0
     requests: int = 0  # to a server, retries included
     retries: int = 0
+    slow_requests: int = 0  # to S3, that had to go through s3fs
     request_histogram: dict[int, int] = {}  # their latency, in the buckets of wait_histogram
     audio_seconds: float = 0.0
     payload_bytes: int = 0

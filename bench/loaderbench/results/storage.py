@@ -6,10 +6,12 @@ from pathlib import Path
 
 import msgspec
 
-from loaderbench.errors import DataError, printable
-from loaderbench.io.files import write_atomically
+from loaderbench.errors import DataError, Refused, printable
+from loaderbench.io.files import read_at_most, write_atomically
 from loaderbench.results import migration
 from loaderbench.results.schema import SCHEMA_VERSION, Result
+
+_MOST_BYTES = 2**30  # twice what a thousand ranks write for eighteen cases
 
 
 def save_result(result: Result, path: Path) -> None:
@@ -25,9 +27,11 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     """
     name = printable(os.fspath(path))
     try:
-        raw = json.loads(Path(path).read_bytes())
+        raw = json.loads(read_at_most(path, _MOST_BYTES))
     except OSError as error:
         raise DataError(f"Cannot read {name}: {error.strerror}. Give the JSON file that a run saved.") from None
+    except Refused as error:
+        raise DataError(f"Cannot read {name}: {error}. Give the JSON file that a run saved.") from None
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is damaged or is not JSON ({error}). Run the benchmark again.") from None
     version = raw.get("schema_version") if isinstance(raw, dict) else None

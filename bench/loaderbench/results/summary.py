@@ -61,6 +61,7 @@ def _lags(rank: int, epochs: list[Epoch]) -> bool:
 def _rank_summary(rank: int, case: CaseResult) -> RankSummary:
     runs = [epoch.ranks[rank] for epoch in case.timed]
     own = [rate for run in runs if (rate := _own_rate(run))]
+    busy = [run.utilization for run in runs if run.utilization]
     waits = [run.wait_histogram for run in runs]
     return RankSummary(
         rank=rank,
@@ -68,7 +69,7 @@ def _rank_summary(rank: int, case: CaseResult) -> RankSummary:
         samples_per_s=stats.mean(own).value if own else None,
         wait_p50=stats.percentile(waits, 0.5),
         wait_p99=stats.percentile(waits, 0.99),
-        utilization=_mean(run.utilization for run in runs),
+        utilization=stats.mean(busy).value if busy else None,  # averaged as the rate is, so that the two agree
         cpu_cores=fmean(run.cpu_cores for run in runs),
         peak_pss_bytes=max(epoch.ranks[rank].pss_bytes or 0 for epoch in case.epochs) or None,
         lagging=_lags(rank, case.timed),

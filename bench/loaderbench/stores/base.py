@@ -5,12 +5,16 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from loaderbench.catalog.reader import Fields, Reader, ReadLimits
+import numpy as np
+
+from loaderbench.catalog.reader import Fields, Reader, ReadOptions
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.columns import Array
-from loaderbench.errors import DataError, describe_briefly, unreadable
+from loaderbench.errors import DataError, describe_briefly, lacks_descriptors, printable, unreadable
 from loaderbench.io.files import library_input
 from loaderbench.stores.catalog import StoreCatalog
+from loaderbench.stores.checksums import value_checksum
+from loaderbench.stores.manifest import CHECKSUMS, damaged, read_checked
 from loaderbench.tally import Tally
 
 
@@ -40,17 +44,23 @@ class _Handles:
 
     pid: int | None = None
     opened: Any = None
+    checksums: Array  # where samples are checked
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Handles, ()
 
 
 class StoreReader(Reader):
-    def __init__(self, catalog: StoreCatalog, limits: ReadLimits) -> None:
-        self.catalog, self.limits, self.layout = catalog, limits, catalog.manifest.layout
+    def __init__(self, catalog: StoreCatalog, options: ReadOptions) -> None:
+        self.catalog, self.options, self.layout = catalog, options, catalog.manifest.layout
         # The place among the store's annotations of each one that was asked for.
         self.numbers = {name: list(catalog.manifest.annotations).index(name) for name in catalog.annotations}
-        self._handles = _Handles()
+        self._handles, self.has_checksums = _Handles(), catalog.manifest.has_checksums
+        if options.check_samples and not self.has_checksums:
+            raise DataError(
+                f"The store {printable(catalog.root)} has no checksums to check its samples by. "
+                "Convert it to a new store, which will have them."
+            )
 
     @abstractmethod
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
@@ -68,11 +78,20 @@ class StoreReader(Reader):
         handles = self._handles
         if handles.pid != os.getpid():
             handles.opened = None  # those inherited through a fork go first
-            handles.opened, handles.pid = self.connect(), os.getpid()
+            try:
+                handles.opened = self.connect()
+                if self.options.check_samples:
+                    content = read_checked(self.catalog.root, self.catalog.manifest, CHECKSUMS)
+                    handles.checksums = np.frombuffer(content, "<u4").reshape(self.catalog.manifest.samples, -1)
+            except Exception as error:
+                if isinstance(error, DataError) or lacks_descriptors(error):
+                    raise
+                raise damaged(self.catalog.root, describe_briefly(error)) from error
+            handles.pid = os.getpid()
         return handles.opened
 
     def sibling(self) -> Reader:
-        reader = type(self)(self.catalog, self.limits)
+        reader = type(self)(self.catalog, self.options)
         reader._handles = self._handles
         return reader
 
@@ -81,12 +100,22 @@ class StoreReader(Reader):
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         try:
-            return self.fetch(int(self.catalog.stored(row)), key, tally)
-        except DataError:
-            raise
+            stored = int(self.catalog.stored(row))
+            fields = self.fetch(stored, key, tally)
+            if self.options.check_samples:
+                self._check(stored, fields)
+            return fields
         except Exception as error:
+            if isinstance(error, DataError) or lacks_descriptors(error):
+                raise
             cause = f"the store is damaged ({describe_briefly(error)})"
             raise unreadable(f"{key} from {self.catalog.root}", cause) from error
+
+    def _check(self, stored: int, fields: Fields) -> None:
+        self.handles()
+        for name, number in self.numbers.items():
+            if (value_checksum(fields[name]) if name in fields else 0) != self._handles.checksums[stored, number]:
+                raise ValueError(f"{name} does not match its checksum")
 
     def close(self) -> None:
         self._handles.opened = self._handles.pid = None
@@ -96,4 +125,5 @@ class StoreReader(Reader):
         return library_input(self.catalog.path(name), self.catalog.manifest.sizes[name], tally, request_bytes)
 
     def encoded(self, content: bytes, key: str, annotation: str, suffix: str) -> Encoded:
-        return Encoded(content, f"{self.catalog.root}: {annotation}/{key}{suffix}")
+        """Version 1 may hold text in any encoding that was taken for UTF-16."""
+        return Encoded(content, f"{self.catalog.root}: {annotation}/{key}{suffix}", is_unicode=self.has_checksums)

@@ -40,7 +40,6 @@ class BlockCache:
             self.nbytes -= self._blocks.pop(next(iter(self._blocks)))[1]  # the oldest
         self._blocks[number] = load(), size
         self.nbytes += size
-        tally.bytes_read += size
         return self._blocks[number][0]
 
 
@@ -52,10 +51,11 @@ class BlockReader(StoreReader):
     _block: Any = None
 
     @abstractmethod
-    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any: ...
+    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+        """It adds the bytes that it reads to ``tally``."""
 
     def connect(self) -> BlockCache:
-        return BlockCache(self.limits.cache_bytes, workers=self.limits.workers)
+        return BlockCache(self.options.cache_bytes, workers=self.options.workers)
 
     def block_of(self, stored: int, tally: Tally) -> tuple[Any, int]:
         """The block that holds a sample, and the sample's place in it."""

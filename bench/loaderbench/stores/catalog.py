@@ -9,17 +9,17 @@ import msgspec
 import numpy as np
 
 from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Tick
-from loaderbench.catalog.reader import Reader, ReadLimits
+from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import DataError, describe, printable, suggestion
 from loaderbench.io import remote
-from loaderbench.io.files import read_bytes, sizes_in
+from loaderbench.io.files import sizes_in
 from loaderbench.stores import implementation, lookup, not_remote
 from loaderbench.stores import manifest as manifests
-from loaderbench.stores.manifest import Manifest, damaged
+from loaderbench.stores.manifest import Manifest, damaged, read_checked
 
 
 def _check_files(root: str, manifest: Manifest) -> None:
@@ -30,7 +30,7 @@ def _check_files(root: str, manifest: Manifest) -> None:
 
 
 def _read_keys(root: str, manifest: Manifest) -> StringArray:
-    text = np.frombuffer(read_bytes(f"{root}/{manifests.KEYS}"), np.uint8)
+    text = np.frombuffer(read_checked(root, manifest, manifests.KEYS), np.uint8)
     ends = np.flatnonzero(text == 0)
     if len(ends) != manifest.samples:
         raise damaged(root, f"it has {len(ends):,} keys for {manifest.samples:,} samples")
@@ -38,7 +38,7 @@ def _read_keys(root: str, manifest: Manifest) -> StringArray:
 
 
 def _read_sizes(root: str, manifest: Manifest) -> dict[str, Array]:
-    table = np.frombuffer(read_bytes(f"{root}/{manifests.SIZES}"), "<i8").reshape(manifest.samples, -1)
+    table = np.frombuffer(read_checked(root, manifest, manifests.SIZES), "<i8").reshape(manifest.samples, -1)
     return dict(zip(manifest.annotations, table.T, strict=True))
 
 
@@ -60,6 +60,7 @@ class StoreCatalog(Catalog):
             decoded=backend.decoded,
             shared_files=backend.shared_files,
             streamed=backend.streamed,
+            has_checksums=manifest.has_checksums,
             origin=Origin(manifest.seconds, manifest.sample_rate, manifest.unreadable),
         )
 
@@ -82,7 +83,7 @@ class StoreCatalog(Catalog):
             _check_files(root, manifest)
             keys, sizes = _read_keys(root, manifest), _read_sizes(root, manifest)
             return cls._with_annotations(request, manifest, keys, {name: sizes[name] >= 0 for name in names})
-        except (OSError, LookupError, TypeError) as error:
+        except (OSError, LookupError, TypeError, UnicodeError) as error:
             raise damaged(root, describe(error)) from None
 
     @classmethod
@@ -100,11 +101,11 @@ class StoreCatalog(Catalog):
         if not wanted.any():
             raise DataError(f"No sample in {printable(request.root)} has all those annotations. Use --missing keep.")
         catalog = cls._of(manifest, root=request.root, keys=keys, annotations=summaries)
-        catalog.reader(ReadLimits())  # which finds a layout that it cannot use
+        catalog.reader(ReadOptions())  # which finds a layout that it cannot use
         return catalog if wanted.all() else catalog.take(np.flatnonzero(wanted))
 
-    def reader(self, limits: ReadLimits) -> Reader:
-        reader: Reader = implementation(self.backend).Reader(self, limits)
+    def reader(self, options: ReadOptions) -> Reader:
+        reader: Reader = implementation(self.backend).Reader(self, options)
         return reader
 
     def stored(self, rows: Any) -> Any:
@@ -133,7 +134,7 @@ class StoreCatalog(Catalog):
         if shards := self.manifest.layout.get("shards"):
             names = list(dict.fromkeys(shards[number]["file"] for number in np.unique(self.shard_of(stored))))
         else:
-            names = implementation(self.backend).Reader(self, ReadLimits()).file_names(stored)
+            names = implementation(self.backend).Reader(self, ReadOptions()).file_names(stored)
         return [self.path(name) for name in names]
 
     def sizes(self, rows: Array) -> Array:
@@ -156,6 +157,9 @@ class StoreCatalog(Catalog):
         kept = next(arrays, None)
         return cls._of(msgspec.convert(header["manifest"], Manifest), kept=kept.array if kept else None, **common)
 
-    def is_current(self, request: Request) -> bool:
+    def check_intact(self) -> None:
         _check_files(self.root, self.manifest)
+
+    def is_current(self, request: Request) -> bool:
+        self.check_intact()
         return manifests.read(self.root) == self.manifest

@@ -2,8 +2,8 @@
 
 Each leaf of annotation number ``n`` goes to a flat array ``n_valuesK``, one for each place in the nesting and
 dtype. ``n_index[n_offsets[row] : n_offsets[row + 1]]`` describes a sample: the number of its structure, then
-for each leaf its offset and its shape. It is empty where the sample lacks the annotation. The structures
-are listed in the manifest:
+for each leaf its offset and its shape. That is empty where the sample lacks the annotation. From format
+version 2 on, a CRC-32 of it follows, which starts from the row. The structures are listed in the manifest:
 
     ["sound", array, ndim, rate]    ["tensor", array, ndim, dtype]    ["text", array]    ["plain", array]
     ["dict", [[key, structure], ...]]    ["list", [structure, ...]]    ["tuple", [structure, ...]]
@@ -16,6 +16,7 @@ import json
 import math
 import mmap
 import pickle
+import zlib
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
@@ -52,6 +53,10 @@ def _as_array(tensor: torch.Tensor) -> Array:
         return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]).numpy()
 
 
+def _entry_checksum(entry: Array, stored: int) -> int:
+    return zlib.crc32(entry.data, stored)
+
+
 class ColumnarWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
@@ -59,6 +64,7 @@ class ColumnarWriter(StoreWriter):
         self.dtypes: dict[str, str] = {}
         self._arrays: dict[tuple[int, str, str], str] = {}
         self._structures: dict[str, int] = {}
+        self._rows = 0
 
     @abstractmethod
     def extend(self, array: str, values: Array) -> None:
@@ -103,10 +109,12 @@ class ColumnarWriter(StoreWriter):
             if name in fields:
                 structure = json.dumps(self._flatten(fields[name], number, "", index))
                 index.insert(0, self._structures.setdefault(structure, len(self._structures)))
+            index.append(_entry_checksum(np.array(index, np.int64), self._rows))
             start = self._append(f"{number}_index", np.array(index, np.int64))
             if not self.lengths[f"{number}_offsets"]:
                 self._append(f"{number}_offsets", np.zeros(1, np.int64))
             self._append(f"{number}_offsets", np.array([start + len(index)], np.int64))
+        self._rows += 1
 
     def finish(self) -> dict[str, Any]:
         return {"arrays": self.dtypes, "structures": list(map(json.loads, self._structures))}
@@ -145,13 +153,25 @@ class ColumnarReader(StoreReader):
         for _, structure, index in self._described(stored):
             yield from walk(structure, index)
 
+    def _entry(self, offsets: Any, index: Any, stored: int) -> list[int]:
+        """A sample's part of an index, checked: a wrong offset or shape would give another sample's values."""
+        start, end = offsets[stored : stored + 2].tolist()
+        values = index[start:end]
+        entry: list[int] = values.tolist()
+        if self.has_checksums:
+            is_right = bool(entry) and entry.pop() == _entry_checksum(values[:-1], stored)
+        else:
+            is_right = start >= 0 and len(entry) == end - start and min(entry, default=0) >= 0
+        if not is_right:
+            raise ValueError("its index has a wrong entry")
+        return entry
+
     def _described(self, stored: int) -> Iterator[tuple[str, list[Any], Iterator[int]]]:
         """Each annotation that the sample has, with its structure and its leaves' offsets and shapes."""
         arrays, structures = self.handles(), self.layout["structures"]
         for name, number in self.numbers.items():
-            start, end = arrays[f"{number}_offsets"][stored : stored + 2].tolist()
-            if end > start:
-                index = iter(arrays[f"{number}_index"][start:end].tolist())
+            if entry := self._entry(arrays[f"{number}_offsets"], arrays[f"{number}_index"], stored):
+                index = iter(entry)
                 yield name, structures[next(index)], index
 
     def _build(
@@ -166,6 +186,8 @@ class ColumnarReader(StoreReader):
         start = next(index)
         shape = _shape(structure, index)
         values = arrays[content][start : start + math.prod(shape)]
+        if len(values) != math.prod(shape):
+            raise ValueError(f"{content} is too short")
         tally.bytes_read += values.nbytes
         tally.bytes_used += values.nbytes
         if kind == "text":
@@ -195,7 +217,7 @@ class ColumnarReader(StoreReader):
         for name, number in self.numbers.items():
             offsets, index = arrays[f"{number}_offsets"], arrays[f"{number}_index"]
             for at, fields in zip(stored, samples, strict=True):
-                if not (entry := index[offsets[at] : offsets[at + 1]].tolist()):
+                if not (entry := self._entry(offsets, index, at)):
                     return None
                 structure, start, shape = structures[entry[0]], entry[1], entry[2:]
                 if structure[0] not in ("sound", "tensor"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import shutil
 import time
 from collections import deque
@@ -13,11 +12,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import msgspec
 import numpy as np
 
 from loaderbench.catalog.base import Catalog, Tick
-from loaderbench.catalog.reader import Fields, ReadLimits
+from loaderbench.catalog.reader import Fields, ReadOptions
 from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
@@ -26,6 +24,7 @@ from loaderbench.io.files import stamps, write_atomically
 from loaderbench.stores import DEFAULT_SHARD_BYTES, implementation, lookup, staging
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.base import StoreWriter
+from loaderbench.stores.checksums import file_digest, value_checksum
 from loaderbench.stores.manifest import Manifest
 from loaderbench.stores.tensors import size_of
 from loaderbench.tally import Tally
@@ -36,7 +35,7 @@ T = TypeVar("T")
 _PROBED_SAMPLES = 32  # to estimate the store's size from
 _OVERHEAD_A_SAMPLE = 2048  # headers, and the part of a disk block that is left empty
 _SPACE_MARGIN = 1.05  # for the error of that estimate
-_ROWS_A_DIGEST = 256  # part of the fingerprint: another value would make every store look outdated
+_FINGERPRINT_VERSION, _ROWS_A_DIGEST = 1, 256  # other values would make every store look outdated
 
 
 def in_parallel(work: Callable[[Item], T], items: Iterable[Item], jobs: int) -> Iterator[T]:
@@ -51,10 +50,22 @@ def in_parallel(work: Callable[[Item], T], items: Iterable[Item], jobs: int) -> 
             yield waiting.popleft().result()
 
 
+class Written(NamedTuple):
+    path: Path
+    size: int
+    digest: str
+
+
+def written(path: Path) -> Written:
+    with path.open("rb") as file:
+        return Written(path, path.stat().st_size, file_digest(file))
+
+
 class _Sample(NamedTuple):
     key: str
     fields: Fields
     sizes: list[int]  # of each annotation in the source, or -1 where it is lacking
+    checksums: tuple[int, ...] = ()  # of each as it is stored
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,8 @@ class Conversion:
         """It changes with the settings, and with any source file's name, size or time."""
         settings = (self.backend, self._kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
         resampling = self.options.sample_rate and (self.options.sample_rate, self.options.channels)
-        digest = hashlib.sha256(ascii((manifests.FORMAT_VERSION, settings, resampling)).encode())
+        digest = hashlib.sha256(ascii((_FINGERPRINT_VERSION, settings, resampling)).encode())
+        digest.update((self.options.encoding or "").encode())
         for start in range(0, len(self.source), _ROWS_A_DIGEST):
             rows = np.arange(start, min(start + _ROWS_A_DIGEST, len(self.source)))
             paths = self.source.files(rows)
@@ -93,11 +105,14 @@ class Conversion:
             }
         except DataError as error:
             return error
-        return sample._replace(fields=fields)
+        checksums = tuple(value_checksum(fields[name]) if name in fields else 0 for name in codecs)
+        return sample._replace(fields=fields, checksums=checksums)
 
     def _samples(self, rows: Array, jobs: int) -> Iterator[_Sample | DataError]:
         """In their stored form, or else the reason why not."""
-        reader = self.source.reader(ReadLimits(self.options.max_sample_bytes, cache_bytes=0))
+        reader = self.source.reader(
+            ReadOptions(self.options.max_sample_bytes, cache_bytes=0, check_samples=self.source.has_checksums)
+        )
 
         def read(row: int) -> _Sample | DataError:
             key = self.source.keys[row]
@@ -122,7 +137,7 @@ class Conversion:
         sizes = [size_of(sample.fields) for sample in probed if isinstance(sample, _Sample)]
         return int((sum(sizes) / max(len(sizes), 1) + _OVERHEAD_A_SAMPLE) * len(self.source))
 
-    def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: dict[Path, int]) -> Manifest:
+    def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: list[Written]) -> Manifest:
         backend = implementation(self.backend)
         began, samples, unreadable = time.perf_counter(), 0, []
         writer: StoreWriter = backend.Writer(folder, self.source.codecs, self.shard_bytes)
@@ -130,6 +145,7 @@ class Conversion:
             contextlib.closing(writer),
             (folder / manifests.KEYS).open("wb") as keys,
             (folder / manifests.SIZES).open("wb") as all_sizes,
+            (folder / manifests.CHECKSUMS).open("wb") as all_checksums,
         ):
             for sample in self._samples(np.arange(len(self.source)), jobs):
                 tick(1)
@@ -141,22 +157,31 @@ class Conversion:
                 writer.add(sample.key, sample.fields)
                 keys.write(sample.key.encode("utf-8", "surrogatepass") + b"\0")
                 all_sizes.write(np.array(sample.sizes, "<i8").tobytes())
+                all_checksums.write(np.array(sample.checksums, "<u4").tobytes())
                 samples += 1
             if not samples:
                 raise DataError(f"No sample could be read. {unreadable[0]}")
             layout = writer.finish()
-        count, total, sizes_at_top = 1, 0, {}  # the one file is the manifest
-        for path, size in chain(gone.items(), ((path, path.stat().st_size) for path in staging.files_below(folder))):
-            count, total = count + 1, total + size
-            if path.parent == folder:
-                sizes_at_top[path.name] = size
+        count, total, at_top = 1, 0, {}  # the one file is the manifest
+        with (folder / manifests.NESTED_DIGESTS).open("w") as nested:
+            present = (path for path in staging.files_below(folder) if path.name != manifests.NESTED_DIGESTS)
+            for file in chain(gone, in_parallel(written, present, jobs)):
+                count, total = count + 1, total + file.size
+                if file.path.parent == folder:
+                    at_top[file.path.name] = file
+                else:
+                    print(f"{file.digest}  {file.path.relative_to(folder)}", file=nested)
+                tick(0)
+        listing = at_top[manifests.NESTED_DIGESTS] = written(folder / manifests.NESTED_DIGESTS)
+        count, total = count + 1, total + listing.size
         staging.flush(folder, count)
         return Manifest(
             backend=self.backend,
             samples=samples,
             annotations=self._kinds,
             layout=layout,
-            sizes=dict(sorted(sizes_at_top.items())),
+            sizes={name: at_top[name].size for name in sorted(at_top)},
+            digests={name: at_top[name].digest for name in sorted(at_top)},
             file_count=count,
             bytes=total,
             fingerprint=fingerprint,
@@ -173,21 +198,25 @@ class Conversion:
                 f"The {self.backend} store needs about {estimate / 1e6:,.1f} MB, and {printable(folder)} has "
                 f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
             )
-        (folder / manifests.STAGING).mkdir()
-        manifest = self.stage(folder / manifests.STAGING, fingerprint, jobs, tick, {})
-        staging.publish(folder)
+        draft = staging.new_draft(folder)
+        self.stage(draft, fingerprint, jobs, tick, [])
+        staging.publish(folder, draft)
+        manifest = manifests.read(folder)
+        if manifest is None or manifest.fingerprint != fingerprint:
+            raise WriteError(f"Another conversion has just filled {printable(folder)}. Give another folder.")
         return manifest
 
-    def stage(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: dict[Path, int]) -> Manifest:
-        """Write the store's files and then its manifest. ``gone`` has the sizes of any that ``tick`` takes away."""
+    def stage(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: list[Written]) -> Manifest:
+        """Write the store's files and then its manifest. ``gone`` lists any that ``tick`` takes away."""
         try:
             manifest = self._write(folder, fingerprint, jobs, tick, gone)
-            write_atomically(folder / manifests.NAME, json.dumps(msgspec.to_builtins(manifest)).encode())
+            write_atomically(folder / manifests.NAME, manifests.serialize(manifest))
         except (DataError, UsageError):
             raise
         except Exception as error:  # each library has its own way of reporting a full disk
+            target = str(folder).partition(f"/{manifests.DRAFTS}")[0]
             raise WriteError(
-                f"Cannot write the store in {printable(folder.parent)} ({printable(describe_briefly(error))}). "
+                f"Cannot write the store in {printable(target)} ({printable(describe_briefly(error))}). "
                 "If the disk is full, make room or choose another folder, and convert again."
             ) from error
         return manifest

@@ -1,5 +1,6 @@
 """The columnar layout as datasets in one HDF5 file: a few large ones, which HDF5 handles best."""
 
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.stores.columnar import ColumnarReader, ColumnarWriter
+from loaderbench.tally import Tally
 
 _NAME = "data.h5"
 _CHUNK_BYTES, _LEAST_CHUNK_BYTES = 2**18, 2**12  # within the range that h5py's docs advise, bar tiny arrays
@@ -54,3 +57,9 @@ class Reader(ColumnarReader):
         # Without a chunk cache HDF5 reads just the slice asked for, not the whole chunks around it.
         file = h5py.File(self.catalog.path(_NAME), "r", locking=False, rdcc_nbytes=0)
         return {name: file[name] for name in self.arrays()}
+
+    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+        fields = super().fetch(stored, key, tally)
+        if os.path.getsize(self.catalog.path(_NAME)) < self.catalog.manifest.sizes[_NAME]:
+            raise ValueError(f"{_NAME} was cut short")  # HDF5 reads zeros past the end
+        return fields

@@ -39,6 +39,8 @@ class Writer(StoreWriter):
                     raise DataError(f"An lmdb store has no room for the suffix {suffix.decode()}. Use another backend.")
                 self._pending.append((_entry(self._count, number), suffix + file.content))
                 self._size += len(file.content) + _ENTRY_BYTES
+            else:  # so that an entry that is lost can be told from an annotation that is lacking
+                self._pending.append((_entry(self._count, number), b""))
         self._count += 1
         if self._size >= _COMMIT_BYTES:
             self._commit()
@@ -90,7 +92,10 @@ class Reader(StoreReader):
         fields = {}
         with self.handles().environment.begin(buffers=True) as transaction:
             for name, number in self.numbers.items():
-                if (value := transaction.get(_entry(stored, number))) is not None:
+                value = transaction.get(_entry(stored, number))
+                if value is None and self.has_checksums:
+                    raise LookupError(f"{name} has no entry")
+                if value:
                     suffix = bytes(value[:_SUFFIX_BYTES]).decode().strip()
                     fields[name] = self.encoded(bytes(value[_SUFFIX_BYTES:]), key, name, suffix)
                     tally.bytes_read += len(value)

@@ -45,6 +45,8 @@ class Reader(ColumnarReader):
         return {name: mapped(self.catalog.path(f"{name}.bin"), dtype) for name, dtype in self.arrays().items()}
 
     def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+        if self.options.check_samples:
+            return None
         try:
             return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist(), tally)
         except (LookupError, ValueError):
@@ -56,6 +58,6 @@ class Reader(ColumnarReader):
             for name, start, count in self.spans(int(self.catalog.stored(row))):
                 item_bytes = arrays[name].itemsize
                 libc.will_need(arrays[name].ctypes.data + start * item_bytes, count * item_bytes)
-        except (LookupError, RuntimeError):
+        except (LookupError, ValueError, RuntimeError):
             return None  # likewise
         return Announced(partial(self.read, row, key))

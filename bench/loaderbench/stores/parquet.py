@@ -1,5 +1,6 @@
 """Parquet files of the original bytes, laid out as Hugging Face datasets keeps audio."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,19 @@ def _utf8(name: str) -> str:
     return name.encode("utf-8", "backslashreplace").decode()
 
 
+def _features(codecs: dict[str, Codec]) -> dict[str, str]:
+    """The metadata by which Hugging Face datasets sees audio columns as Audio."""
+    string, binary = ({"dtype": dtype, "_type": "Value"} for dtype in ("string", "binary"))
+    features: dict[str, Any] = {"key": string}
+    for name, codec in codecs.items():
+        features[_utf8(name)] = {"_type": "Audio"} if codec.kind == "audio" else {"bytes": binary, "path": string}
+    return {"huggingface": json.dumps({"info": {"features": features}})}
+
+
 class Writer(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
-        self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in codecs)])
+        self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in codecs)], _features(codecs))
         self._shards: list[dict[str, Any]] = []
         self._rows: list[dict[str, Any]] = []
         self._file: Any = None
@@ -72,13 +82,20 @@ class Writer(StoreWriter):
 class Reader(BlockReader):
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
         with pq.ParquetFile(self.input(shard["file"], tally, _REQUEST_BYTES), pre_buffer=False) as file:
-            return file.read_row_group(shard["group"], list(map(_utf8, self.numbers)), use_threads=False)
+            names, group = list(map(_utf8, self.numbers)), file.metadata.row_group(shard["group"])
+            chunks = map(group.column, range(group.num_columns))
+            tally.bytes_read += sum(
+                chunk.total_compressed_size for chunk in chunks if chunk.path_in_schema.rpartition(".")[0] in names
+            )
+            return file.read_row_group(shard["group"], names, use_threads=False)
 
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
         table, at = self.block_of(stored, tally)
         fields = {}
         for name in self.numbers:
             if file := table[_utf8(name)][at].as_py():
+                if not file["path"].startswith(_utf8(key)):
+                    raise ValueError(f"{file['path']} stands in its place")
                 fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))
                 tally.bytes_used += len(file["bytes"])
         return fields

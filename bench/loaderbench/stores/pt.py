@@ -46,7 +46,7 @@ class Reader(StoreReader):
 
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
         content = read_sample(self.catalog.path(_name(stored)), sys.maxsize, tally)
-        fields = tensors.from_record(tensors.load(io.BytesIO(content)), self.catalog.codecs)
+        fields = tensors.from_record(key, tensors.load(io.BytesIO(content)), self.catalog.codecs)
         tally.bytes_read += len(content)
         tally.bytes_used += tensors.size_of(fields)
         return fields

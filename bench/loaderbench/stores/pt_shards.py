@@ -46,12 +46,13 @@ class Writer(StoreWriter):
 class Reader(BlockReader):
     def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
         path = self.catalog.path(shard["file"])
+        tally.bytes_read += shard["bytes"]
         return tensors.load(path if self.catalog.is_local else io.BytesIO(remote.read(path, tally)))
 
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
         records, at = self.block_of(stored, tally)
         # Copies: a sample must neither keep an evicted shard alive nor let a transform change a cached one.
-        wanted = {name: tensors.cloned(records[at][name]) for name in self.numbers if name in records[at]}
-        fields = tensors.from_record(wanted, self.catalog.codecs)
+        wanted = {name: tensors.cloned(records[at][name]) for name in ("key", *self.numbers) if name in records[at]}
+        fields = tensors.from_record(key, wanted, self.catalog.codecs)
         tally.bytes_used += tensors.size_of(fields)
         return fields

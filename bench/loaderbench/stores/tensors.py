@@ -36,7 +36,9 @@ def to_record(key: str, fields: Fields, codecs: dict[str, Codec]) -> dict[str, A
     return {"key": key} | {name: cloned(codecs[name].to_record(value)) for name, value in fields.items()}
 
 
-def from_record(record: dict[str, Any], codecs: dict[str, Codec]) -> Fields:
+def from_record(key: str, record: dict[str, Any], codecs: dict[str, Codec]) -> Fields:
+    if record["key"] != key:
+        raise ValueError(f"{record['key']} stands in its place")
     return {name: codec.from_record(record[name]) for name, codec in codecs.items() if name in record}
 
 

@@ -14,7 +14,7 @@ from loaderbench.errors import UsageError, printable, some
 from loaderbench.io import remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores import staging
-from loaderbench.stores.convert import Conversion, in_parallel
+from loaderbench.stores.convert import Conversion, Written, in_parallel, written
 from loaderbench.stores.manifest import Manifest
 
 _SAMPLES_BETWEEN_UPLOADS = 64  # looking for finished shards lists the folder, which is too slow for every sample
@@ -41,7 +41,7 @@ class _Uploader:
 
     def __init__(self, folder: Path, url: str, tick: Tick) -> None:
         self._folder, self._url, self._tick, self._samples = folder, url, tick, 0
-        self.sent: dict[Path, int] = {}
+        self.sent: list[Written] = []
 
     def send(self, paths: list[Path]) -> None:
         def upload(path: Path) -> None:
@@ -56,7 +56,7 @@ class _Uploader:
         self._samples += samples
         if self._samples % _SAMPLES_BETWEEN_UPLOADS == 0:
             finished = sorted([*self._folder.glob("shard-*"), *self._folder.glob("samples/*/*")])[:-1]
-            self.sent.update({path: path.stat().st_size for path in finished})
+            self.sent += map(written, finished)
             self.send(finished)
 
 

@@ -1,13 +1,23 @@
-"""Comparing a store with the dataset that it was made from."""
+"""Comparing a store with its checksums, and with the dataset that it was made from."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from loaderbench.catalog.base import Catalog, Tick
-from loaderbench.errors import DataError, printable
+from loaderbench.errors import DataError, UsageError, printable
+from loaderbench.io.files import library_input, read_bytes, stamps
+from loaderbench.stores import manifest as manifests
+from loaderbench.stores.checksums import file_digest
+from loaderbench.stores.convert import in_parallel
+from loaderbench.stores.manifest import Manifest, damaged
+from loaderbench.system import machine
+from loaderbench.tally import Tally
+
+_REQUEST_BYTES = 8 * 2**20
 
 
 def identical(ours: Any, theirs: Any) -> bool:
@@ -45,3 +55,37 @@ def verify(store: Catalog, source: Catalog, load: Callable[[Catalog], Iterator[A
         if not identical(ours, theirs):
             raise differs(ours["key"])
         tick(1)
+
+
+def whole_manifest(root: str) -> Manifest:
+    with contextlib.suppress(OSError):  # first, since damage may make it look like that of a later release
+        if manifests.has_changed(read_bytes(f"{root}/{manifests.NAME}")):
+            raise damaged(root, f"{manifests.NAME} has changed")
+    if (manifest := manifests.read(root)) is None:
+        raise UsageError(f"{printable(root)} is not a store. Give a folder that loaderbench convert wrote.")
+    return manifest
+
+
+def changed_files(root: str, manifest: Manifest, tick: Tick) -> list[str]:
+    """The files that are gone, or that differ in any byte from what was written."""
+
+    def has_changed(name: str, digest: str) -> bool:
+        if (stamp := stamps([f"{root}/{name}"])[0]) is None:
+            return True
+        source = library_input(f"{root}/{name}", stamp.size, Tally(), _REQUEST_BYTES)
+        with open(source, "rb") if isinstance(source, str) else source as file:
+            return file_digest(file) != digest
+
+    def changed_among(digests: Iterable[tuple[str, str]]) -> list[str]:
+        changed = []
+        for name, differs in in_parallel(lambda pair: (pair[0], has_changed(*pair)), digests, machine.usable_cpus()):
+            tick(1)
+            if differs:
+                changed.append(name)
+        return changed
+
+    changed = changed_among(manifest.digests.items())
+    if manifests.NESTED_DIGESTS not in changed:
+        lines = read_bytes(f"{root}/{manifests.NESTED_DIGESTS}").decode().splitlines()
+        changed += changed_among((name, digest) for digest, name in map(str.split, lines))
+    return changed

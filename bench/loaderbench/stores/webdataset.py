@@ -16,14 +16,13 @@ import numpy as np
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from loaderbench.catalog.reader import Fields, ReadLimits
+from loaderbench.catalog.reader import Fields, ReadOptions
 from loaderbench.codecs.base import Codec, last_suffix
 from loaderbench.columns import Array
 from loaderbench.errors import StorageError, describe_briefly
-from loaderbench.io.files import read_bytes
 from loaderbench.stores.base import StoreReader, StoreWriter
 from loaderbench.stores.catalog import StoreCatalog
-from loaderbench.stores.manifest import damaged
+from loaderbench.stores.manifest import damaged, read_checked
 from loaderbench.tally import Tally
 
 _OFFSETS = "offsets.int64"
@@ -81,8 +80,8 @@ class Reader(StoreReader):
     The plan orders a stream as a shuffle buffer would, so the samples held are that buffer.
     """
 
-    def __init__(self, catalog: StoreCatalog, limits: ReadLimits) -> None:
-        super().__init__(catalog, limits)
+    def __init__(self, catalog: StoreCatalog, options: ReadOptions) -> None:
+        super().__init__(catalog, options)
         self._names = {self.layout["members"][name]: name for name in self.numbers}
         self._forget()
 
@@ -92,7 +91,7 @@ class Reader(StoreReader):
         self._fetched = Tally()  # since the last sample was handed over; an open file adds its requests here
 
     def connect(self) -> Array:
-        return np.frombuffer(read_bytes(self.catalog.path(_OFFSETS)), "<i8")
+        return np.frombuffer(read_checked(self.catalog.root, self.catalog.manifest, _OFFSETS), "<i8")
 
     def expect(self, rows: Array) -> None:
         super().expect(rows)

@@ -1,13 +1,67 @@
-"""What every worker process does first."""
+"""Starting worker processes, and what each does first."""
 
+import multiprocessing
+import os
 import sys
+from multiprocessing.connection import wait
+from multiprocessing.context import BaseContext, ForkContext, ForkProcess
+from typing import Any
 
 import threadpoolctl
 
+from loaderbench.errors import WorkerError
 from loaderbench.system import libc
+
+_REPORT_SECONDS = (1, 2, 4, 8, 16, 32)  # a child takes milliseconds; the later waits are for a machine that is swapping
 
 
 def set_up_worker(die_with_parent: bool = True) -> None:
     threadpoolctl.threadpool_limits(1)  # torch limits its own threads, but not those of BLAS and OpenMP
     if die_with_parent and sys.platform == "linux":
         libc.die_with_parent()
+
+
+class _WatchedFork(ForkProcess):
+    """A forked process that is started again if it never gets out of the fork.
+
+    Around a collective, gloo's threads hold a lock of CPython's without the GIL. A child that is forked at that moment
+    waits for it for ever, about once in 5,000 times under load. It has done nothing yet, so it can be replaced.
+    """
+
+    _report: int  # the pipe on which the child says that it is running
+
+    @staticmethod
+    def _Popen(process_obj: Any) -> Any:  # how multiprocessing lets a start method be customised
+        for seconds in _REPORT_SECONDS:
+            listen, process_obj._report = os.pipe()
+            with open(listen, "rb"):
+                try:
+                    child = ForkProcess._Popen(process_obj)
+                finally:
+                    os.close(process_obj._report)
+                reported = False
+                try:
+                    reported = bool(wait([listen], seconds))
+                finally:
+                    if not reported:
+                        child.kill()
+                        child.wait()
+                        child.close()
+                if reported:
+                    return child
+        raise WorkerError(f"A worker hung as it was forked, {len(_REPORT_SECONDS)} times. Start workers by spawn.")
+
+    def run(self) -> None:
+        os.write(self._report, b"!")
+        os.close(self._report)
+        super().run()
+
+
+class _WatchedForkContext(ForkContext):
+    Process = _WatchedFork
+
+
+def worker_context(method: str | BaseContext | None) -> Any:
+    """The multiprocessing context for a start method, or for Python's default. Forks that hang are made again."""
+    context = method if isinstance(method, BaseContext) else multiprocessing.get_context(method)
+    return _WatchedForkContext() if type(context) is ForkContext else context

@@ -5,7 +5,7 @@ import pickle
 import re
 import threading
 import zipfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,8 @@ _NUMPY_GLOBALS: list[Any] = [
     ),
 ]
 _ALLOW_LIST_LOCK = threading.Lock()  # torch keeps one allow-list for the whole process
-_ITEM_BYTES = 8  # charged for any item, so that containers that refer to each other many times reach the limit too
+_ITEM_BYTES = 8  # charged for a number or a string
+_MOST_DEPTH, _MOST_REPEATED_ITEMS = 100, 1_000_000
 _DEFLATE_RATIO = 1032  # the most that a zip member can expand
 
 
@@ -46,22 +47,35 @@ def _load(content: bytes) -> Any:
             return load()
 
 
-def _tidy(value: Any, budget: list[int], limit: int) -> Any:
-    """Detached, contiguous tensors in plain containers. ``budget`` counts the bytes so far."""
-    budget[0] += _ITEM_BYTES
+class _Extent(NamedTuple):
+    items: int
+    nbytes: int
+
+
+def _extent(value: Any, known: dict[int, _Extent], depth: int = 0) -> _Extent:
+    """What ``value`` comes to once each reference is a copy. A container that occurs twice is looked at once."""
+    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_quantized):
+        raise Refused("it holds a sparse or quantised tensor; save it as a dense one")
+    if not isinstance(value, dict | list | tuple):
+        return _Extent(1, getattr(value, "nbytes", _ITEM_BYTES))  # a view that repeats its storage counts in full
+    if depth >= _MOST_DEPTH:
+        raise Refused(f"its containers are nested over {_MOST_DEPTH} deep; save a flatter structure")
+    if id(value) not in known:
+        parts = [_extent(item, known, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
+        known[id(value)] = _Extent(1 + sum(part.items for part in parts), sum(part.nbytes for part in parts))
+    return known[id(value)]
+
+
+def _tidy(value: Any) -> Any:
+    """Detached, contiguous tensors in plain containers."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_quantized):
-            raise Refused("it holds a sparse or quantised tensor; save it as a dense one")
-        budget[0] += value.nbytes - _ITEM_BYTES  # a view that repeats its storage counts in full
-        check_size(budget[0], limit)
         if isinstance(value, torch.Tensor):
             return value.detach().resolve_conj().resolve_neg().contiguous()
         return to_tensor(np.asarray(value))
     if isinstance(value, dict):
-        return {name: _tidy(item, budget, limit) for name, item in value.items()}
+        return {name: _tidy(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        check_size(budget[0], limit)
-        items = [_tidy(item, budget, limit) for item in value]
+        items = [_tidy(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if value is None or isinstance(value, str | bytes | int | float | complex):
         return value
@@ -78,10 +92,14 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             check_size(sum(m.file_size for m in archive.infolist() if "/data/" in m.filename), limit)
     try:
-        value = _tidy(_load(content), [0], limit)
+        value = _load(content)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"loading it would run code ({named[1]})" if named else "it cannot be loaded safely"
         raise Refused(f"{cause}; save plain tensors with torch.save's default pickle protocol") from None
+    items, size = _extent(value, {})
+    check_size(size, limit)
+    if items > len(content) + _MOST_REPEATED_ITEMS:  # an item that is no repeat takes a byte at least
+        raise Refused(f"its containers repeat each other to over {_MOST_REPEATED_ITEMS:,} items; save each one once")
     tally.files.library += 1
-    return value
+    return _tidy(value)

@@ -31,7 +31,7 @@ _HARMLESS_FLAGS = 0x808  # names are UTF-8; sizes also follow the data
 # The zip format's records: its two endings, an entry of its directory, and the header before a member.
 _END = struct.Struct("<4s4xHHIIH")
 _END64 = struct.Struct("<4sQ4xQQQQQ4sIQI")
-_ENTRY = struct.Struct("<4s4xHH8xIIHHHH6xI")
+_ENTRY = struct.Struct("<4s4xHH8xIIHHHH2xII")
 _LOCAL = struct.Struct("<4s22xHH")
 _FIXED = {b"byteorder": b"little", b"version": b"3\n", b".format_version": b"1", b".storage_alignment": b"64"}
 _KNOWN = {*_FIXED, b"data.pkl", b"data/0", b".data/serialization_id"}
@@ -67,12 +67,14 @@ def _members(content: bytes) -> dict[bytes, tuple[int, int]] | None:
         return None
     members, folders = {}, set()
     for _ in range(min(count, len(_KNOWN) + 1)):
-        magic, flags, method, packed, size, name_size, extra, remark, disk, local = _ENTRY.unpack_from(content, at)
+        magic, flags, method, packed, size, name_size, extra, remark, disk, attributes, local = _ENTRY.unpack_from(
+            content, at
+        )
         local_magic, local_name, local_extra = _LOCAL.unpack_from(content, local)
         start = local + _LOCAL.size + local_name + local_extra
         if (magic, local_magic) != (b"PK\1\2", b"PK\3\4") or packed != size:
             return None
-        if flags & ~_HARMLESS_FLAGS or method or extra or remark or disk:
+        if flags & ~_HARMLESS_FLAGS or method or extra or remark or disk or attributes:
             return None
         at += _ENTRY.size + name_size
         folder, _, name = content[at - name_size : at].partition(b"/")

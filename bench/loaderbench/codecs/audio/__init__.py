@@ -27,7 +27,7 @@ class AudioCodec(Codec):
         if options.decoder == "fast" and (sound := wav.read_plain(file.content, options.max_sample_bytes)):
             tally.files.fast += 1
             return sound
-        sound = library.decode(file.content, options, tally)
+        sound = library.decode(file, options, tally)
         tally.files.library += 1
         return sound
 
@@ -44,7 +44,7 @@ class AudioCodec(Codec):
     def finish(self, value: Sound) -> torch.Tensor:
         return torch.from_numpy(np.require(to_float(value.samples), requirements=("C", "W")))
 
-    def resamples(self, value: Sound, options: Options) -> bool:
+    def is_changed_by(self, value: Sound, options: Options) -> bool:
         return options.sample_rate not in (None, value.rate)
 
     def compact(self, value: Sound) -> Sound:

@@ -1,13 +1,17 @@
 """Audio through libsndfile, with the checks and repairs that keep it from loading a file in part."""
 
+import contextlib
 import io
+import os
+import re
 from typing import Any
 
 import numpy as np
 import soundfile
 
-from loaderbench.codecs.audio import mp3, wav
+from loaderbench.codecs.audio import extent, mp3, wav
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
@@ -16,14 +20,15 @@ from loaderbench.tally import Tally
 _BLOCK_VALUES = 2**20  # a minute of speech, so most files take one read
 _UNKNOWN_LENGTH = 2**63 - 1
 _FLAC_LENGTH, _FLAC_LENGTH_BITS = slice(21, 26), 36  # the low bits of these bytes of STREAMINFO
-_OGG_FIRST_PAGE, _OGG_LAST_PAGE = b"OggS\0\2", b"OggS\0\4"
+_FLAC_CHECKSUM_BYTES = 2
+_FLAC_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")  # the magic, and the header of STREAMINFO
 _CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"OggS", b"NIST", b"FORM", b"riff", b"caff", b".snd")
 
 
 class _Reader(soundfile.SoundFile):  # type: ignore[misc]
     """Reads in blocks until the sound ends, so that the header's length sizes no allocation."""
 
-    def __init__(self, file: io.BytesIO, limit: int) -> None:
+    def __init__(self, file: io.BytesIO | bytes, limit: int) -> None:
         super().__init__(file)
         self._limit = limit
 
@@ -59,8 +64,9 @@ def _refuse_if_long(file: io.BytesIO, limit: int) -> None:
             check_size((last + 1) * FLOAT_BYTES * sound.channels, limit)
 
 
-def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None) -> Sound:
-    with _Reader(file, options.max_sample_bytes) as reader:
+def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None, path: str | None = None) -> Sound:
+    """``path`` names a file with the same content, to be read in its place."""
+    with _Reader(os.fsencode(path) if path else file, options.max_sample_bytes) as reader:
         frames = reader.frames if stated_frames is None else stated_frames
         if frames * reader.channels * FLOAT_BYTES > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
             _refuse_if_long(io.BytesIO(file.getvalue()), options.max_sample_bytes)
@@ -72,38 +78,57 @@ def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None) 
         return Sound(samples, int(rate))
 
 
-def _read_flac(content: bytes, options: Options) -> Sound:
+def _possible_ends(flac: bytes) -> range:
+    """Where its last frame may end. Tags and padding look like damage, but the frame's checksum may be zeros too."""
+    end = extent.before_tags(flac)
+    unpadded = len(flac[:end].rstrip(b"\0"))
+    return range(min(unpadded + _FLAC_CHECKSUM_BYTES, end), unpadded - 1, -1)
+
+
+def _read_flac(content: bytes, options: Options) -> tuple[Sound, bool]:
     """Hide the length in STREAMINFO, or the library would stop there even if more frames follow."""
     field = int.from_bytes(content[_FLAC_LENGTH])
     stated = field % 2**_FLAC_LENGTH_BITS
-    hidden = content[: _FLAC_LENGTH.start] + (field - stated).to_bytes(5) + content[_FLAC_LENGTH.stop :]
+
+    def with_length(frames: int, end: int | None = None) -> io.BytesIO:
+        length = (field - stated + frames).to_bytes(5)
+        return io.BytesIO(content[: _FLAC_LENGTH.start] + length + content[_FLAC_LENGTH.stop : end])
+
+    if _FLAC_START.search(content, 1):
+        raise Refused(extent.JOINED)
+    for end in _possible_ends(content):
+        with contextlib.suppress(soundfile.LibsndfileError):
+            sound = _read(with_length(0, end), options, stated)
+            return sound, sound.samples.shape[-1] < stated
+    # There is damage, or something unknown after the last frame. Only the length can say where to stop.
+    sound = _read(io.BytesIO(content), options)
+    with contextlib.suppress(soundfile.LibsndfileError):
+        if _read(with_length(stated + 1), options).samples.shape[-1] > stated:
+            raise Refused("it is damaged, and has more sound than its header states")
+    return sound, True
+
+
+def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
+    """The sound, and whether the file had to be repaired or lacks a part."""
+    body = file.content[mp3.after_tags(file.content) :]
+    if body[:4] == b"fLaC":
+        return _read_flac(body, options)
+    if body[:4] not in _CONTAINERS:
+        frames, damaged = mp3.stream(file.content) or (io.BytesIO(file.content), False)
+        return _read(frames, options), damaged
+    fixed, cut_short = wav.repaired(body), extent.is_cut_short(body)
+    readable = wav.without_tags(fixed or body)
+    # The usual way to call librosa is on a path. Through a Python file object it would take a quarter longer.
+    by_path = options.decoder == "stock" and file.is_on_disk and readable is file.content
+    return _read(io.BytesIO(readable), options, path=file.name if by_path else None), cut_short or fixed is not None
+
+
+def decode(file: Encoded, options: Options, tally: Tally) -> Sound:
     try:
-        return _read(io.BytesIO(hidden), options, stated)
-    except soundfile.LibsndfileError:
-        # Tags after the last frame look like damage unless the length says where to stop.
-        return _read(io.BytesIO(content), options)
-
-
-def _is_chained_ogg(content: bytes) -> bool:
-    """Whether a stream begins after another has ended."""
-    ended = content.find(_OGG_LAST_PAGE)
-    return ended > 0 and content.find(_OGG_FIRST_PAGE, ended) > 0
-
-
-def decode(content: bytes, options: Options, tally: Tally) -> Sound:
-    body = content[mp3.after_tags(content) :]
-    try:
-        if body[:4] == b"fLaC":
-            return _read_flac(body, options)
-        if body[:4] not in _CONTAINERS:
-            return _read(mp3.stream(content) or io.BytesIO(content), options)
-        if body[:4] == b"OggS" and _is_chained_ogg(body):
-            raise Refused("it chains several Ogg streams, and only the first would load; re-encode it as one")
-        fixed = wav.repaired(body)
-        sound = _read(io.BytesIO(wav.without_tags(fixed or body)), options)
+        sound, repaired = _decode(file, options)
     except soundfile.LibsndfileError as error:
         reason = error.error_string.strip().rstrip(".") or "the stream is damaged"
         raise Refused(f"libsndfile cannot decode it ({reason}); re-encode it as 16-bit WAV or FLAC") from None
-    if fixed:
+    if repaired:
         tally.files.repaired += 1
     return sound

@@ -5,9 +5,13 @@ expects: the one in the Xing header or, without one, a guess from the first fram
 be a small part of a variable-rate file.
 """
 
+import functools
 import io
 import os
 from typing import Any
+
+from loaderbench.codecs.audio.extent import is_not_sound
+from loaderbench.errors import Refused
 
 _KBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),  # MPEG-1
@@ -15,19 +19,24 @@ _KBITS = {
 }
 _RATES = {3: (44100, 48000, 32000, 0), 2: (22050, 24000, 16000, 0), 0: (11025, 12000, 8000, 0)}
 _ID3V1_SIZE = 128
+_LARGEST_FRAME = 1441
 _MOST_JUNK = 65536  # as far as mpg123 looks for a frame
 
 
-def _frame_size(content: bytes, at: int) -> int:
-    """The size of the layer III frame that starts at ``at``, or 0."""
-    head = content[at : at + 4]
+@functools.lru_cache(1024)
+def _frame(head: bytes) -> tuple[int, tuple[int, bool]]:
+    """The size of the layer III frame with this header, or 0; and its rate, and whether it is mono."""
     if len(head) < 4 or head[0] != 0xFF or head[1] & 0xE6 != 0xE2 or head[1] & 0x18 == 0x08:
-        return 0
+        return 0, (0, False)
     version = head[1] >> 3 & 3
     kbits, rate = _KBITS[version == 3][head[2] >> 4], _RATES[version][head[2] >> 2 & 3]
     if not kbits or not rate:
-        return 0
-    return (144000 if version == 3 else 72000) * kbits // rate + (head[2] >> 1 & 1)
+        return 0, (0, False)
+    return (144000 if version == 3 else 72000) * kbits // rate + (head[2] >> 1 & 1), (rate, head[3] >> 6 == 3)
+
+
+def _frame_size(content: bytes, at: int) -> int:
+    return _frame(content[at : at + 4])[0]
 
 
 def after_tags(content: bytes, at: int = 0) -> int:
@@ -38,10 +47,8 @@ def after_tags(content: bytes, at: int = 0) -> int:
     return at
 
 
-def _next_run(content: bytes, at: int) -> int | None:
-    """The next position where three frames follow each other, or fewer end the file."""
-    at = after_tags(content, at)
-    end = at + _MOST_JUNK
+def _next_run(content: bytes, at: int, end: int) -> int | None:
+    """The next position before ``end`` where three frames follow each other, or fewer end the file."""
     while (at := content.find(b"\xff", at, end)) >= 0:
         following = at
         for _ in range(3):
@@ -73,23 +80,38 @@ class _Longer(io.BytesIO):
         return super().readinto(buffer)
 
 
-def stream(content: bytes) -> io.BytesIO | None:
-    """The frames alone, as a file that libsndfile decodes to its end; None if this is no MP3."""
-    at = _next_run(content, 0)
-    if at is None:
-        return None
-    first_size = _frame_size(content, at)
-    # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
-    xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
-    counted = xing >= 0 and xing + 16 <= at + first_size and content[xing + 7] & 1
-    frames, count, count_offset = bytearray(), 0, xing + 8 - at
+def _frames(content: bytes, at: int | None) -> tuple[bytearray, int, bool]:
+    """All frames from ``at`` on, their number, and whether anything but tags and padding had to be passed over."""
+    frames, count, damaged, formats = bytearray(), 0, False, set()
     while at is not None:
         start = at
-        while (size := _frame_size(content, at)) and at + size <= len(content):
-            at, count = at + size, count + 1
+        while (frame := _frame(content[at : at + 4]))[0] and at + frame[0] <= len(content):
+            at, count = at + frame[0], count + 1
+            formats.add(frame[1])
         frames += content[start:at]
-        at = _next_run(content, max(at, start + 1))
-    if not counted:
-        return _Longer(bytes(frames), max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE)
-    frames[count_offset : count_offset + 4] = (count - 1).to_bytes(4)  # the Xing frame holds no sound
-    return io.BytesIO(frames)
+        end, at = at, _next_run(content, max(after_tags(content, at), start + 1), len(content))
+        gap = content[end:at]
+        if at is None:  # a last frame that is cut off is usual, and so is padding
+            damaged |= len(gap) > _LARGEST_FRAME and not is_not_sound(gap)
+        else:
+            damaged |= not gap.startswith((b"TAG", b"ID3", b"APETAGEX", b"LYRICSBEGIN"))
+    if len(formats) > 1:
+        raise Refused("its sample rate or its channels change midway, and only the first part would load; re-encode it")
+    return frames, count, damaged
+
+
+def stream(content: bytes) -> tuple[io.BytesIO, bool] | None:
+    """The frames as a file that libsndfile decodes to its end, and whether some are lost. None if it is no MP3."""
+    start = after_tags(content)
+    if (at := _next_run(content, start, start + _MOST_JUNK)) is None:
+        return None
+    first_size = _frame_size(content, at)
+    frames, count, damaged = _frames(content, at)
+    # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
+    xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
+    if xing < 0 or xing + 16 > at + first_size or not content[xing + 7] & 1:
+        return _Longer(bytes(frames), max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE), damaged
+    field = slice(xing + 8 - at, xing + 12 - at)
+    damaged |= int.from_bytes(frames[field]) > count  # encoders differ on whether the Xing frame counts
+    frames[field] = (count - 1).to_bytes(4)  # it holds no sound
+    return io.BytesIO(frames), damaged

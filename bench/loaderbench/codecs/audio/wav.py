@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from loaderbench.codecs.audio.extent import JOINED, is_not_sound
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
-from loaderbench.errors import check_size
+from loaderbench.errors import Refused, check_size
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _DTYPES: dict[tuple[int, int], np.dtype[Any]] = {
@@ -18,6 +19,7 @@ _DTYPES: dict[tuple[int, int], np.dtype[Any]] = {
 _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _FORMAT = struct.Struct("<HHIIHH")
 _HARMLESS = (b"LIST", b"JUNK", b"PAD ", b"FLLR", b"bext", b"iXML", b"id3 ", b"ID3 ")
+_MORE_SOUND = (b"RIFF", b"RIFX", b"RF64", b"data")
 _MOST_CHUNKS = 1000  # before the data; real files have a handful
 _FORMAT_SIZES = (16, 18, 40)  # plain, with an empty extension, and extensible
 _MOST_CHANNELS = 8  # 7.1 surround; more is rare enough to leave to the library
@@ -61,25 +63,40 @@ def find_data(content: bytes) -> DataChunk | None:
     return None
 
 
-def _only_chunks_follow(content: bytes, position: int) -> bool:
-    """Tell an empty recording that ends in tags from one whose header was never finished."""
+def _after_chunks(content: bytes, position: int) -> int:
+    """Where the whole chunks end that start at ``position``. More sound among them is refused."""
     order = ">" if content[:4] == b"RIFX" else "<"
     while position + 8 <= len(content):
         name, size = struct.unpack_from(order + "4sI", content, position)
+        if name in _MORE_SOUND:
+            raise Refused(JOINED)
         if not all(32 <= byte < 127 for byte in name) or position + 8 + size > len(content):
-            return False
+            break
         position += 8 + size + size % 2
-    return position >= len(content)
+    return position
+
+
+def _sound_goes_on(content: bytes, start: int, size: int) -> bool:
+    """Whether more samples follow the stated data, as where a program wrote the header once and then kept appending."""
+    for end in {start + size, start + size + size % 2}:  # some programs leave out the byte that makes a size even
+        after = _after_chunks(content, end)
+        if content.find(b"WAVEfmt ", after) > 0:
+            raise Refused(JOINED)
+        if after > end or content[end : end + 4] in _HARMLESS:  # then the data chunk was finished
+            return False
+    return not is_not_sound(content[start + size :]) or (size == 0 and len(content) > start)
 
 
 def repaired(content: bytes) -> bytes | None:
-    """The file with its true data size, where the header's is zero, a placeholder or past the end."""
+    """The file with its true data size, where the header's is zero, a placeholder, too small or past the end."""
     data = find_data(content)
     if data is None:
         return None
     present = len(content) - data.start
-    if 0 < data.size <= present or (data.size == 0 and _only_chunks_follow(content, data.start)):
+    if data.size <= present and not _sound_goes_on(content, data.start, data.size):
         return None
+    if content.find(b"WAVEfmt ", data.start) > 0:
+        raise Refused(JOINED)
     fixed = bytearray(content)
     data.size_field.pack_into(fixed, data.size_offset, min(present, 256**data.size_field.size - 1))
     if data.size_field.size == 4:
@@ -118,6 +135,8 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
         return None
     dtype, channels, rate = found
     if not 0 < size <= len(content) - start or size % (channels * dtype.itemsize):
+        return None
+    if start + size < len(content) and _sound_goes_on(content, start, size):
         return None
     check_size(size // dtype.itemsize * FLOAT_BYTES, limit)
     samples = np.frombuffer(content, dtype, size // dtype.itemsize, start)

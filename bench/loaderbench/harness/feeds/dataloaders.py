@@ -1,19 +1,20 @@
 """What the engines that are built on a DataLoader share."""
 
+import atexit
 import contextlib
-import multiprocessing
 import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, dataloader
 
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.dataset import SampleSource
 from loaderbench.loading.collate import collate
-from loaderbench.system.workers import set_up_worker
+from loaderbench.system.workers import set_up_worker, worker_context
 from loaderbench.tally import Delivery, Tally
 
 
@@ -30,7 +31,7 @@ def worker_options(case: Case) -> dict[str, Any]:
         "num_workers": case.num_workers,
         "prefetch_factor": case.prefetch_factor,
         "persistent_workers": case.persistent_workers,
-        "multiprocessing_context": multiprocessing.get_context(case.start_method),
+        "multiprocessing_context": worker_context(case.start_method),
         "worker_init_fn": partial(_start_worker, case.sharing_strategy or "file_descriptor"),
     }
 
@@ -41,6 +42,29 @@ def many_workers_allowed() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         yield
+
+
+@contextlib.contextmanager
+def forks_watched(loader: Any) -> Iterator[None]:
+    """While someone else's DataLoader starts its workers, have those that hang in the fork started again."""
+    if not isinstance(loader, DataLoader) or not loader.num_workers:
+        yield
+        return
+    own = loader.multiprocessing_context
+    loader.multiprocessing_context = worker_context(own)
+    try:
+        yield
+    finally:
+        loader.multiprocessing_context = own
+
+
+def forget_ended_workers() -> None:
+    """Before torch 2.13, each persistent worker of a pinning DataLoader is kept for an exit hook, with two descriptors.
+
+    Those would count as a need of every later case. We end all workers ourselves, so the hook has nothing to do.
+    """
+    if hook := getattr(dataloader._MultiProcessingDataLoaderIter, "_clean_up_worker", None):
+        atexit.unregister(hook)
 
 
 def as_it_is(value: Any) -> Any:

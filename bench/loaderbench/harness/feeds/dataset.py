@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from loaderbench.catalog.base import Catalog
-from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin
-from loaderbench.loading.pipeline import Pipeline, ShardOptions
+from loaderbench.loading.pipeline import Pipeline, StoreOptions
 from loaderbench.loading.plan import Cursor, Plan
 from loaderbench.tally import Tally
 
@@ -23,10 +22,10 @@ _PREVIEWED_SAMPLES = 8
 def pipeline_for(case: Case, catalog: Catalog) -> Pipeline:
     return Pipeline(
         catalog,
-        Options(case.decoder, case.sample_rate, case.channels, case.max_sample_bytes),
+        case.options,
         Plugin(case.transform) if case.transform else None,
         case.on_error,
-        ShardOptions(case.shard_cache_bytes, keep_together=case.shard_shuffle == "local"),
+        StoreOptions(case.shard_cache_bytes, case.shard_shuffle == "local", case.check_samples),
     )
 
 

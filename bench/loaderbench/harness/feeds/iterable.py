@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from loaderbench.catalog.base import Catalog
 from loaderbench.errors import UsageError
 from loaderbench.harness.feeds.base import Feed, Job
-from loaderbench.harness.feeds.dataloaders import many_workers_allowed
+from loaderbench.harness.feeds.dataloaders import forks_watched, many_workers_allowed
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.harness.plugins import Plugin
 
@@ -56,14 +56,17 @@ class IterableFeed(Feed):
         self._listed_files: list[str] | None = getattr(loader, "files", None)
         self._pids = _children() - before
 
-    def start(self, epoch: int) -> float:
-        self.prepare()
+    def set_epoch(self, epoch: int) -> None:
         parts = [getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
         for part in (self._loader, *parts):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
+
+    def start(self, epoch: int) -> float:
+        self.prepare()
+        self.set_epoch(epoch)
         before, began = _children(), time.perf_counter()
-        with many_workers_allowed():
+        with many_workers_allowed(), forks_watched(self._loader):
             self._iterator = iter(self._loader)
         self.first.extend(islice(self._iterator, 1))
         seconds = time.perf_counter() - began
@@ -107,6 +110,12 @@ class UserFeed(IterableFeed):
 
     def build(self) -> Any:
         return self._build(self.job)
+
+    def set_epoch(self, epoch: int) -> None:
+        """A loader that was handed to us belongs to a program that will go on using it, so its epoch is left alone."""
+        if name := self.job.case.loader:
+            Plugin(name)  # whose modules must be the ones that its workers find
+            super().set_epoch(epoch)
 
     def files(self, epoch: int) -> list[str]:
         if self._listed_files:

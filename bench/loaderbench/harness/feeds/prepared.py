@@ -47,7 +47,7 @@ class PreparedFeed(IterableFeed, DatasetFeed):
         return min(max(len(self.catalog) - start, 0), size)
 
     def build(self) -> Any:
-        from accelerate import Accelerator
+        from accelerate import Accelerator, DataLoaderConfiguration
 
         case = self.job.case
         torch.multiprocessing.set_sharing_strategy(case.sharing_strategy)
@@ -58,7 +58,8 @@ class PreparedFeed(IterableFeed, DatasetFeed):
             pin_memory=case.pin_memory,
             **worker_options(case),
         )
-        return Accelerator(cpu=case.device == "cpu").prepare(loader)
+        copying = DataLoaderConfiguration(non_blocking=case.non_blocking)
+        return Accelerator(cpu=case.device == "cpu", dataloader_config=copying).prepare(loader)
 
     def start(self, epoch: int) -> float:
         self._sampler.set_epoch(epoch)

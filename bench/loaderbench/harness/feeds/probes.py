@@ -7,6 +7,8 @@ from itertools import cycle, islice
 from typing import Any
 
 import msgspec
+import torch
+from torch.utils._pytree import tree_map_only
 
 from loaderbench.columns import Array
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
@@ -25,12 +27,19 @@ def _load_some(feed: DatasetFeed) -> list[Any]:
         return feed.source.load(rows.tolist(), Tally())
 
 
+def _pinned(feed: DatasetFeed, batch: Any) -> Any:
+    """As the rows beside it have their batches: copying from unpinned memory is several times slower."""
+    return tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch) if feed.job.case.pin_memory else batch
+
+
 class ReplayFeed(DatasetFeed):
     """Batches that are in memory already: the ceiling, with no loading at all."""
 
     def prepare(self) -> None:
         samples, size = _load_some(self), self.plan.batch_size
-        self._ready = [autocollate(samples[start : start + size]) for start in range(0, len(samples), size)]
+        self._ready = [
+            _pinned(self, autocollate(samples[start : start + size])) for start in range(0, len(samples), size)
+        ]
         self._sizes = self.plan.batches(Cursor(0), self.job.rank).sizes.tolist()
 
     def start(self, epoch: int) -> float:
@@ -88,6 +97,9 @@ class StagedFeed(DatasetFeed):
         watch = Stopwatch()
         batch = collate(self.source.load(rows.tolist(), watch), watch)
         watch.lap("collate")
+        if self.job.case.pin_memory:
+            batch = _pinned(self, batch)
+            watch.lap("pin")
         watch.staged_samples = watch.samples
         return Delivery(batch, watch)
 

@@ -116,10 +116,16 @@ def _resident(descriptor: int, tick: Tick) -> tuple[float, int]:
     status = os.fstat(descriptor)
     if not status.st_size:
         return 0, 0
-    # Linux's mincore calls every page resident in a file that the caller neither owns nor may write.
-    honest = os.geteuid() in (0, status.st_uid) or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
+    # Linux's mincore calls every page resident in a file that the caller neither owns nor may write. Being
+    # root is not enough: in a rootless container that gives no right to other users' files.
+    honest = os.geteuid() == status.st_uid or os.access(f"/proc/self/fd/{descriptor}", os.W_OK)
     method = _by_mincore if honest else _by_probing
     return method(descriptor, status.st_size) * status.st_size, status.st_size
+
+
+def is_bypassed(file_system: str) -> bool:
+    """ZFS reads through a cache of its own, which can be neither emptied nor looked at from here."""
+    return "zfs" in file_system.split("+")
 
 
 def resident_share(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:

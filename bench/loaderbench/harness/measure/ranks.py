@@ -18,11 +18,13 @@ import torch.distributed as dist
 
 from loaderbench.errors import DataError, UsageError, describe, describe_briefly, some
 from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks
+from loaderbench.harness.measure.network import interface_towards
 from loaderbench.harness.measure.watchdog import Stalled, Watchdog
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 300.0  # the least that ranks get to find each other: importing torch can be slow
+_ADVICE = "Check the launch. On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
 _NEVER = timedelta(days=30)  # for our own collectives, whose waits go by the pulses instead
 
 
@@ -44,11 +46,17 @@ class _Outcome(NamedTuple):
     bad_input: bool = False
 
 
+def _not_found(error: Exception) -> RankLost:
+    return RankLost(f"The ranks did not find each other ({describe_briefly(error)}). {_ADVICE}")
+
+
 def _accelerator(device: str, timeout: float) -> Any:
     from accelerate import Accelerator, InitProcessGroupKwargs
 
     if device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda was asked for, but torch sees no GPU. Use --device cpu or auto.")
+    if launched_ranks() > 1 and (interface := interface_towards(os.environ.get("MASTER_ADDR", "localhost"))):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     patience = timedelta(seconds=max(timeout, _JOIN_SECONDS))
     try:
         if path := os.environ.get(RENDEZVOUS):
@@ -66,7 +74,7 @@ def _accelerator(device: str, timeout: float) -> Any:
             kwargs_handlers=[InitProcessGroupKwargs(backend="gloo", timeout=patience)] if launched_ranks() > 1 else [],
         )
     except (RuntimeError, ValueError) as error:
-        raise RankLost(f"The ranks did not find each other ({describe_briefly(error)}). Check the launch.") from None
+        raise _not_found(error) from None
 
 
 def join(device: str, timeout: float) -> "Ranks":
@@ -86,11 +94,14 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         # Several CPU ranks get "cpu:0", and a move there would copy every tensor.
         self.device = torch.device("cpu") if device.type == "cpu" else device
-        self._embedded = embedded
+        self.embedded = embedded
         launched = {"LOCAL_RANK", "ACCELERATE_MIXED_PRECISION"} & set(os.environ)
         self._launcher = os.getppid() if launched and not embedded else None
         self._store: Any = dist.distributed_c10d._get_default_store() if self.size > 1 else None
-        self._group: Any = dist.new_group(backend="gloo", timeout=_NEVER) if self.size > 1 else None
+        try:
+            self._group: Any = dist.new_group(backend="gloo", timeout=_NEVER) if self.size > 1 else None
+        except RuntimeError as error:
+            raise _not_found(error) from None
         self.hosts = [""] * self.size
         self.watchdog = Watchdog(timeout, None if embedded else f"Rank {self.rank}", self._pulse)
         nodes = self.gather((socket.gethostname(), os.environ.get("GROUP_RANK", "0")))
@@ -175,9 +186,9 @@ class Ranks:
         with contextlib.suppress(RankLost):
             self.any(False)
         self.watchdog.close()
-        if self._embedded and self.size > 1:
+        if self.embedded and self.size > 1:
             dist.destroy_process_group(self._group)
-        elif not self._embedded and dist.is_initialized():
+        elif not self.embedded and dist.is_initialized():
             dist.destroy_process_group()
 
     def _wait(self, work: Any) -> None:

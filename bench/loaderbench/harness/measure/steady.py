@@ -52,8 +52,12 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
             timed += _read_ahead(trace, settings, assigned) / scale
         seconds = timed * scale
     else:
-        window, seconds, scale = slice(1, len(ends)), wall, 1
-        timed = ends[-1] - ends[0]
+        window, seconds, timed, scale = (
+            slice(len(ends)),
+            wall,
+            wall,
+            1,
+        )  # utilization has the start-up too, as the rate has
     tally = trace.tally
     return RankEpoch(
         samples=samples,
@@ -65,12 +69,13 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
         assigned=assigned,
         repeated=tally.repeated,
         batches=len(ends),
-        utilization=float(steps[window].sum() / timed) if len(steps) > 1 else None,
+        utilization=float(steps[window].sum() / timed) if len(steps) else None,
         sync_seconds=float(syncs[window].sum() * scale),
         bytes_read=tally.bytes_read,
         bytes_used=tally.bytes_used,
         requests=len(tally.request_seconds),
         retries=tally.retries,
+        slow_requests=tally.slow_requests,
         request_histogram=stats.histogram(np.array(tally.request_seconds)),
         cache_hits=tally.cache_hits,
         cache_misses=tally.cache_misses,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
-from loaderbench.system import machine
+# A line of /proc/PID/maps for one of torch's batches or multiprocessing's locks. A dataset may be in /dev/shm too.
+_SHM_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/shm/(?:torch_|sem\.)", re.MULTILINE)
 
 
 class Footprint(NamedTuple):
@@ -31,9 +33,29 @@ def footprint(pid: int) -> Footprint | None:
     return Footprint(sizes["Pss:"], uss, sizes.get("Pss_Anon:", uss))
 
 
+def shm_in_use(pids: list[int]) -> int:
+    """The bytes of /dev/shm that these processes have mapped or open. Other programs' use does not count."""
+    sizes: dict[int, int] = {}  # by inode
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for start, end, inode in _SHM_MAPPING.findall(Path(f"/proc/{pid}/maps").read_bytes()):
+                sizes[int(inode)] = int(end, 16) - int(start, 16)
+            for descriptor in os.scandir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if os.readlink(descriptor).startswith("/dev/shm/torch_"):
+                        status = os.stat(descriptor)
+                        sizes.setdefault(status.st_ino, status.st_size)
+    return sum(sizes.values())
+
+
 def _reaped_cpu_seconds() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
+    """Of the workers that have ended. Those of a forkserver are that one's children, not ours."""
+    seconds = 0.0
+    for process in (psutil.Process(), *psutil.Process().children()):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.children_user + times.children_system
+    return seconds
 
 
 class Usage:
@@ -43,13 +65,13 @@ class Usage:
         self._processes = [psutil.Process(), *(psutil.Process(pid) for pid in workers if psutil.pid_exists(pid))]
         self.peak_pss: int | None = None
         self.peak_open_files = 0
-        self.least_shm_free = machine.shm_free()
+        self.peak_shm = 0
         self.worker_heaps: list[int] = []  # the workers' mean at each sample
         self.restart()
 
     def restart(self) -> None:
-        self._cpu, self._began = self._cpu_seconds(), time.perf_counter()
         self._reaped = _reaped_cpu_seconds()
+        self._cpu, self._began = self._cpu_seconds(), time.perf_counter()
 
     def _cpu_seconds(self) -> dict[int, float]:
         seconds = {0: time.process_time()}
@@ -60,12 +82,12 @@ class Usage:
 
     def cores(self) -> float:
         """How many cores were busy, on average, since the last restart."""
-        now = self._cpu_seconds()
+        now, elapsed = self._cpu_seconds(), time.perf_counter() - self._began
         used = sum(seconds - self._cpu.get(pid, 0) for pid, seconds in now.items())
-        # Workers that ended with the epoch have handed their whole time to this process.
+        # Workers that ended with the epoch have handed their whole time to their parent.
         if gone := [seconds for pid, seconds in self._cpu.items() if pid not in now]:
             used += max(0.0, _reaped_cpu_seconds() - self._reaped - sum(gone))
-        return used / (time.perf_counter() - self._began)
+        return used / elapsed
 
     def disk_bytes(self) -> dict[int, int]:
         """What each process has fetched from a disk so far, the kernel's read-ahead included."""
@@ -79,8 +101,7 @@ class Usage:
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
                 self.peak_open_files = max(self.peak_open_files, process.num_fds())
-        if self.least_shm_free is not None:
-            self.least_shm_free = min(self.least_shm_free, machine.shm_free() or 0)
+        self.peak_shm = max(self.peak_shm, shm_in_use([process.pid for process in self._processes]))
         found = [each for process in self._processes if (each := footprint(process.pid))]
         self.peak_pss = max(self.peak_pss or 0, sum(each.pss for each in found)) or None
         if len(found) == len(self._processes) > 1:

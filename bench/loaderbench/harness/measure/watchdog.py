@@ -13,6 +13,7 @@ import psutil
 
 from loaderbench.errors import printable
 
+_SIGNAL = signal.SIGRTMAX - 1  # not SIGUSR1 or SIGUSR2, by which schedulers tell a training program to save itself
 _PERIOD = 0.25
 _GRACE = 10.0  # for the main thread to answer the signal
 
@@ -44,7 +45,7 @@ class Watchdog:
         self._allowed, self._last = timeout, time.monotonic()
         self._stop = threading.Event()
         self._can_signal = threading.current_thread() is threading.main_thread()
-        self._previous = signal.signal(signal.SIGUSR2, self._interrupt) if self._can_signal else None
+        self._previous = signal.signal(_SIGNAL, self._interrupt) if self._can_signal else None
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -67,7 +68,7 @@ class Watchdog:
         self._stop.set()
         self._thread.join(2)
         if self._can_signal:
-            signal.signal(signal.SIGUSR2, self._previous)
+            signal.signal(_SIGNAL, self._previous)
 
     def _overdue(self) -> float:
         return time.monotonic() - self._last - self._allowed - _PERIOD if self._doing else -1
@@ -89,4 +90,4 @@ class Watchdog:
             if self._overdue() > _GRACE and self._who:
                 abandon(f"{self._who}: {self._message()}", 1)
             elif self._overdue() > 0 and self._can_signal:
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)

@@ -31,8 +31,10 @@ Record = dict[str, Any]
 
 def records(case: Case) -> list[Record]:
     """The key and the paths of each sample."""
-    if not case.has_dataset or case.transform or case.channels != "mono" or case.missing == "keep":
-        raise UsageError("The peers need DATA and -a, and take no --transform, --channels keep or --missing keep.")
+    if not case.has_dataset or case.transform or case.encoding or case.channels != "mono" or case.missing == "keep":
+        raise UsageError(
+            "The peers need DATA and -a, and take no --transform, --encoding, --channels keep or --missing keep."
+        )
     source = open_catalog(case.data, case.annotations, case.missing)
     return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
 

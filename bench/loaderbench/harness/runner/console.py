@@ -8,11 +8,14 @@ from tqdm import tqdm
 
 from loaderbench.errors import printable
 
-# A monitor thread and a multiprocessing lock are both hazards beside forked workers.
-tqdm.monitor_interval = 0
-tqdm.set_lock(threading.RLock())
-
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 10  # between redraws of a bar
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Without a monitor thread or a multiprocessing lock, which are both hazards beside forked workers."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
 
 
 class Console:
@@ -21,16 +24,16 @@ class Console:
 
     def say(self, line: str) -> None:
         if self.speaks:
-            tqdm.write(printable(line), sys.stdout)
+            _Bar.write(printable(line), sys.stdout)
             sys.stdout.flush()
 
     def remark(self, line: str) -> None:
         if self.speaks:
-            tqdm.write(printable(line), sys.stderr)
+            _Bar.write(printable(line), sys.stderr)
 
     def bar(self, title: str, total: float | None = None, unit: str = "", shape: str | None = None) -> "tqdm[Any]":
         """A progress bar on stderr. In a log it is redrawn rarely."""
-        return tqdm(
+        return _Bar(
             desc=printable(title),
             total=total,
             unit=f" {unit}",

@@ -1,5 +1,6 @@
 """Where each case reads its samples from: the dataset itself, or a copy of them in another backend."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Placement(NamedTuple):
         )
 
 
-def place(session: Session, case: Case, subset: Catalog) -> Placement:
+def place(session: Session, case: Case, subset: Catalog, in_use: contextlib.ExitStack) -> Placement:
     """Each host converts once. Where the work folder is shared, the others find it done."""
     ranks = session.ranks
     if case.backend == subset.backend:
@@ -51,7 +52,11 @@ def place(session: Session, case: Case, subset: Catalog) -> Placement:
         session.warn(repack.encoded_again(subset))
 
     def convert() -> str | None:
-        return repack.convert_subset(subset, case, session.console, ranks.watchdog.beat) if ranks.leads_host else None
+        return (
+            repack.convert_subset(subset, case, session.console, ranks.watchdog.beat, in_use)
+            if ranks.leads_host
+            else None
+        )
 
     folder = ranks.together(f"converting to {case.backend}", convert)[ranks.neighbours[0]]
     return Placement(ranks.locally(f"opening {folder}", lambda: open_catalog(str(folder), (), "keep")), copy=True)

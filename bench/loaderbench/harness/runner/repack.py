@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,12 @@ from platformdirs import user_cache_path
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.summary import concerns
-from loaderbench.codecs.options import Options
-from loaderbench.errors import DataError, UsageError, printable
+from loaderbench.errors import DataError, UsageError, printable, some
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.runner import leases
 from loaderbench.harness.runner.console import Console
 from loaderbench.io import remote
-from loaderbench.io.files import exists, is_inside, mount_of
+from loaderbench.io.files import exists, is_inside, mount_of, stamps
 from loaderbench.loading.opening import open_catalog
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports import units
@@ -89,11 +90,16 @@ def _write(
 @contextlib.contextmanager
 def _existing(target: str, waiting: Callable[[], object] | None = None) -> Iterator[Manifest | None]:
     """Hold the target, as far as its storage allows, and give the store that is there already."""
-    if remote.is_url(target):
+    with contextlib.nullcontext() if remote.is_url(target) else staging.claimed(Path(target), waiting):
         yield manifests.read(target) if exists(f"{target}/{manifests.NAME}") else None
-    else:
-        with staging.claimed(Path(target), waiting):
-            yield manifests.read(target)
+
+
+def _require_all_files(folder: str) -> None:
+    """Opening a store checks the files at its top. One that has a file for each sample may have lost any of those."""
+    store = open_catalog(folder, (), "keep")
+    paths = store.files(np.arange(len(store)))
+    if gone := [path for path, stamp in zip(paths, stamps(paths), strict=True) if stamp is None]:
+        raise manifests.damaged(folder, f"it has lost {some(gone)}")
 
 
 def open_source(case: Case, console: Console) -> Catalog:
@@ -108,11 +114,11 @@ def open_source(case: Case, console: Console) -> Catalog:
 
 def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, check: bool, console: Console) -> Manifest:
     refuse_inside(folder, source, "--to")
-    options = Options("fast", case.sample_rate, case.channels, case.max_sample_bytes)
+    options = case.options
     conversion = Conversion(source, case.backend, options, case.on_error, case.shard_bytes)
     if remote.is_url(folder) and (problem := not_remote(case.backend)):
         raise UsageError(f"Cannot write {case.backend} to {printable(folder)}. {problem}")
-    if os.path.exists(folder) and not {manifests.NAME, manifests.STAGING} & set(os.listdir(folder)):
+    if os.path.exists(folder) and not {manifests.NAME, manifests.STAGING, manifests.DRAFTS} & set(os.listdir(folder)):
         staging.require_empty(Path(folder))  # before even a lock file is put there
     with _existing(folder) as manifest:
         with console.bar("Checking the source", len(source), "samples") as bar:
@@ -120,6 +126,7 @@ def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, chec
         if manifest is None:
             manifest = _write(conversion, case, folder, fingerprint, jobs, console, lambda: None)
         elif manifest.fingerprint == fingerprint:
+            _require_all_files(folder)
             console.remark(f"{folder} is up to date.")
         else:
             raise UsageError(
@@ -127,15 +134,20 @@ def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, chec
             )
     store = open_catalog(folder, (), "keep")
     if check:
-        exact = options if case.sample_rate else Options(channels="keep", max_sample_bytes=case.max_sample_bytes)
+        exact = options if case.sample_rate else replace(options, channels="keep")
         with console.bar("Verifying", manifest.samples, "samples") as bar:
             verify(store, source, lambda catalog: Pipeline(catalog, exact).each(), bar.update)
     return manifest
 
 
-def convert_subset(subset: Catalog, case: Case, console: Console, beat: Callable[..., object]) -> str:
-    """The folder of a store of ``subset``. One from an earlier run is reused if its source is unchanged."""
-    options = Options(max_sample_bytes=case.max_sample_bytes)  # not resampled: every row does that as it reads
+def convert_subset(
+    subset: Catalog, case: Case, console: Console, beat: Callable[..., object], in_use: contextlib.ExitStack
+) -> str:
+    """The folder of a store of ``subset``. One from an earlier run is reused if its source is unchanged.
+
+    Other runs leave it alone until ``in_use`` is closed.
+    """
+    options = changed(case, decoder="fast", sample_rate=None).options  # every row resamples as it reads
     conversion = Conversion(subset, case.backend, options, case.on_error, case.shard_bytes)
     # Hosts with copies of their own get different fingerprints, and must not take each other's for outdated.
     host = socket.gethostname() if mount_of([subset.root])[0] in _LOCAL_DISKS else ""
@@ -148,18 +160,23 @@ def convert_subset(subset: Catalog, case: Case, console: Console, beat: Callable
         case.shard_bytes,
         case.seed,
         len(subset),
+        options,
     )
     family = f"{case.backend}-{hashlib.sha256(ascii(subject).encode()).hexdigest()[:_NAME_DIGITS]}"
     fingerprint = conversion.fingerprint(beat)
     folder = f"{store_dir(case)}/{family}-{fingerprint[:_NAME_DIGITS]}"
+    if not remote.is_url(folder):
+        in_use.enter_context(leases.leased(Path(folder)))
     with _existing(folder, beat) as manifest:
         if manifest:
+            _require_all_files(folder)
             console.remark(f"Reusing {folder}")
         else:
             _write(conversion, case, folder, fingerprint, None, console, beat)
     if not remote.is_url(folder):
         for outdated in set(work_dir(case).glob(f"{family}-*")) - {Path(folder)}:
-            _remove_store(outdated)
+            if not leases.is_leased(outdated):
+                _remove_store(outdated)
     return folder
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import multiprocessing
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -55,6 +57,12 @@ def _import_librosa(session: Session) -> None:
         notice.cancel()
 
 
+def _preload_forkserver() -> None:
+    """Or each worker would import torch and librosa anew, in every epoch."""
+    modules = ["loaderbench.harness.feeds", "loaderbench.cli", "librosa.core.audio", "numba", "accelerate"]
+    multiprocessing.set_forkserver_preload([name for name in modules if name in sys.modules])
+
+
 class Runner:
     """All that it measures shares one subset of each dataset, which is chosen for the ``cases`` it starts with."""
 
@@ -62,6 +70,7 @@ class Runner:
         self.session = session
         self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
         self._placements: dict[tuple[str, str], Placement] = {}
+        self._in_use = contextlib.ExitStack()  # the repacked copies
         cases = [session.resolve(case) for case in cases]
         asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
         if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
@@ -79,6 +88,8 @@ class Runner:
         ours = [case for case in self.cases if not case.is_users_loader]
         if any(case.decoder == "stock" and session.data(case).catalog.audio for case in ours):
             _import_librosa(session)
+        if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
+            _preload_forkserver()
         self.subsets = subset.choose(session, ours) if ours else {}
 
     def __enter__(self) -> Self:
@@ -86,8 +97,10 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         for trial in self._trials.values():
-            trial.feed.close()
-        gc.unfreeze()
+            trial.close()
+        self._in_use.close()
+        if not self.session.ranks.embedded:
+            gc.unfreeze()
 
     def _with_real_backend(self, case: Case) -> Case:
         """A root that is a store already is read as what it is."""
@@ -109,7 +122,8 @@ class Runner:
             record.status = "skipped" if isinstance(error, Skipped) else "failed"
             record.error, record.summary = str(error), None
             if trial := self._trials.pop(id(record), None):
-                self.session.ranks.attempt("ending the workers", trial.feed.close, _CLOSING_SECONDS)
+                self.session.ranks.attempt("ending the workers", trial.close, _CLOSING_SECONDS)
+                record.error = trial.damage() or record.error
 
     def _place(self, case: Case) -> Placement:
         session, samples = self.session, self.subsets[case.data]
@@ -118,7 +132,7 @@ class Runner:
         if repack.involves_server(case) and (problem := not_remote(case.backend)):
             raise Skipped(problem)
         if (where := (case.data, case.backend)) not in self._placements:
-            self._placements[where] = place(session, case, samples)
+            self._placements[where] = place(session, case, samples, self._in_use)
         return self._placements[where]
 
     def _dataset_feed(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Feed:
@@ -173,7 +187,8 @@ class Runner:
         """Epoch 0 warms up."""
         if not (trial := self._trials.get(id(record))) or 0 < number <= len(record.timed):
             return
-        gc.freeze()  # a full collection over all that torch imported would stall a random batch
+        if not self.session.ranks.embedded:  # the collector of someone else's program is left as it is
+            gc.freeze()  # a full collection over all that torch imported would stall a random batch
         if record.cache == "cold" and trial.store:
             # Workers that persist would keep the store mapped, and so cached.
             for other in [other for other in self._trials.values() if other.store == trial.store]:
@@ -192,7 +207,7 @@ class Runner:
     def rest(self, record: CaseResult) -> None:
         """End a case's workers. It can still run again."""
         if trial := self._trials.get(id(record)):
-            trial.feed.close()
+            trial.close()
 
     def interleave(
         self, records: list[CaseResult], title: str = "Measuring", has_time: Callable[[int], bool] = lambda number: True

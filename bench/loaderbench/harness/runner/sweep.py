@@ -1,12 +1,16 @@
 """Settings, some with several values, to the cases that they stand for."""
 
 import itertools
+import math
 from typing import Any
 
+from loaderbench.codecs.options import Options
 from loaderbench.errors import UsageError
 from loaderbench.harness.case import Case, changed
 from loaderbench.io import remote
 from loaderbench.stores import BACKENDS, lookup
+
+_MOST_CASES = 1000  # which would take over three hours
 
 # The first varies slowest, so that rows that are compared stand together.
 _ORDER = (
@@ -28,6 +32,7 @@ def expand(settings: dict[str, Any]) -> list[Case]:
     """Every combination of the settings that are lists. With nothing to compare: stock, fast and direct."""
     if "data" not in settings and ("loader" not in settings or "engine" in settings):
         raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
+    Options(encoding=settings.get("encoding"))  # refuses an unknown one
     for root in (*settings.get("data", ()), settings.get("work_dir") or ""):
         remote.absolute(root)  # refuses credentials before anything is printed or saved
     if settings.get("index") and len(set(settings.get("data", ()))) > 1:
@@ -44,6 +49,8 @@ def expand(settings: dict[str, Any]) -> list[Case]:
         raise UsageError("Name your loader with --loader MOD:FUNC.")
     if "decoder" not in swept and not engines and all(len(values) == 1 for values in swept.values()):
         engines = [{"decoder": "stock"}, {"decoder": "fast"}, {"decoder": "fast", "engine": "direct"}]
+    if (count := math.prod(map(len, swept.values())) * max(len(engines), 1)) > _MOST_CASES:
+        raise UsageError(f"That sweep has {count:,} cases, over the limit of {_MOST_CASES:,}. Give fewer values.")
     combinations = [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
     cases = [Case(**settings | combination | engine) for combination in combinations for engine in engines or [{}]]
     # A user's loader reads and decodes in its own way, so it has one row where ours would have several.

@@ -1,21 +1,24 @@
 """One case on one rank: set up once, then run an epoch at a time."""
 
+import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from loaderbench.errors import DataError, Skipped
+from loaderbench.errors import DataError, Skipped, describe
 from loaderbench.harness.feeds.base import SPAWN_SECONDS, Feed
+from loaderbench.harness.feeds.dataloaders import forget_ended_workers
 from loaderbench.harness.measure import limits, pagecache, steady
 from loaderbench.harness.measure.consume import Consumer, arrays_in
 from loaderbench.harness.measure.loop import LoopSettings, Trace, time_epoch
-from loaderbench.harness.measure.usage import Usage
+from loaderbench.harness.measure.usage import Usage, shm_in_use
 from loaderbench.harness.runner import fit
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.subset import cache_for
+from loaderbench.io.files import mount_of
 from loaderbench.loading.collate import autocollate
 from loaderbench.results.schema import CaseResult, Epoch, RankEpoch
-from loaderbench.system import machine
 
 _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand
 
@@ -84,7 +87,7 @@ class Trial:
         if not self.feed.workers():
             self._kept = 0
         self._borrowed = max(0, open_before - self._open_at_rest - self._kept)
-        self._shm_free = machine.shm_free()
+        self._shm_before = shm_in_use([os.getpid()])  # by the other cases
         borrowed = max(ranks.gather(self._borrowed))
         self.record.limits = fit.require(session, ranks.gather(self._needs()), borrowed=borrowed)
         shares = ranks.together("preparing the page cache", lambda: self._set_cache(number))
@@ -95,10 +98,13 @@ class Trial:
         while case.step_time and ranks.any(False):
             pass  # a rank that is done, or has failed, keeps answering the syncs of the others
         runs, unreadable = zip(*ranks.settle(outcome), strict=True)
-        ranks.together("ending the epoch", self.feed.stop)
+        ranks.together("ending the epoch", self._stop)
         self._kept += limits.open_now() - open_before
-        for run, share in zip(runs, shares, strict=True):
-            run.resident_share = share
+        shm_by_host: Counter[str] = Counter()
+        for run, host in zip(runs, ranks.hosts, strict=True):
+            shm_by_host[host] += run.shm_bytes
+        for run, share, host in zip(runs, shares, ranks.hosts, strict=True):
+            run.resident_share, run.shm_bytes = share, shm_by_host[host]
         self.record.unreadable = sorted({*self.record.unreadable, *(name for names in unreadable for name in names)})
         if not any(run.samples for run in runs):
             raise DataError("No sample was delivered. " + "".join(self.record.unreadable[:1]))
@@ -109,13 +115,37 @@ class Trial:
             ranks=list(runs),
         )
 
+    def _stop(self) -> None:
+        self.feed.stop()
+        if not self.session.ranks.embedded:
+            forget_ended_workers()
+
+    def close(self) -> None:
+        self.feed.close()
+        if not self.session.ranks.embedded:
+            forget_ended_workers()
+
+    def damage(self) -> str | None:
+        """After a failure: a worker dies of a bus error, and says no more, if a file that it maps is cut short."""
+        try:
+            if self.feed.catalog is not None and self.feed.catalog.is_local:
+                self.feed.catalog.check_intact()
+        except (DataError, OSError) as error:
+            return describe(error)
+        return None
+
     def _set_cache(self, number: int) -> float | None:
         """Each rank sees to its own loose files; one rank on each host sees to files that all share."""
         ranks = self.session.ranks
         if self.record.cache is None or not (self.feed.has_own_files or ranks.leads_host):
             return None
         make = pagecache.make_warm if self.record.cache == "warm" else pagecache.make_cold
-        return make(self.feed.files(number), ranks.watchdog.beat)
+        paths = self.feed.files(number)
+        if paths and pagecache.is_bypassed(mount_of(paths)[0]):
+            if self.record.cache == "warm":
+                pagecache.load(paths, ranks.watchdog.beat)
+            return None
+        return make(paths, ranks.watchdog.beat)
 
     def _start(self, number: int) -> limits.Needs:
         self._disk_before = Usage(self.feed.workers()).disk_bytes()
@@ -160,7 +190,7 @@ class Trial:
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = feed.padding_saved(number)
         run.open_files = usage.peak_open_files - self._borrowed
-        if self._needs().shm_bytes and self._shm_free and usage.least_shm_free is not None:
-            run.shm_bytes = max(0, self._shm_free - usage.least_shm_free)
+        if self._needs().shm_bytes:
+            run.shm_bytes = max(0, usage.peak_shm - self._shm_before)
         run.disk_bytes = sum(count - self._disk_before.get(pid, 0) for pid, count in disk.items())
         return run, trace.tally.unreadable

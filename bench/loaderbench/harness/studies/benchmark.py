@@ -10,6 +10,7 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
+from loaderbench.loading.direct.loader import DirectLoader
 from loaderbench.reports import terminal
 from loaderbench.reports.report import document
 from loaderbench.results.schema import Result
@@ -46,6 +47,7 @@ def benchmark(
         prefetch_factor=getattr(loader, "prefetch_factor", None) or 2,
     )
     case = msgspec.convert(msgspec.to_builtins(case), Case)  # checks the ranges
+    epoch = loader.epoch if isinstance(loader, DirectLoader) else 0
     ranks = Ranks(torch.device(device), timeout, embedded=True)
     try:
         session = Session(ranks, None, "run")
@@ -60,6 +62,8 @@ def benchmark(
                 runner.interleave([record])
     finally:
         ranks.close()
+        if isinstance(loader, DirectLoader):  # which counts each pass as an epoch
+            loader.epoch = epoch
     if record.summary is None:
         raise RuntimeError(f"The loader could not be timed: {record.error}")
     session.result.complete = True

@@ -27,6 +27,7 @@ _CAUSES: dict[str, Bottleneck] = {
     "resample": "decode",
     "transform": "transform",
     "collate": "collate",
+    "pin": "transfer",
     "device": "transfer",
 }
 _HOP_BOUND = 2 / 3  # of the rate that workers reach with nothing to load

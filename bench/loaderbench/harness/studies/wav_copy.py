@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from loaderbench.catalog.base import Catalog
-from loaderbench.catalog.reader import ReadLimits
+from loaderbench.catalog.reader import ReadOptions
 from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.errors import DataError
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
 from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.runner import repack
 from loaderbench.harness.runner.placement import Placement
@@ -23,7 +23,7 @@ from loaderbench.tally import Tally
 
 def _write(source: Catalog, folder: Path, options: Options, tick: Callable[[], object]) -> None:
     """Each annotation goes to a folder named by its number. Audio is resampled too, if ``options`` has a rate."""
-    reader = source.reader(ReadLimits(options.max_sample_bytes))
+    reader = source.reader(ReadOptions(options.max_sample_bytes))
 
     def write(row: int) -> None:
         key = source.keys[row]
@@ -56,7 +56,7 @@ def wav_copy(runner: Runner, case: Case, sample_rate: int | None) -> Iterator[Pl
             repack.work_dir(case).mkdir(parents=True, exist_ok=True)
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="wav-", dir=repack.work_dir(case)))
             session.console.remark(f"Writing a temporary WAV copy of {len(source):,} samples to {folder}")
-            options = Options("fast", sample_rate, case.channels, case.max_sample_bytes)
+            options = changed(case, decoder="fast", sample_rate=sample_rate).options
             _write(source, Path(folder), options, ranks.watchdog.beat)
             return folder
 

@@ -1,7 +1,6 @@
 """DirectLoader: a drop-in for ``DataLoader(GenericDataset, collate_fn=autocollate)``."""
 
 import contextlib
-import multiprocessing
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -10,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from loaderbench.errors import WorkerError
 from loaderbench.loading.collate import autocollate
 from loaderbench.loading.dataset import Warner, pipeline_of, this_rank
 from loaderbench.loading.direct.builder import BatchBuilder
@@ -18,6 +18,7 @@ from loaderbench.loading.direct.ring import Ring
 from loaderbench.loading.plan import Cursor, Lengths, Plan
 from loaderbench.loading.seeds import SampleSeeds
 from loaderbench.system import machine
+from loaderbench.system.workers import worker_context
 from loaderbench.tally import Delivery
 
 _MOST_DEFAULT_WORKERS = 8  # each has its own buffers, and eight feed most models
@@ -103,8 +104,7 @@ class DirectLoader:
         elif bucket:
             raise ValueError("bucket=True needs a GenericDataset, whose files tell the lengths.")
         self._warner = Warner(resampling=bool(self._pipeline and self._pipeline.options.sample_rate))
-        is_name = isinstance(multiprocessing_context, str | None)
-        self._context = multiprocessing.get_context(multiprocessing_context) if is_name else multiprocessing_context
+        self._context = worker_context(multiprocessing_context)
         self.epoch, self._counts_epochs = 0, True
         self._idle: list[Ring] = []
         self._busy: list[Ring] = []
@@ -168,6 +168,10 @@ class DirectLoader:
             start(ring)
             yield from ring
             reusable = self.persistent_workers and ring in self._busy and not self._idle
+        except WorkerError:
+            if self._pipeline:  # a worker dies of a bus error if a file that it has mapped is cut short
+                self._pipeline.catalog.check_intact()
+            raise
         finally:
             if ring in self._busy:
                 self._busy.remove(ring)
