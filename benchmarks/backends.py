@@ -10,7 +10,8 @@ from pathlib import Path
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, publish, run_checks, summary
 from loaderbench.reports import markdown, tables
-from loaderbench.reports.notes import verdicts
+from loaderbench.reports.document import Verdict
+from loaderbench.reports.verdict import verdict, verdicts
 from loaderbench.stores import BACKENDS
 
 
@@ -27,7 +28,10 @@ def table() -> Iterator[Figure]:
         yield Figure(what, "under 5%", f"{worst:.1%}", worst < 0.05)
         if root == corpus("wav-npy"):
             rows = tables.rows_of(result)
-            publish("backend-table", markdown.render([tables.throughput(rows), tables.storage(rows), *verdicts(rows)]))
+            publish(
+                "backend-table",
+                markdown.render([tables.throughput(rows), tables.storage(rows), Verdict(verdict(rows).parts[:2])]),
+            )
 
 
 def false_alarms() -> Iterator[Figure]:

@@ -2,9 +2,11 @@
 
 import io
 import json
+import re
 import struct
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -146,3 +148,17 @@ def wait_for(condition, process, seconds=90):
 
 def has_measured(path="launched.json"):
     return Path(path).exists() and any(case["summary"] for case in json.loads(Path(path).read_text())["cases"])
+
+
+def scripts_in(output):
+    """The Python programs that a report prints."""
+    blocks = re.findall(r"^    (?:import|from) .*\n(?:(?:    .*)?\n)+", output, re.M)
+    return [textwrap.dedent(block) for block in blocks]
+
+
+def pasted(output):
+    """Run each of them in this process, and give the names that it defined."""
+    spaces = [{"__name__": "__main__"} for _ in scripts_in(output)]
+    for script, space in zip(scripts_in(output), spaces, strict=True):
+        exec(script, space)
+    return spaces

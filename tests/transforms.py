@@ -139,3 +139,7 @@ def plant_stall():
             time.sleep(600)
 
     os.register_at_fork(before=lambda: forks.append(None), after_in_child=stall)
+
+
+def slow_in_workers(sample):
+    return slow(sample) if multiprocessing.parent_process() else sample

@@ -88,6 +88,17 @@ def test_help_starts_without_torch():
     assert "--num-workers" in done.stdout and " torch\n" not in done.stderr
 
 
+def test_help_fits_a_screen_and_help_all_has_every_option(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    texts = []
+    for flag in ("--help", "--help-all"):
+        with pytest.raises(SystemExit):
+            main([flag])
+        texts.append(capsys.readouterr().out)
+    assert len(texts[0].splitlines()) <= 45 and "--help-all" in texts[0] and "--backend all" in texts[0]
+    assert [option.flag for option in OPTIONS.values() if option.flag not in texts[1]] == []
+
+
 def test_a_narrow_terminal_cuts_no_figure_and_obeys_no_name():
     text = render([Table("T\x1b", ["case", "a\nb", "c"], [["\x1b[2J[b]", "1,234,567", "7,654,321"]])], width=24)
     assert max(map(len, text.splitlines())) <= 24 and "1,234,567" in text and "7,654,321" in text

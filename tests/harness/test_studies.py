@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import loaderbench
-from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, two_ranks
+from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, pasted, two_ranks
 from loaderbench.cli import main
 from loaderbench.cli.workload import read_workload
 
@@ -35,9 +35,7 @@ def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
     assert status == 0 and advice["num_workers"] >= 3 and f"num_workers={advice['num_workers']}," in output
     assert f"ulimit -n {advice['open_files']}" in output and "--shm-size=64m" in output
     assert {case["stage"] for case in result["cases"]} == {"search", "confirm"} and "against workers" in renders()
-    dataset = loaderbench.GenericDataset(many, BOTH[1:])
-    pasted = re.search(r"^    (DataLoader\(.*?\))$", output, re.M | re.S)[1]
-    loader = eval(pasted, {"DataLoader": DataLoader, "dataset": dataset, "autocollate": loaderbench.autocollate})
+    loader = pasted(output)[0]["loader"]
     assert loader.num_workers == advice["num_workers"] and len(next(iter(loader))["key"]) == 2
     assert "<td>recommended</td>" in renders()
     assert read_workload(Path(advice["workload"]))["num_workers"] == [advice["num_workers"]]
@@ -67,7 +65,12 @@ def test_what_was_tuned_on_a_repacked_copy_is_pasted_with_its_conversion(run, da
 def test_a_budget_that_is_spent_ends_the_search_and_the_check_early(run, many):
     status, result, output = run("tune", many, *BOTH, "--transform", "transforms:slow", "--budget", 0.01)
     assert status == 0 and "More workers might do better" in output and "Only 2 of" not in output
-    assert [(case["stage"], len(case["epochs"])) for case in result["cases"]] == [("search", 1), ("confirm", 3)]
+    assert [(case["stage"], len(case["epochs"])) for case in result["cases"]] == [
+        ("search", 1),
+        ("search", 1),
+        ("confirm", 3),
+    ]
+    assert re.search(r"Give --budget \d+0\.", output)
 
 
 def test_tune_takes_a_users_loader_on_two_ranks():
@@ -117,8 +120,11 @@ def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):
         ("resample", "wavs"),
         ("hop", ""),
     }
+    given, *others = (case["config"] for case in result["cases"] if case["role"] in ("given", "remedy"))
+    assert all(sum(config[name] != given[name] for name in given) <= 1 for config in others)
     assert not list(Path("work").glob("wav-*"))
     next(remedy for remedy in found["remedies"] if remedy["name"] == "repacking").update(gain=3, gain_ci95=[2, 4])
+    found["remedies"].sort(key=lambda remedy: remedy["name"] != "repacking")
     Path("helped.json").write_text(json.dumps(result))
     assert main(["report", "helped.json", "-o", "helped.txt"]) == 0
     command = re.search(r"^    loaderbench (convert .*)", Path("helped.txt").read_text(), re.M)[1]

@@ -77,10 +77,10 @@ def assert_holds(loaded, saved):
 @pytest.mark.parametrize(
     ("command", "phrases"),
     [
-        ("run", ["pt-shards", "Mixed sample rates (8000 Hz, 16000 Hz)", "of the files have no fast path"]),
+        ("run", ["pt-shards", "Mixed sample rates (8000 Hz, 16000 Hz)"]),
         ("demo", ["stock", "direct"]),
         ("tune", ["Search", "Confirmed by fresh runs", "ulimit -n"]),
-        ("diagnose", ["preparation stall", "\nreplayed", "the direct engine", "resample wavs", "Bottleneck: "]),
+        ("diagnose", ["preparing samples", "\nno loading", "the direct engine", "resample wavs", "Bottleneck: "]),
         ("memory", ["list of dicts"]),
     ],
 )

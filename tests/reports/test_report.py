@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from helpers import BOTH, corpus
 from loaderbench import load_result
 from loaderbench.cli import main
-from loaderbench.reports.notes import verdicts
 from loaderbench.reports.tables import rows_of
+from loaderbench.reports.verdict import verdicts
 from loaderbench.results.storage import save_result
 from loaderbench.results.summary import summarize
 
@@ -66,6 +66,10 @@ def test_comparing_and_the_regression_gate(measured, capsys):
     status, output = report(capsys, "old.json", "new.json", "--fail-below", 0.9)
     assert status == 1 and "workers=1 in new.json is at 0.500x" in output
     assert report(capsys, "old.json", "new.json", "--fail-below", 0.4)[0] == 0
+    with_rates(measured, "noisy.json", [[60, 90, 110]] * 2)
+    gate = ("--fail-below", 0.9, "--significant")
+    assert [report(capsys, "old.json", "noisy.json", *flags)[0] for flags in (gate[:2], gate)] == [1, 0]
+    assert report(capsys, "old.json", "new.json", *gate)[0] == 1 and "got slower" in output
     with_rates(measured, "short.json", [[99, 100, 101]])
     assert report(capsys, "old.json", "short.json", "--fail-below", 0.4)[0] == 1
     assert report(capsys, "old.json", "--fail-below", 0.4)[0] == report(capsys, "old.json", "-o", "old.json")[0] == 2
@@ -96,6 +100,7 @@ def test_the_page_in_a_browser(measured, capsys):
             page.on(event, lambda happened: events.append(getattr(happened, "url", happened)))
         page.goto(address)
         assert events == [address] and page.locator("img, script, a").count() == 0
+        assert page.evaluate("document.querySelector('h2 + *').className") == "verdict"
         captions = page.locator("figcaption").all_inner_texts()
         assert captions[:3] == [
             "Throughput with 95% intervals",

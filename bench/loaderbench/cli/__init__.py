@@ -4,12 +4,14 @@ import argparse
 import os
 import signal
 import sys
+from functools import partial
 from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import loaderbench
 from loaderbench.errors import DataError, UsageError, printable, suggestion
+from loaderbench.harness.case import Case
 
 COMMANDS = {
     "run": "benchmark a dataset (the default command)",
@@ -22,6 +24,9 @@ COMMANDS = {
     "report": "render or compare saved results",
     "synth": "make a seeded, speech-like corpus",
 }
+_HELP_COLUMN = 36
+_COMMON = {"data", "annotations", "batch_size", "num_workers", "step_time", "transform", "loader", "backend", "cache"}
+_RARE = (set(Case.__struct_fields__) - _COMMON) | {"config", "resume", "wide", "version"}  # only in --help-all
 
 
 class Interrupted(KeyboardInterrupt):
@@ -62,15 +67,22 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
         description=module.__doc__
         if named
         else f"{module.__doc__}\n\ncommands (loaderbench COMMAND --help):\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=_HELP_COLUMN),
+        add_help=False,
         allow_abbrev=False,  # an abbreviation would stop working when an option is added
     )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
+    parser.add_argument("--help-all", action="help", help="show every option")
     module.declare(parser)
+    if "--help-all" not in arguments:
+        for action in parser._actions:
+            if action.dest in _RARE:
+                action.help = argparse.SUPPRESS
     parsed, unknown = parser.parse_known_args(arguments[1:] if named else arguments)
     if unknown:
         flags = [flag for action in parser._actions for flag in action.option_strings]
-        raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or ' See --help.'}")
+        raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or ' See --help-all.'}")
     parsed.command, parsed.arguments = command, arguments
     return command, parsed
 

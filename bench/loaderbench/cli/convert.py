@@ -5,6 +5,7 @@
 With --sample-rate, audio is stored resampled."""
 
 import argparse
+import shlex
 
 from loaderbench.cli import complain, options
 from loaderbench.cli.workload import settings_of
@@ -66,5 +67,8 @@ def execute(parsed: argparse.Namespace) -> int:
         f"{parsed.to}: {units.counted(manifest.samples, 'sample')} as {case.backend}, {units.size(manifest.bytes)} in "
         f"{units.counted(manifest.file_count, 'file')}, converted in {units.duration(manifest.seconds)}"
         + (", verified" if parsed.verify else "")
+    )
+    console.say(
+        f"Next, train from it with GenericDataset({parsed.to!r}), or measure it: loaderbench {shlex.quote(parsed.to)}"
     )
     return 0

@@ -26,12 +26,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=Path, metavar="FILE", help="(default: stdout)")
     add("--wide", action="store_true", help="also show each rank, CPU use and memory")
     add("--fail-below", type=float, metavar="RATIO", help="exit with 1 if a case is under this share of its baseline")
+    add("--significant", action="store_true", help="with --fail-below: only if the drop is beyond the noise")
 
 
 def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str:
     if format == "csv":
         return csv.render(results)
-    blocks = full_document(results, wide or format == "html")
+    blocks = full_document(results, wide or format == "html", verdict_first=format == "html")
     if format == "html":
         from loaderbench.reports import html
 
@@ -47,6 +48,8 @@ def execute(parsed: argparse.Namespace) -> int:
     output, floor = parsed.output, parsed.fail_below
     if floor is not None and (len(parsed.results) < 2 or not floor > 0):
         raise UsageError("--fail-below needs a ratio above 0 and two results: the baseline, then the new one.")
+    if parsed.significant and floor is None:
+        raise UsageError("--significant goes with --fail-below. For any significant drop, add --fail-below 1.")
     short = [os.path.basename(path) for path in parsed.results]
     names = short if len(set(short)) == len(short) else parsed.results
     results = [Named(name, load_result(path)) for name, path in zip(names, parsed.results, strict=True)]
@@ -65,7 +68,7 @@ def execute(parsed: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"Cannot write {output}: {error.strerror}. Give -o another file.") from None
     sys.stdout.write("" if output else text)
-    failures = regressions(results, floor) if floor else []
+    failures = regressions(results, floor, parsed.significant) if floor else []
     for failure in failures:
         complain(failure)
     return int(bool(failures))

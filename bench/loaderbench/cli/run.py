@@ -1,8 +1,9 @@
 """Measure how fast a dataset of annotation folders can feed your GPUs.
 
-  accelerate launch bench/run.py /data -a wavs speech_tokens
-
-Several roots, or several values of an option, make a sweep."""
+loaderbench /data -a wavs speech_tokens                      the usual loader against ours
+loaderbench /data -a wavs speech_tokens --num-workers 2 4 8  several values make a sweep
+loaderbench /data -a wavs --backend all --cache warm cold    which storage format is best
+accelerate launch bench/run.py /data -a wavs speech_tokens   on all your GPUs"""
 
 import argparse
 from typing import Any
@@ -28,8 +29,8 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     cases = expand(settings)
 
     def measure(session: Any, cases: Any) -> None:
-        from loaderbench.harness.runner import runner
+        from loaderbench.harness.studies.compare import compare
 
-        runner.compare(session, cases)
+        compare(session, cases)
 
     return study.conduct(parsed, cases, measure)

@@ -1,6 +1,7 @@
 """Make a seeded, speech-like corpus of variable length."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from loaderbench.harness.runner.console import Console
@@ -48,4 +49,5 @@ def execute(parsed: argparse.Namespace) -> int:
         parsed.folder, Recipe(parsed.samples, annotations, parsed.sample_rate, shortest, longest, parsed.seed), console
     )
     console.say(f"Wrote {parsed.samples:,} samples of {', '.join(annotations)} to {parsed.folder}")
+    console.say(f"Next, measure it: {shlex.join(['loaderbench', str(parsed.folder), '-a', *annotations])}")
     return 0

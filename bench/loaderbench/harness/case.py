@@ -6,7 +6,6 @@ import msgspec
 
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
-from loaderbench.stores import DEFAULT_SHARD_BYTES
 
 _DAY = 86400.0
 
@@ -44,7 +43,10 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", sweep=True, ge=1)] = 8
     num_workers: (
-        Annotated[int, option("loader", "per rank (default: by a rank's CPUs)", "N", sweep=True, ge=0)] | None
+        Annotated[
+            int, option("loader", "per rank (default: each engine's best, or by the CPUs)", "N", sweep=True, ge=0)
+        ]
+        | None
     ) = None
     prefetch_factor: Annotated[int, option("loader", "batches each worker loads ahead", "N", sweep=True, ge=1)] = 2
     decoder: Annotated[
@@ -103,7 +105,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, option("storage", "where repacked copies go (default: ~/.cache/loaderbench/stores)", "DIR")]
         | None
     ) = None
-    shard_bytes: Annotated[int, option("storage", "the size of a shard", "BYTES", ge=1, le=2**30)] = DEFAULT_SHARD_BYTES
+    shard_bytes: (
+        Annotated[
+            int, option("storage", "a shard's size (default: 64 MiB, or less to suit a run)", "BYTES", ge=1, le=2**30)
+        ]
+        | None
+    ) = None
     shard_cache_bytes: Annotated[int, option("storage", "shards that each worker may keep", "BYTES", ge=0)] = (
         DEFAULT_CACHE_BYTES
     )
@@ -138,6 +145,11 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def options(self) -> Options:
         return Options(self.decoder, self.sample_rate, self.channels, self.max_sample_bytes, self.encoding)
+
+    @property
+    def method(self) -> tuple[str, str | None, str]:
+        """What makes its batches. Each method has its own best number of workers."""
+        return self.engine, self.loader, self.decoder
 
     @property
     def is_users_loader(self) -> bool:

@@ -49,18 +49,21 @@ class Warner:
 class BatchSampler(Sampler[list[int]]):
     """A plan's batches for a DataLoader with ``workers`` workers."""
 
-    def __init__(self, plan: Plan, workers: int) -> None:
-        self._plan, self._workers = plan, workers
+    def __init__(self, plan: Plan, workers: int, rank: int = 0) -> None:
+        self._plan, self._workers, self._rank = plan, workers, rank
         self.batch_size, self.drop_last, self.epoch = plan.batch_size, False, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return self._plan.steps()
+        return self._plan.steps(self._rank)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (rows.tolist() for rows in self._plan.batches(Cursor(self.epoch), dataloader_workers=self._workers))
+        return (
+            rows.tolist()
+            for rows in self._plan.batches(Cursor(self.epoch), self._rank, dataloader_workers=self._workers)
+        )
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -156,15 +159,30 @@ class GenericDataset(_ClassByStorage):
         self._warner(tally)
         return samples[0] if samples else None
 
-    def batch_sampler(self, batch_size: int, num_workers: int = 0, seed: int = 0, bucket: bool = False) -> BatchSampler:
+    def batch_sampler(
+        self,
+        batch_size: int,
+        num_workers: int = 0,
+        seed: int = 0,
+        bucket: bool = False,
+        *,
+        shuffle: bool = True,
+        rank: int = 0,
+        world_size: int = 1,
+        equal_steps: bool = False,
+    ) -> BatchSampler:
         """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once.
+
+        It gives all batches, unless it is told its ``rank`` and ``world_size``. The arguments are as for DirectLoader.
 
         Example:
             DataLoader(dataset, batch_sampler=dataset.batch_sampler(8, 4), num_workers=4, collate_fn=autocollate)
         """
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank {rank} is not one of world_size={world_size}")
         lengths = self._pipeline.lengths() if bucket else None
-        plan = replace(self._pipeline.plan(), batch_size=batch_size, shuffle=True, seed=seed, lengths=lengths)
-        return BatchSampler(plan, num_workers)
+        plan = replace(self._pipeline.plan(), batch_size=batch_size, shuffle=shuffle, seed=seed, lengths=lengths)
+        return BatchSampler(replace(plan, world_size=world_size, equal_steps=equal_steps), num_workers, rank)
 
 
 class StreamedDataset(GenericDataset, IterableDataset[Any]):

@@ -39,5 +39,17 @@ def waits(rows: list[Row]) -> list[Block]:
 
 
 def throughput_bars(rows: list[Row]) -> list[Block]:
-    bars = [(row.label, _point(0, row)) for row in rows if row.case.summary]
-    return [Bars("Throughput with 95% intervals", "samples/s", bars)] if bars else []
+    """The fastest first, with each cold row beside its warm one."""
+    groups = defaultdict(list)
+    for row in filter(lambda row: row.case.summary, rows):
+        groups[changed(row.case.config, cache="auto")].append(row)
+    ordered = [
+        row
+        for group in sorted(groups.values(), key=lambda group: -max(_point(0, row).y for row in group))
+        for row in sorted(group, key=lambda row: row.case.cache == "cold")
+    ]
+    bars, cold = (
+        [(row.label, _point(0, row)) for row in ordered],
+        [row.label for row in ordered if row.case.cache == "cold"],
+    )
+    return [Bars("Throughput with 95% intervals", "samples/s", bars, cold)] if bars else []

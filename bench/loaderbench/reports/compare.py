@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import units
-from loaderbench.reports.document import Block, Notes, tabulate
+from loaderbench.reports.document import Block, Notes, Verdict, tabulate
 from loaderbench.reports.labels import workers_are_swept
 from loaderbench.reports.tables import Row, rows_of
 from loaderbench.results import stats
@@ -109,6 +109,28 @@ def _judgement(pair: Pair) -> str:
     return "faster" if ratio.value > 1 else "slower"
 
 
+def _verdict(baseline: Named, matches: list[Pair]) -> Verdict:
+    ratios = [(pair, ratio) for pair in matches if (ratio := pair.ratio)]
+    if not ratios:
+        return Verdict(
+            ["No case is in both. Next, repeat the baseline's command with the one change that you want to judge."]
+        )
+    changed = sorted(((pair, ratio) for pair, ratio in ratios if ratio.excludes(1)), key=lambda each: each[1].value)
+    if not changed:
+        return Verdict(
+            [f"No detectable difference from {baseline.name}. To see a smaller one, run both with more --epochs."]
+        )
+    slower = sum(ratio.value < 1 for _, ratio in changed)
+    pair, ratio = changed[0] if slower else changed[-1]
+    return Verdict(
+        [
+            f"Against {baseline.name}, {slower} of {units.counted(len(ratios), 'case')} got slower and "
+            f"{len(changed) - slower} faster. The largest {'drop' if slower else 'gain'} is {pair.before.label} in "
+            f"{pair.name}, at {units.times(ratio)}. Next, repeat both runs in turn to rule out the machine's load."
+        ]
+    )
+
+
 def comparison(results: list[Named]) -> list[Block]:
     baseline, *others = results
     matches = [pair for other in others for pair in pairs(baseline, other)]
@@ -139,11 +161,14 @@ def comparison(results: list[Named]) -> list[Block]:
         taken = [id(pair.after) for pair in pairs(baseline, other)]
         if extra := [row.label for row in _compared(other.result) if id(row.case) not in taken]:
             lines.append(f"Only in {other.name}: {some(extra, 6)}.")
-    return [*blocks, Notes(lines)]
+    return [*blocks, Notes(lines), _verdict(baseline, matches)]
 
 
-def regressions(results: list[Named], floor: float) -> list[str]:
-    """Why the gate fails. A case that the baseline measured and another result lacks fails it too."""
+def regressions(results: list[Named], floor: float, significant: bool = False) -> list[str]:
+    """Why the gate fails. A case that the baseline measured and another result lacks fails it too.
+
+    With ``significant``, a drop that the noise explains does not.
+    """
     baseline, *others = results
     matches = [pair for other in others for pair in pairs(baseline, other) if pair.before.case.summary]
     if not matches:
@@ -153,7 +178,9 @@ def regressions(results: list[Named], floor: float) -> list[str]:
         subject = f"{pair.before.label} in {pair.name}"
         if (ratio := pair.ratio) is None:
             failures.append(f"{subject} is {_rate(pair.after)}.")
-        elif ratio.value < floor:
-            doubt = "" if ratio.excludes(1) else " That is within the noise, which more epochs would narrow."
+        elif significant and ratio.interval is None:
+            failures.append(f"{subject} cannot be judged from one epoch. Use --epochs 3 or more.")
+        elif ratio.value < floor and (ratio.excludes(1) or not significant):
+            doubt = "" if ratio.excludes(1) else " That is within the noise, which --significant would let pass."
             failures.append(f"{subject} is at {units.times(ratio)} of the baseline, under {floor:g}.{doubt}")
     return failures

@@ -8,7 +8,7 @@ import msgspec
 
 from loaderbench.errors import printable
 from loaderbench.reports.compare import Named, pairs
-from loaderbench.reports.tables import ratio, rows_of
+from loaderbench.reports.tables import baseline_of, ratio, rows_of
 from loaderbench.results.stats import Estimate
 
 _NOT_ONE_NUMBER = ("samples_per_s_ci95", "decoded", "files", "ranks")
@@ -39,7 +39,6 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
             for number, each in enumerate([sample.main, *sample.workers])
         ]
     rows = rows_of(named.result)
-    first = next((row for row in rows if row.case.summary), None)
     against = {id(pair.after): pair.ratio for pair in pairs(baseline, named)} if baseline else {}
     lines = []
     for row in rows:
@@ -51,7 +50,7 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
             | _estimate(
                 "samples_per_s", Estimate(summary.samples_per_s, summary.samples_per_s_ci95) if summary else None
             )
-            | _estimate("vs_first", ratio(row, first) if summary and first else None)
+            | _estimate("vs_first", ratio(row, baseline_of(row, rows)) if summary else None)
             | (_estimate("vs_baseline", against.get(id(case))) if baseline else {})
             | {name: value for name, value in figures.items() if name not in _NOT_ONE_NUMBER}
             | {f"storage_{name}": value for name, value in storage.items()}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.charts import throughput_bars
-from loaderbench.reports.document import Bars, Block, Notes, Point, Table, tabulate
+from loaderbench.reports.document import Bars, Block, Code, Notes, Point, Table, Verdict, tabulate
 from loaderbench.reports.notes import notes
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Diagnosis, Remedy, Result, Stage
@@ -16,7 +16,7 @@ _FINDINGS = {
     "collate": "padding samples into batches",
     "transfer": "moving batches between processes or to the device",
 }
-_NAMES = {"hop": "hop between processes", "device": "copy to the device"}
+_NAMES = {"hop": "passing from a worker", "pin": "pinning", "device": "copy to the device"}
 _SUM_TOLERANCE = 0.15  # on a quiet machine the two agree to within 5%
 
 
@@ -49,16 +49,19 @@ def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
         return units.duration(seconds and seconds * given.config.batch_size)
 
     rows = [
-        ["the step itself (replayed)", time(ceiling)],
-        ["preparation stall (warm - replayed)", time(found.preparation_stall_seconds, "warm", "ceiling")],
-        ["fetch stall (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
+        ["the step itself (no loading)", time(ceiling)],
+        ["preparing samples (warm - no loading)", time(found.preparation_stall_seconds, "warm", "ceiling")],
+        ["fetching them (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
     ]
     return Table("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
 
 
 def _doubts(found: Diagnosis) -> Iterator[str]:
-    if found.measured_seconds and abs(found.seconds_in_process / found.measured_seconds - 1) > _SUM_TOLERANCE:
-        yield "The stages' sum is far from the plain epoch's time, so the machine was noisy. More --epochs would help."
+    if found.measured_seconds and abs(error := found.seconds_in_process / found.measured_seconds - 1) > _SUM_TOLERANCE:
+        yield (
+            f"The stages add up to {abs(error):.0%} {'more' if error > 0 else 'less'} than was measured without "
+            "workers, so take their shares as rough. If more --epochs close the gap, it was noise."
+        )
 
 
 def _helps(remedy: Remedy) -> bool:
@@ -83,17 +86,15 @@ def _remedies(found: Diagnosis) -> Table:
     )
 
 
-def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
+def _conclusion(found: Diagnosis, given: CaseResult) -> list[str]:
     case, summary = given.config, given.summary
     if found.bottleneck == "none":
         utilization = units.percent(summary.utilization if summary else None)
         sentence = f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
     else:
         sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
-        if best := next(filter(_helps, found.remedies), None):
-            sentence += f" The largest gain measured is {units.number(best.gain)}x, from {best.name}."
     if found.gpus_projected is None:
-        return [sentence, "Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
+        return [f"{sentence} Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
     demand = summary.bytes_per_s / summary.samples_per_s * case.batch_size / case.step_time if summary else 0
     return [
         sentence,
@@ -103,18 +104,24 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[Block]:
     ]
 
 
-def _to_paste(found: Diagnosis, result: Result) -> Iterator[Block]:
-    helping = [result.cases[remedy.case] for remedy in found.remedies if _helps(remedy)]
-    for case in filter(snippets.is_repacked, helping):
-        yield from ("To repack the dataset:", snippets.convert(case.config))
-    for case in helping:
-        if case.config.engine == "direct":
-            yield from ("To put the direct engine in a training script:", snippets.direct_loader(case))
+def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str | Code]:
+    if found.bottleneck == "none":
+        return ["Next, find the fewest workers that keep up:", snippets.command("tune", given.config)]
+    if not (helping := list(filter(_helps, found.remedies))):
+        return ["No remedy helped detectably. Next, try more --epochs, or attend to the costliest stage above."]
+    best, case = helping[0], result.cases[helping[0].case]
+    sentence = f"The largest gain measured is {units.number(best.gain)}x, from {best.name}. Next, "
+    if case.config.engine == "direct":
+        repack = [snippets.convert(case.config)] if snippets.is_repacked(case) else []
+        return [f"{sentence}put that in your training script:", *repack, snippets.direct_loader(case)]
+    if case.config.backend != given.config.backend and snippets.is_repacked(case):
+        return [f"{sentence}repack the dataset:", snippets.convert(case.config)]
+    return [f"{sentence}use {best.how}." if best.how.startswith("--") else f"{sentence}{best.how}."]
 
 
 def diagnosis(result: Result) -> list[Block]:
     found = result.diagnosis
-    rows = [tables.Row(case.stage, case) for case in result.cases]
+    rows = [tables.Row("no loading" if case.role == "ceiling" else case.stage, case) for case in result.cases]
     if found is None:
         return [tables.throughput(rows), Notes(notes(rows, result))]
     given = next(case for case in result.cases if case.role == "given")
@@ -129,6 +136,5 @@ def diagnosis(result: Result) -> list[Block]:
         _remedies(found),
         *throughput_bars(shown),
         Notes([*notes(shown, result), *_doubts(found)]),
-        *_to_paste(found, result),
-        *_conclusion(found, given),
+        Verdict([*_conclusion(found, given), *_next_step(found, result, given)]),
     ]

@@ -14,6 +14,7 @@ class Table:
     title: str
     headers: list[str]  # a line break marks where a narrow view may wrap
     rows: list[list[str]]
+    optional: Sequence[str] = ()  # columns that a terminal may leave out to fit, the first of them first
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,13 @@ class Code:
     lines: list[str]
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """What a report comes down to, and the next step. It ends the text, and leads the page."""
+
+    parts: list[str | Code]
+
+
 class Point(NamedTuple):
     x: float
     y: float
@@ -44,6 +52,7 @@ class Bars:
     title: str
     unit: str
     bars: list[tuple[str, Point]]
+    pale: Sequence[str] = ()  # the labels of those that are drawn in a second colour
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,13 @@ class Lines:
     small: bool = False
 
 
-Block = Table | Notes | Heading | Code | Bars | Lines | str  # only HTML draws the charts
+Block = Table | Notes | Heading | Code | Verdict | Bars | Lines | str  # only HTML draws the charts
 
 
-def tabulate(title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]]) -> Table:
+def tabulate(
+    title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]], optional: Sequence[str] = ()
+) -> Table:
     """A row for each item. A column with nothing in it is left out."""
     cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
     cells = {header: column for header, column in cells.items() if any(cell != NONE for cell in column)}
-    return Table(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)])
+    return Table(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)], optional)

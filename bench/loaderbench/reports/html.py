@@ -3,7 +3,7 @@
 import html
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Bars, Block, Code, Heading, Lines, Notes, Table
+from loaderbench.reports.document import Bars, Block, Code, Heading, Lines, Notes, Table, Verdict
 from loaderbench.reports.plots import svg
 
 _HEAD = """<!doctype html>
@@ -17,7 +17,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1d2430; background: #fff; m
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h2 { margin-top: 2.5rem; border-bottom: 2px solid #1d2430 }
 h3, figcaption { font-size: 1rem; font-weight: 600; margin: 1.5rem 0 .4rem }
-p { background: #eef4fb; border-left: 4px solid #6c9bd2; padding: .5rem .8rem }
+.verdict { background: #eef4fb; border-left: 4px solid #6c9bd2; padding: .1rem 1rem; margin: 1rem 0 }
 ul { color: #4a5363; padding-left: 1.2rem }
 pre { background: #f4f5f7; padding: .8rem }
 pre, .scroll { overflow-x: auto }
@@ -55,6 +55,8 @@ def _block(block: Block) -> str:
         return _tag("h2", block.text)
     if isinstance(block, Code):
         return _tag("pre", "\n".join(map(printable, block.lines)), "\n")
+    if isinstance(block, Verdict):
+        return f'<section class="verdict">{"".join(map(_block, block.parts))}</section>'
     if isinstance(block, Bars | Lines):
         size = "small" if isinstance(block, Lines) and block.small else "large"
         return f'<figure class="{size}">{_tag("figcaption", block.title)}{svg(block)}</figure>'

@@ -19,8 +19,9 @@ def _short_roots(roots: set[str]) -> dict[str, str]:
 
 
 def workers_are_swept(cases: Sequence[Case]) -> bool:
-    """Whether one engine has several numbers of workers. Each engine has its own default, which is no sweep."""
-    return len({(case.engine, case.num_workers) for case in cases}) > len({case.engine for case in cases})
+    """Whether one method has several numbers of workers. Each has its own best or default, which is no sweep."""
+    settings = {(case.method, case.ranks, case.num_workers) for case in cases}
+    return len(settings) > len({(case.method, case.ranks) for case in cases})
 
 
 def labels(cases: Sequence[Case]) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Block, Code, Heading, Notes, Table
+from loaderbench.reports.document import Block, Code, Heading, Notes, Table, Verdict
 
 
 def _text(text: str) -> str:
@@ -27,6 +27,8 @@ def _block(block: Block) -> str:
         return f"## {_text(block.text)}"
     if isinstance(block, Code):
         return "\n".join(f"    {printable(line)}" for line in block.lines)
+    if isinstance(block, Verdict):
+        return "\n\n".join(map(_block, block.parts))
     return _text(block) if isinstance(block, str) else ""
 
 

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from loaderbench.reports import units
-from loaderbench.reports.document import Block, Lines, Notes, Point, Table
+from loaderbench.reports.document import Block, Lines, Notes, Point, Table, Verdict
 from loaderbench.results.schema import MemoryStudy
 
 
@@ -33,9 +33,23 @@ def _curve(study: MemoryStudy, measure: str) -> Lines:
     return Lines(f"{measure.upper()} over the epoch", "% of the epoch", "MB", series)
 
 
-def memory(study: MemoryStudy) -> list[Block]:
+def _verdict(study: MemoryStudy) -> Verdict:
     columnar, dicts = study.indexes
     size = f"{units.counted(study.projected_ranks, 'rank')} of {units.counted(study.projected_workers, 'worker')}"
+    growth = (
+        f"Over the epoch a worker grows by up to {units.size(max(columnar.worker_growth_bytes, 0))} with the columnar "
+        f"index, and {units.size(max(dicts.worker_growth_bytes, 0))} with a list of dicts."
+    )
+    projection = (
+        f"Projection for {size}, Python and torch included: {units.size(columnar.projected_bytes)} columnar, "
+        f"{units.size(dicts.projected_bytes)} with a list of dicts after one epoch. With persistent workers the list "
+        f"goes on to {units.size(dicts.projected_persistent_bytes)} or more."
+    )
+    step = "Next, if your own dataset keeps its samples in a list, put them in a loaderbench.DictArray instead."
+    return Verdict([growth, projection, step])
+
+
+def memory(study: MemoryStudy) -> list[Block]:
     return [
         _processes(study),
         _curve(study, "uss"),
@@ -46,9 +60,5 @@ def memory(study: MemoryStudy) -> list[Block]:
                 "The projection allows for each of many workers reading, and so copying, less of the index.",
             ]
         ),
-        f"Over the epoch a worker grows by up to {units.size(max(columnar.worker_growth_bytes, 0))} with the columnar "
-        f"index, and {units.size(max(dicts.worker_growth_bytes, 0))} with a list of dicts.",
-        f"Projection for {size}, Python and torch included: {units.size(columnar.projected_bytes)} columnar, "
-        f"{units.size(dicts.projected_bytes)} with a list of dicts after one epoch. With persistent workers the list "
-        f"goes on to {units.size(dicts.projected_persistent_bytes)} or more.",
+        _verdict(study),
     ]

@@ -5,11 +5,16 @@ from collections.abc import Iterator
 
 from loaderbench.errors import some
 from loaderbench.reports import units
-from loaderbench.reports.tables import Row, ratio
+from loaderbench.reports.labels import workers_are_swept
+from loaderbench.reports.tables import Row, baseline_of, cache_groups, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
 from loaderbench.results.summary import UTILIZATION_MARK
 from loaderbench.tally import REPAIRED
 
+NO_STEP = (
+    "Zero workers wins only because no step is simulated: in training, loading would then hold up every step. "
+    "Give --step-time to see that."
+)
 _WIDE_INTERVAL = 2  # its upper end over its lower
 _LEAST_SHARDS, _SHARDS_A_READER = 4, 2  # with fewer, start-up and shared shards decide the figure
 
@@ -47,9 +52,8 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
     if len(files.rates) > 1 and not case.config.sample_rate:
         rates = some([f"{rate} Hz" for rate in sorted(files.rates)], 6)
         yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
-    if case.config.decoder == "fast" and files.library:
-        share = files.library / (files.library + files.fast)
-        yield f"{share:.0%} of the files have no fast path and went to the library."
+    if case.worker_probes and not case.config.num_workers and not case.config.step_time:
+        yield NO_STEP
 
 
 def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
@@ -143,42 +147,15 @@ def notes(rows: list[Row], result: Result) -> list[str]:
         lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
     workers = defaultdict(set)
     for config in (row.case.config for row in measured):
-        workers[config.ranks].add((config.engine, config.num_workers))
+        workers[config.ranks].add((config.method, config.num_workers))
     if len(set(map(frozenset, workers.values()))) > 1:
         lines.append("The workers a rank differ between the rank counts. For scaling alone, give --num-workers.")
-    if any(not ratio(row, measured[0]).excludes(1) for row in measured[1:]):
+    if workers_are_swept([row.case.config for row in measured]) and result.command in ("run", "demo"):
+        best = max(measured, key=lambda row: row.case.summary.samples_per_s if row.case.summary else 0).case.config
+        if not best.num_workers and not best.step_time:
+            lines.append(NO_STEP)
+    if len(cache_groups(rows)) > 1:
+        lines.append("Each row is compared with the first that has the same cache state.")
+    if any((first := baseline_of(row, rows)) is not row and not ratio(row, first).excludes(1) for row in measured):
         lines.append("? marks no detectable difference from the first row: the ratio's 95% interval holds 1.")
     return lines
-
-
-def verdicts(rows: list[Row]) -> list[str]:
-    """The cache is not the user's choice, so where other things are compared, each state has its own winner."""
-    states = list(dict.fromkeys(row.case.config.cache for row in rows))
-    groups = (
-        [rows] if len(states) in (1, len(rows)) else [[r for r in rows if r.case.config.cache == s] for s in states]
-    )
-    return [sentence for group in groups if (sentence := _verdict(group))]
-
-
-def _verdict(rows: list[Row]) -> str | None:
-    """Which row wins, by how much, or that the leaders cannot be told apart."""
-    ranked = sorted((row for row in rows if row.case.summary), key=_speed, reverse=True)
-    if len(ranked) < 2:
-        return None
-    best, second = ranked[:2]
-    lead = ratio(best, second)
-    if lead.interval is None:
-        return f"{best.label} ran at {units.times(lead)} {second.label}, but one epoch cannot tell them apart."
-    first = next(row for row in rows if row.case.summary)
-    gain = ratio(best, first)
-    versus = f"{units.times(gain)} as fast as {first.label}"
-    if tied := [row.label for row in ranked[1:] if not ratio(best, row).excludes(1)]:
-        rivals = f"any of {some(tied, 8)}" if len(tied) > 1 else some(tied)
-        sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
-        return sentence + (f"; {best.label} is {versus}." if gain.excludes(1) and first is not best else ".")
-    also = "" if first in (best, second) else f", and {versus}"
-    return f"{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."
-
-
-def _speed(row: Row) -> float:
-    return row.case.summary.samples_per_s if row.case.summary else 0

@@ -37,7 +37,8 @@ def _errors(points: list[Point]) -> list[list[float]]:
 def _bars(chart: Bars) -> Figure:
     figure = Figure((9, 0.7 + 0.27 * len(chart.bars)), layout="constrained")
     axes, points = figure.add_subplot(), [point for _, point in chart.bars]
-    axes.barh(range(len(points)), [point.y for point in points], xerr=_errors(points), color="#6c9bd2", capsize=3)
+    colours = ["#b9c4d0" if name in chart.pale else "#6c9bd2" for name, _ in chart.bars]
+    axes.barh(range(len(points)), [point.y for point in points], xerr=_errors(points), color=colours, capsize=3)
     axes.set_yticks(range(len(points)), [_label(name) for name, _ in chart.bars])
     axes.set(xlabel=chart.unit, xlim=(0, None), ylim=(len(points) - 0.4, -0.6))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))

@@ -1,14 +1,17 @@
 """A result as a document."""
 
+from dataclasses import replace
+
 from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import charts, tables, units
 from loaderbench.reports.compare import Named, comparison
 from loaderbench.reports.diagnosis import diagnosis
-from loaderbench.reports.document import Block, Heading, Notes
+from loaderbench.reports.document import Block, Heading, Notes, Table, Verdict
 from loaderbench.reports.memory import memory
-from loaderbench.reports.notes import notes, verdicts
+from loaderbench.reports.notes import notes
 from loaderbench.reports.tuning import tuning
+from loaderbench.reports.verdict import verdict
 from loaderbench.results.schema import DatasetInfo, Machine, Result
 
 
@@ -24,28 +27,24 @@ def describe_dataset(dataset: DatasetInfo) -> list[str]:
     return lines
 
 
-def describe_setup(machines: list[Machine], configs: list[Case], command: str) -> str:
+def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
     hosts = {machine.host for machine in machines}
     devices = some(list(dict.fromkeys(machine.device for machine in machines)))
 
     def listed(values: list[int]) -> str:
         return "/".join(map(str, dict.fromkeys(values)))
 
-    by_engine = {c.engine: listed([d.num_workers or 0 for d in configs if d.engine == c.engine]) for c in configs}
-    differ = len(set(by_engine.values())) > 1
-    workers = ", ".join(dict.fromkeys(f"{counts} ({name})" if differ else counts for name, counts in by_engine.items()))
-    line = (
+    return (
         f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
         f"batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total"
     )
-    return line if command == "tune" else f"{line}; workers a rank: {workers}"
 
 
 def _sweep(result: Result, wide: bool) -> list[Block]:
     rows = tables.rows_of(result)
     blocks: list[Block] = [tables.throughput(rows), *charts.throughput_bars(rows), *charts.against_workers(rows)]
-    if len(result.datasets) > 1 or any(row.case.config.backend != "files" for row in rows):
+    if len(result.datasets) > 1 or any(row.case.storage and row.case.config.backend != "files" for row in rows):
         blocks.append(tables.storage(rows))
     if len({row.case.config.ranks for row in rows}) > 1:
         blocks.append(tables.scaling(rows))
@@ -53,10 +52,10 @@ def _sweep(result: Result, wide: bool) -> list[Block]:
         blocks.append(tables.hosts(rows, result))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
-    return [*blocks, Notes(notes(rows, result)), *verdicts(rows), *charts.waits(rows)]
+    return [*blocks, Notes(notes(rows, result)), *charts.waits(rows), verdict(rows)]
 
 
-def document(result: Result, wide: bool = False) -> list[Block]:
+def _blocks(result: Result, wide: bool) -> list[Block]:
     if result.memory:
         return memory(result.memory)
     if result.command not in ("tune", "diagnose"):
@@ -69,11 +68,18 @@ def document(result: Result, wide: bool = False) -> list[Block]:
     return blocks
 
 
+def document(result: Result, wide: bool = False) -> list[Block]:
+    """With ``wide``, it has more tables, and no column may be left out."""
+    return [
+        replace(block, optional=()) if wide and isinstance(block, Table) else block for block in _blocks(result, wide)
+    ]
+
+
 def _context(result: Result) -> Notes:
     environment = result.environment
     lines = [line.strip() for dataset in result.datasets for line in describe_dataset(dataset)]
     if result.cases:
-        lines.append(describe_setup(environment.ranks, [case.config for case in result.cases], result.command))
+        lines.append(describe_setup(environment.ranks, [case.config for case in result.cases]))
     lines.append(f"{result.created}, {environment.cpu_model}, torch {environment.versions.get('torch')}")
     lines += result.warnings
     if not result.complete:
@@ -81,11 +87,17 @@ def _context(result: Result) -> Notes:
     return Notes(lines)
 
 
-def full_document(results: list[Named], wide: bool) -> list[Block]:
+def _verdict_first(blocks: list[Block]) -> list[Block]:
+    return sorted(blocks, key=lambda block: not isinstance(block, Verdict))
+
+
+def full_document(results: list[Named], wide: bool, verdict_first: bool = False) -> list[Block]:
     """Each result with what it ran on, then the comparison."""
-    blocks: list[Block] = []
-    for name, result in results:
-        blocks += [Heading(name), _context(result), *document(result, wide)]
+    sections = [(name, [_context(result), *document(result, wide)]) for name, result in results]
     if len(results) > 1 and results[0].result.cases:
-        blocks += [Heading("Comparison"), *comparison(results)]
-    return blocks
+        sections.insert(0 if verdict_first else len(sections), ("Comparison", comparison(results)))
+    return [
+        block
+        for name, blocks in sections
+        for block in (Heading(name), *(_verdict_first(blocks) if verdict_first else blocks))
+    ]

@@ -1,18 +1,18 @@
-"""The lines that put a measured case to use."""
+"""The lines that put a measured case to use. They run as they are pasted, and do what was measured."""
 
+import os
 import shlex
 
 from loaderbench.harness.case import Case
 from loaderbench.reports.document import Code
 from loaderbench.results.schema import CaseResult
+from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup
 
 _PACKED = "NEW_FOLDER"
 _LONGEST_LINE = 92  # which fits 100 columns when it is printed indented
-
-
-def _call(start: str, arguments: list[str]) -> list[str]:
-    line = f"{start}({', '.join(arguments)})"
-    return [line] if len(line) <= _LONGEST_LINE else [f"{start}(", *(f"    {argument}," for argument in arguments), ")"]
+_USUAL = Case()
+# Options that GenericDataset takes under the same name.
+_OF_DATASET = ("missing", "on_error", "decoder", "sample_rate", "channels", "encoding", "max_sample_bytes")
 
 
 def is_repacked(record: CaseResult) -> bool:
@@ -20,63 +20,128 @@ def is_repacked(record: CaseResult) -> bool:
     return bool(record.storage and record.storage.copy and record.config.backend != "files")
 
 
-def _workers(case: Case) -> list[str]:
+def _unusual(case: Case, *names: str) -> dict[str, object]:
+    return {name: getattr(case, name) for name in names if getattr(case, name) != getattr(_USUAL, name)}
+
+
+def _call(start: str, *arguments: str, **keywords: object) -> list[str]:
+    """``arguments`` are code, and ``keywords`` are values."""
+    parts = [*arguments, *(f"{name}={value!r}" for name, value in keywords.items())]
+    line = f"{start}({', '.join(parts)})"
+    return [line] if len(line) <= _LONGEST_LINE else [f"{start}(", *(f"    {part}," for part in parts), ")"]
+
+
+def _workers(case: Case) -> dict[str, object]:
     if not case.num_workers:
-        return ["num_workers=0"]
-    return [f"num_workers={case.num_workers}", f"prefetch_factor={case.prefetch_factor}"]
+        return {"num_workers": 0}
+    arguments: dict[str, object] = {"num_workers": case.num_workers, "prefetch_factor": case.prefetch_factor}
+    if case.start_method != "fork":
+        arguments["multiprocessing_context"] = case.start_method
+    return arguments
 
 
-def data_loader(record: CaseResult) -> Code:
-    case, shuffle = record.config, record.storage.shuffle if record.storage else None
-    arguments, lines = [f"batch_size={case.batch_size}"], []
-    if shuffle == "shards + buffer":
-        lines.append("dataset.set_epoch(epoch)  # before each epoch; this shuffles the stream")
-    elif shuffle == "shard-local" or (case.bucket and shuffle == "global"):
-        bucket = ", bucket=True" if case.bucket else ""
-        arguments = [f"batch_sampler=dataset.batch_sampler({case.batch_size}, {case.num_workers}{bucket})"]
-    elif shuffle == "global":
-        arguments.append("shuffle=True")
-    if not case.is_users_loader:
-        arguments.append("collate_fn=autocollate")
-    arguments += _workers(case)
-    if case.pin_memory:
-        arguments.append("pin_memory=True")
-    if case.num_workers and case.persistent_workers:
-        arguments.append("persistent_workers=True")
-    if case.num_workers and case.start_method != "fork":
-        arguments.append(f"multiprocessing_context={case.start_method!r}")
-    if case.num_workers and case.sharing_strategy == "file_system":
-        lines.append("torch.multiprocessing.set_sharing_strategy('file_system')")
-    return Code([*lines, *_call("DataLoader", ["dataset", *arguments])])
+def _import_transform(name: str) -> tuple[list[str], str]:
+    """The lines that import it, and what it is then called."""
+    module, _, function = name.rpartition(":")
+    lines = []
+    if module.endswith(".py"):
+        folder, module = os.path.split(module.removesuffix(".py"))
+        lines = ["import sys", f"sys.path.append({folder or '.'!r})"]
+    if all(part.isidentifier() for part in module.split(".")):
+        return [*lines, f"import {module}"], f"{module}.{function}"
+    return [*lines, "import importlib"], f"importlib.import_module({module!r}).{function}"
+
+
+def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch: str | None) -> Code:
+    """``loader`` makes one from ``dataset``, and ``has_epoch`` names what is to be told each epoch."""
+    case, body = record.config, []
+    if (case.ranks or 1) > 1 or case.engine == "accelerate":
+        imports = ["from accelerate import Accelerator", *imports]
+        body += _call("accelerator = Accelerator", **({"cpu": True} if case.device == "cpu" else {}))
+    arguments = [repr(_PACKED if is_repacked(record) else case.data), repr(list(case.annotations))]
+    if case.transform:
+        lines, function = _import_transform(case.transform)
+        imports, arguments = [*imports, *lines], [*arguments, f"transform={function}"]
+    body += _call("dataset = GenericDataset", *arguments, **_unusual(case, *_OF_DATASET, "check_samples"))
+    body += [*loader, "for epoch in range(2):"]
+    if has_epoch:
+        body.append(f"    {has_epoch}.set_epoch(epoch)")
+    body += ["    for batch in loader:", "        ...  # your training step"]
+    if case.num_workers and case.start_method != "fork":  # each worker imports the script again
+        body = ['if __name__ == "__main__":', *(f"    {line}" for line in body)]
+    return Code([*imports, "", *body])
 
 
 def direct_loader(record: CaseResult) -> Code:
-    case, usual = record.config, Case()
-    dataset = [repr(_PACKED if is_repacked(record) else case.data), repr(list(case.annotations))]
-    for name in ("sample_rate", "channels", "missing", "on_error"):
-        if getattr(case, name) != getattr(usual, name):
-            dataset.append(f"{name}={getattr(case, name)!r}")
-    if case.transform:
-        dataset.append(f"transform={case.transform.rpartition(':')[2]}")
-    loader = ["dataset", str(case.batch_size), f"shuffle={case.shuffle}", *_workers(case), "equal_steps=True"]
-    if case.bucket:
-        loader.append("bucket=True")
-    return Code(
-        [
-            "from loaderbench import DirectLoader, GenericDataset",
-            *_call("dataset = GenericDataset", dataset),
-            *_call("loader = DirectLoader", loader),
-            "# It shards by rank itself: leave it out of accelerator.prepare, and move batches yourself.",
-        ]
-    )
+    case = record.config
+    keywords = {"shuffle": case.shuffle, **_workers(case), **_unusual(case, "seed", "bucket"), "equal_steps": True}
+    if case.device == "cuda" and not case.pin_memory:
+        keywords["pin_memory"] = False
+    loader = ["# It shards by rank itself: leave it out of accelerator.prepare, and move batches yourself."]
+    loader += _call("loader = DirectLoader", "dataset", str(case.batch_size), **keywords)
+    return _script(record, ["from loaderbench import DirectLoader, GenericDataset"], loader, "loader")
+
+
+def _sampler(record: CaseResult) -> tuple[list[str], list[str], str | None]:
+    """The lines that make a sampler, if any; the DataLoader's arguments about batches; and what has an epoch."""
+    case, size = record.config, f"batch_size={record.config.batch_size}"
+    sharded = (case.ranks or 1) > 1 and case.engine != "accelerate"
+    if lookup(case.backend).streamed:  # which shards itself
+        return [], [size], "dataset" if case.shuffle else None
+    if case.bucket or (record.storage and record.storage.shuffle == "shard-local"):
+        arguments = [str(case.batch_size), str(case.num_workers)]
+        if sharded:
+            arguments += ["rank=accelerator.process_index", "world_size=accelerator.num_processes", "equal_steps=True"]
+        keywords = _unusual(case, "seed", "bucket", "shuffle")
+        return _call("sampler = dataset.batch_sampler", *arguments, **keywords), ["batch_sampler=sampler"], "sampler"
+    if sharded:
+        lines = _call("sampler = torch.utils.data.DistributedSampler", "dataset", **_unusual(case, "seed", "shuffle"))
+        return lines, [size, "sampler=sampler"], "sampler"
+    return [], [size, f"shuffle={case.shuffle}"], None
+
+
+def data_loader(record: CaseResult) -> Code:
+    case, keywords = record.config, _workers(record.config)
+    if case.pin_memory:
+        keywords["pin_memory"] = True
+    if case.num_workers and case.persistent_workers and not lookup(case.backend).streamed:  # whose order would freeze
+        keywords["persistent_workers"] = True
+    lines, arguments, has_epoch = _sampler(record)
+    if case.num_workers and case.sharing_strategy == "file_system":
+        lines.append("torch.multiprocessing.set_sharing_strategy('file_system')")
+    lines += _call("loader = torch.utils.data.DataLoader", "dataset", *arguments, "collate_fn=autocollate", **keywords)
+    if case.engine == "accelerate":
+        lines.append("loader = accelerator.prepare(loader)")
+    return _script(record, ["import torch", "from loaderbench import GenericDataset, autocollate"], lines, has_epoch)
+
+
+def arguments_to_change(case: Case) -> Code:
+    """For a user's own loader, of which we know nothing else."""
+    line = f"num_workers={case.num_workers}, prefetch_factor={case.prefetch_factor if case.num_workers else None}"
+    return Code([f"{line}, pin_memory={case.pin_memory}" if case.device == "cuda" else line])
+
+
+def _flags(options: dict[str, object]) -> list[str]:
+    return [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def _dataset_words(case: Case) -> list[str]:
+    words = [f"./{case.data}" if case.data.startswith("-") else case.data] if case.data else []
+    return [*words, "-a", *case.annotations] if case.annotations else words
 
 
 def convert(case: Case) -> Code:
-    words = ["loaderbench", "convert", case.data]
-    if case.annotations:  # a store needs none named
-        words += ["-a", *case.annotations]
-    words += ["--backend", case.backend]
-    for name in ("missing", "on_error"):
-        if getattr(case, name) != getattr(Case(), name):
-            words += [f"--{name.replace('_', '-')}", getattr(case, name)]
-    return Code([shlex.join([*words, "--to", _PACKED])])
+    options = {"backend": case.backend, **_unusual(case, "missing", "on_error", "encoding", "max_sample_bytes")}
+    if lookup(case.backend).sharded and case.shard_bytes not in (None, DEFAULT_SHARD_BYTES):
+        options["shard_bytes"] = case.shard_bytes
+    return Code([shlex.join(["loaderbench", "convert", *_dataset_words(case), *_flags(options), "--to", _PACKED])])
+
+
+def command(name: str, case: Case) -> Code:
+    """``tune`` or ``diagnose``, on the same work as the case."""
+    options = _unusual(case, *_OF_DATASET, "transform", "loader", "backend", "batch_size", "step_time")
+    if (case.ranks or 1) > 1:
+        options["ranks"] = case.ranks
+    if name == "diagnose":
+        options["num_workers"] = case.num_workers
+    return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options)])])

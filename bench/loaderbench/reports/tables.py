@@ -8,7 +8,7 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import units
 from loaderbench.reports.document import Table, tabulate
-from loaderbench.reports.labels import labels
+from loaderbench.reports.labels import labels, workers_are_swept
 from loaderbench.reports.units import NONE
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, RankSummary, Result, Role, Storage, Summary
@@ -51,20 +51,37 @@ def _epoch(summary: Summary) -> str:
     return f"~{units.duration(summary.epoch_seconds)}" if summary.projected else units.duration(summary.epoch_seconds)
 
 
-def throughput(rows: list[Row], title: str = "Throughput") -> Table:
-    first = next((row for row in rows if row.case.summary), None)
+def cache_groups(rows: list[Row]) -> list[list[Row]]:
+    """The rows of each cache state; or all together, if the cache is all that they differ in."""
+    states = list(dict.fromkeys(row.case.config.cache for row in rows))
+    if len(states) in (1, len(rows)) or any(row.case.role == "other cache" for row in rows):
+        return [rows]
+    return [[row for row in rows if row.case.config.cache == state] for state in states]
 
+
+def baseline_of(row: Row, rows: list[Row]) -> Row:
+    """The first measured row with the same cache state. ``row`` must be measured."""
+    group = next(group for group in cache_groups(rows) if any(other is row for other in group))
+    return next(other for other in group if other.case.summary)
+
+
+def throughput(rows: list[Row], title: str = "Throughput") -> Table:
     def versus_first(row: Row) -> str:
-        if not row.case.summary or not first:
+        if not row.case.summary:
             return NONE
+        first = baseline_of(row, rows)
         found = ratio(row, first)
         return f"{found.value:.2f}x" if row is first or found.excludes(1) else f"{found.value:.2f}x?"
+
+    def workers(row: Row) -> str:
+        return NONE if "workers=" in row.label else str(row.case.config.num_workers)
 
     return tabulate(
         title,
         rows,
         {
             "case": lambda row: row.label,
+            "workers": workers,
             "samples/s": lambda row: units.number(s.samples_per_s) if (s := row.case.summary) else row.case.status,
             "95%\ninterval": figure(lambda s: units.span(s.samples_per_s_ci95)),
             "vs\nfirst": versus_first,
@@ -88,27 +105,47 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
             ),
             "cache": figure(_cache),
         },
+        optional=["first\nbatch", "pad", "audio\ns/s", "wait, ms\np50/p99", "requests/s", "MB/s\nread", "epoch"],
     )
 
 
+def _spread(values: list[float | None], style: str) -> str:
+    """One value, or the least and the most."""
+    known = [value for value in values if value is not None]
+    return "-".join(dict.fromkeys(style.format(pick(known)) for pick in (min, max))) if known else NONE
+
+
 def storage(rows: list[Row]) -> Table:
-    def stored(cell: Callable[[Storage], str]) -> Callable[[Row], str]:
-        return lambda row: cell(row.case.storage) if row.case.storage else NONE
+    """A row for each backend of each dataset. What differs between its cases is given as a range."""
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in filter(lambda row: row.case.storage, rows):
+        groups[row.case.config.data, row.case.config.backend].append(row)
+    several = len({data for data, _ in groups}) > 1
+    names = (
+        labels([Case(data=data, backend=backend) for data, backend in groups]) if several else [b for _, b in groups]
+    )
+
+    def stored(cell: Callable[[Storage], str]) -> Callable[[tuple[str, list[Row]]], str]:
+        return lambda item: ", ".join(dict.fromkeys(cell(row.case.storage) for row in item[1] if row.case.storage))
+
+    def measured(value: Callable[[Summary], float | None], style: str) -> Callable[[tuple[str, list[Row]]], str]:
+        return lambda item: _spread([value(row.case.summary) for row in item[1] if row.case.summary], style)
 
     return tabulate(
-        "Storage",
-        rows,
+        "Storage of the measured samples",
+        list(zip(names, groups.values(), strict=True)),
         {
-            "case": lambda row: row.label,
+            "backend": lambda item: item[0],
             "read from": stored(lambda s: f"{s.file_system} {s.mount_point}"),
             "holds": stored(lambda s: "arrays" if s.decoded else "files"),
             "size\non disk": stored(lambda s: units.size(s.bytes)),
             "files": stored(lambda s: f"{s.files:,}"),
             "convert": stored(lambda s: units.duration(s.conversion_seconds)),
-            "read\nampl.": figure(lambda s: f"{s.read_amplification:.2f}x" if s.read_amplification else NONE),
+            "read /\nneeded": measured(lambda s: s.read_amplification, "{:.2f}x"),
             "shuffle": stored(lambda s: s.shuffle),
-            "shard\nhits": figure(lambda s: NONE if s.cache_hit_rate is None else f"{s.cache_hit_rate:.1%}"),
+            "shard\nhits": measured(lambda s: s.cache_hit_rate, "{:.0%}"),
         },
+        optional=["convert", "shard\nhits", "files", "holds"],
     )
 
 
@@ -158,9 +195,7 @@ def hosts(rows: list[Row], result: Result) -> Table:
 def scaling(rows: list[Row]) -> Table:
     """Each row against the same case on the fewest ranks."""
     groups: dict[Case, list[Row]] = defaultdict(list)
-    swept = len({(row.case.config.ranks, row.case.config.engine, row.case.config.num_workers) for row in rows}) > len(
-        {(row.case.config.ranks, row.case.config.engine) for row in rows}
-    )
+    swept = workers_are_swept([row.case.config for row in rows])
     for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):
         config = row.case.config  # the default number of workers falls as the ranks grow
         groups[changed(config, ranks=None, num_workers=config.num_workers if swept else None)].append(row)

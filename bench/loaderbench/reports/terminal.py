@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 import textwrap
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import rich.table
@@ -12,9 +13,11 @@ from rich.console import Console
 from rich.text import Text
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Block, Code, Heading, Notes, Table
+from loaderbench.reports.document import Block, Code, Heading, Notes, Table, Verdict
 
 UNLIMITED_WIDTH = 10_000
+_TABLE_WIDTH = 100
+_LEAST_FOLDED_WIDTH = 16
 
 
 class _Column(NamedTuple):
@@ -23,7 +26,11 @@ class _Column(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(map(cell_len, [*self.header.split("\n"), *self.cells]))
+        return max(map(cell_len, "\n".join([self.header, *self.cells]).split("\n")))
+
+    @property
+    def has_figures(self) -> bool:
+        return any(re.match(r"~?-?\d", cell) for cell in self.cells)
 
 
 def _fits(columns: list[_Column], gap: int, width: int) -> bool:
@@ -32,9 +39,8 @@ def _fits(columns: list[_Column], gap: int, width: int) -> bool:
 
 def _grid(columns: list[_Column], gap: int) -> str:
     grid = rich.table.Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
-    for header, cells in columns:
-        has_figures = bool(grid.columns) and any(re.match(r"~?-?\d", cell) for cell in cells)
-        grid.add_column(Text(header), justify="right" if has_figures else "left")
+    for column in columns:
+        grid.add_column(Text(column.header), justify="right" if grid.columns and column.has_figures else "left")
     grid.add_row(*("-" * column.width for column in columns))
     for row in zip(*(column.cells for column in columns), strict=True):
         grid.add_row(*map(Text, row))  # as Text, so that a name is never taken for markup
@@ -43,19 +49,39 @@ def _grid(columns: list[_Column], gap: int) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def _narrowed(columns: list[_Column], optional: Sequence[str], width: int) -> list[_Column]:
+    """Leave out optional columns, and then fold long texts, until the table fits. No figure is folded."""
+    for header in optional:
+        if not _fits(columns, 1, width):
+            columns = [column for column in columns if column.header != header]
+    for limit in range(width, _LEAST_FOLDED_WIDTH - 1, -1):
+        if sum(min(column.width, limit) + 1 for column in columns) - 1 <= width:
+            return [_Column(header, ["\n".join(_lines(cell, limit)) for cell in cells]) for header, cells in columns]
+    return columns
+
+
+def _lines(cell: str, width: int) -> list[str]:
+    return [cell] if cell_len(cell) <= width else [line.plain for line in Text(cell).wrap(Console(), width)]
+
+
 def _table(table: Table, width: int) -> str:
-    """A table too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
+    """A table that is still too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
     if not table.headers:
         return ""
-    first, *others = (
+    columns = [
         _Column(header, list(map(printable, cells))) for header, *cells in zip(table.headers, *table.rows, strict=True)
-    )
+    ]
+    first, *others = _narrowed(columns, table.optional, min(width, _TABLE_WIDTH))
     parts = [[first]]
     for column in others:
         if len(parts[-1]) > 1 and not _fits([*parts[-1], column], 1, width):
             parts.append([first])
         parts[-1].append(column)
-    return printable(table.title) + "\n" + "\n\n".join(_grid(part, 2 if _fits(part, 2, width) else 1) for part in parts)
+    return (
+        printable(table.title)
+        + "\n"
+        + "\n\n".join(_grid(part, 2 if _fits(part, 2, min(width, _TABLE_WIDTH)) else 1) for part in parts)
+    )
 
 
 def render(blocks: list[Block], width: int | None = None) -> str:
@@ -73,7 +99,7 @@ def render(blocks: list[Block], width: int | None = None) -> str:
         )
 
     parts = []
-    for block in blocks:
+    for block in (part for each in blocks for part in (each.parts if isinstance(each, Verdict) else [each])):
         if isinstance(block, Table):
             parts.append(_table(block, width))
         elif isinstance(block, Notes):
@@ -81,7 +107,7 @@ def render(blocks: list[Block], width: int | None = None) -> str:
         elif isinstance(block, Heading):
             parts.append(wrapped(f"== {block.text}"))
         elif isinstance(block, Code):
-            parts.append("\n".join(f"    {printable(line)}" for line in block.lines))
+            parts.append("\n".join(f"    {printable(line)}".rstrip() for line in block.lines))
         elif isinstance(block, str):
             parts.append(wrapped(block))
     return "\n\n".join(filter(None, parts)) + "\n"

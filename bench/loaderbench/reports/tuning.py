@@ -5,8 +5,8 @@ import shlex
 from loaderbench.harness.case import Case
 from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.charts import against_workers, throughput_bars, waits
-from loaderbench.reports.document import Block, Code, Notes, Table, tabulate
-from loaderbench.reports.notes import notes
+from loaderbench.reports.document import Block, Code, Notes, Table, Verdict, tabulate
+from loaderbench.reports.notes import NO_STEP, notes
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Limits, Recommendation, Result
 from loaderbench.results.summary import rates
@@ -38,7 +38,7 @@ def _search(cases: list[CaseResult]) -> Block:
     )
 
 
-def _limits(advice: Recommendation, case: CaseResult, result: Result) -> list[Block]:
+def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[Table, Code]:
     machines, runs = result.environment.ranks, [run for epoch in case.epochs for run in epoch.ranks]
     soft, shm = min(each.open_files_soft for each in machines), min(each.shm_bytes or 0 for each in machines)
     worst = case.limits or Limits(open_files=0, shm_bytes=0)
@@ -59,10 +59,10 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> list[Bl
     # Where the limit is high enough already the line is a comment, since pasting it would lower the limit.
     lines = [f"ulimit -n {advice.open_files}", f"docker run --shm-size={advice.shm_bytes // 2**20}m ..."]
     enough = [soft >= advice.open_files, shm >= advice.shm_bytes]
-    return [
+    return (
         Table("Limits, for loading alone", headers, rows),
         Code([f"# {line}   (you have enough)" if fine else line for line, fine in zip(lines, enough, strict=True)]),
-    ]
+    )
 
 
 def _reason(advice: Recommendation) -> str:
@@ -83,7 +83,7 @@ def _reason(advice: Recommendation) -> str:
     )
 
 
-def _alternative(advice: Recommendation, result: Result) -> list[Block]:
+def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
     """The direct engine, where it is faster and the DataLoader is not fast enough already."""
     if advice.direct_case is None or advice.meets_target:
         return []
@@ -92,6 +92,14 @@ def _alternative(advice: Recommendation, result: Result) -> list[Block]:
     if gain.value < 1 or not gain.excludes(1):
         return []
     return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours)]
+
+
+def _to_paste(case: CaseResult) -> list[str | Code]:
+    if case.config.is_users_loader:
+        return ["Next, give your DataLoader these arguments:", snippets.arguments_to_change(case.config)]
+    repack = [snippets.convert(case.config)] if snippets.is_repacked(case) else []
+    loader = snippets.direct_loader(case) if case.config.engine == "direct" else snippets.data_loader(case)
+    return ["Next, put it in your training script:", *repack, loader]
 
 
 def tuning(result: Result) -> list[Block]:
@@ -103,15 +111,20 @@ def tuning(result: Result) -> list[Block]:
         blocks.append(tables.throughput(confirmed, "Confirmed by fresh runs"))
         remarks += notes(confirmed, result)
     advice = result.recommendation
-    if advice and advice.more_workers_may_help:
+    if advice and advice.budget_wanted:
+        remarks.append(
+            f"More workers might do better still: there was no time to tell. Give --budget {advice.budget_wanted:.0f}."
+        )
+    elif advice and advice.more_workers_may_help:
         remarks.append("More workers might do better still: raise --budget or --max-workers, or measure more samples.")
-    blocks.append(Notes(remarks))
-    if advice:
-        case = result.cases[advice.case]
-        lines = snippets.direct_loader if case.config.engine == "direct" else snippets.data_loader
-        repack = [snippets.convert(case.config)] if snippets.is_repacked(case) else []
-        blocks += [_reason(advice), *repack, lines(case), *_limits(advice, case, result)]
-        if advice.workload:
-            blocks.append(Code([f"loaderbench --config {shlex.quote(advice.workload)}"]))
-        blocks += _alternative(advice, result)
-    return [*blocks, *against_workers(searched), *throughput_bars(confirmed), *waits(confirmed)]
+    charts = [*against_workers(searched), *throughput_bars(confirmed), *waits(confirmed)]
+    if advice is None:
+        return [*blocks, Notes(remarks), *charts, Verdict(["No setting could be confirmed. The notes say why."])]
+    case = result.cases[advice.case]
+    if not advice.num_workers and not case.config.step_time and len(searched) > 1:
+        remarks.append(NO_STEP)
+    limits, commands = _limits(advice, case, result)
+    parts: list[str | Code] = [_reason(advice), *_to_paste(case), "The limits that it needs:", commands]
+    if advice.workload:
+        parts += ["To measure it again:", Code([f"loaderbench --config {shlex.quote(advice.workload)}"])]
+    return [*blocks, limits, Notes(remarks), *charts, Verdict([*parts, *_alternative(advice, result)])]

@@ -200,6 +200,7 @@ class CaseResult(Struct, kw_only=True):
     cache: Literal["warm", "cold"] | None = None  # what was aimed at
     storage: Storage | None = None
     limits: Limits | None = None
+    worker_probes: dict[int, float] = {}  # samples/s by number of workers, in the short probes that chose that
     unreadable: list[str] = []
     epochs: list[Epoch] = []
     summary: Summary | None = None
@@ -223,6 +224,7 @@ class Recommendation(Struct, kw_only=True):
     case: int  # the place in `cases` of the runs that confirmed it
     direct_case: int | None = None  # and of the direct engine, measured beside them
     workload: str | None = None
+    budget_wanted: float | None = None  # where the time ran out while more workers still helped
 
 
 class Remedy(Struct):

@@ -16,19 +16,20 @@ class Backend(NamedTuple):
     library: str | None = None  # what its pip extra, which has the backend's name, installs
     remote: bool = False  # it can be read from object storage
     shared_files: bool = True  # a file holds many samples
+    sharded: bool = False  # --shard-bytes applies
     streamed: bool = False  # its shards are read from front to back
 
 
 BACKENDS = {
     "files": Backend("", remote=True),
     "pt": Backend("pt", decoded=True, remote=True, shared_files=False),
-    "pt-shards": Backend("pt_shards", decoded=True, remote=True),
+    "pt-shards": Backend("pt_shards", decoded=True, remote=True, sharded=True),
     "memmap": Backend("memmap", decoded=True),
     "tensordict": Backend("tensordict", decoded=True, library="tensordict"),
-    "webdataset": Backend("webdataset", library="webdataset", remote=True, streamed=True),
+    "webdataset": Backend("webdataset", library="webdataset", remote=True, sharded=True, streamed=True),
     "lmdb": Backend("lmdb", library="lmdb"),
     "hdf5": Backend("hdf5", decoded=True, library="h5py"),
-    "parquet": Backend("parquet", library="pyarrow", remote=True),
+    "parquet": Backend("parquet", library="pyarrow", remote=True, sharded=True),
 }
 
 

@@ -22,7 +22,7 @@ from loaderbench.io.files import exists, is_inside, mount_of, stamps
 from loaderbench.loading.opening import open_catalog
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports import units
-from loaderbench.stores import lookup, not_remote, staging, upload
+from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup, not_remote, staging, upload
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.convert import Conversion
 from loaderbench.stores.manifest import Manifest
@@ -115,7 +115,7 @@ def open_source(case: Case, console: Console) -> Catalog:
 def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, check: bool, console: Console) -> Manifest:
     refuse_inside(folder, source, "--to")
     options = case.options
-    conversion = Conversion(source, case.backend, options, case.on_error, case.shard_bytes)
+    conversion = Conversion(source, case.backend, options, case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
     if remote.is_url(folder) and (problem := not_remote(case.backend)):
         raise UsageError(f"Cannot write {case.backend} to {printable(folder)}. {problem}")
     if os.path.exists(folder) and not {manifests.NAME, manifests.STAGING, manifests.DRAFTS} & set(os.listdir(folder)):
@@ -148,7 +148,7 @@ def convert_subset(
     Other runs leave it alone until ``in_use`` is closed.
     """
     options = changed(case, decoder="fast", sample_rate=None).options  # every row resamples as it reads
-    conversion = Conversion(subset, case.backend, options, case.on_error, case.shard_bytes)
+    conversion = Conversion(subset, case.backend, options, case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
     # Hosts with copies of their own get different fingerprints, and must not take each other's for outdated.
     host = socket.gethostname() if mount_of([subset.root])[0] in _LOCAL_DISKS else ""
     subject = (

@@ -1,7 +1,7 @@
 """Going on with a run that was interrupted, or that measured another number of ranks."""
 
 from loaderbench.errors import UsageError
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
 from loaderbench.harness.runner.session import Session
 from loaderbench.results.schema import CaseResult, Result
 
@@ -22,6 +22,16 @@ def resume(session: Session, earlier: Result) -> None:
     session.earlier = [case for case in result.cases if case.config.ranks == size]
     if earlier.environment.world_size > size:  # its cases refer to all of its ranks
         result.environment = earlier.environment
+
+
+def with_earlier_choices(session: Session, case: Case) -> Case:
+    """What a case leaves to the run to choose stays as the earlier run chose it."""
+    for record in session.earlier:
+        if case.shard_bytes is None:
+            case = changed(case, shard_bytes=record.config.shard_bytes)
+        if case.num_workers is None and record.config.method == case.method:
+            case = changed(case, num_workers=record.config.num_workers)
+    return case
 
 
 def check_same_run(session: Session, cases: list[Case]) -> None:

@@ -71,6 +71,7 @@ class Runner:
         self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
         self._placements: dict[tuple[str, str], Placement] = {}
         self._in_use = contextlib.ExitStack()  # the repacked copies
+        shard_size_is_open = cases[0].shard_bytes is None
         cases = [session.resolve(case) for case in cases]
         asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
         if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
@@ -79,7 +80,7 @@ class Runner:
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
         resume.check_same_run(session, self.cases)
-        session.console.say(describe_setup(session.machines, self.cases, session.result.command))
+        session.console.say(describe_setup(session.machines, self.cases))
         if (step := cases[0].step_time) >= _LONG_STEP:
             session.warn(
                 f"--step-time is in seconds, so each batch takes {step:g} s. For {step:g} ms, give {step / 1e3:g}."
@@ -91,6 +92,9 @@ class Runner:
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
         self.subsets = subset.choose(session, ours) if ours else {}
+        if shard_size_is_open and any(case.backend != self.subsets[case.data].backend for case in ours):
+            size = subset.shard_bytes(session, ours, self.subsets)
+            self.cases = [changed(case, shard_bytes=size) for case in self.cases]
 
     def __enter__(self) -> Self:
         return self
@@ -170,6 +174,7 @@ class Runner:
         session.result.cases.append(record)
         if earlier:
             record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
+            record.worker_probes = earlier.worker_probes
         with self._recording(record):
             job = Job(case, session.ranks.rank, session.ranks.size)
             if case.is_users_loader:
@@ -235,8 +240,3 @@ class Runner:
                     progress(done, 1)
         for record in records:
             self.rest(record)
-
-
-def compare(session: Session, cases: list[Case]) -> None:
-    with Runner(session, cases) as runner:
-        runner.interleave([runner.add(case) for case in runner.cases])

@@ -23,6 +23,7 @@ from loaderbench.harness.runner.indexing import catalog_for_all
 from loaderbench.reports.report import describe_dataset
 from loaderbench.results.schema import CaseResult, DatasetInfo, Result
 from loaderbench.results.storage import save_result
+from loaderbench.stores import DEFAULT_SHARD_BYTES
 from loaderbench.system import machine
 
 
@@ -73,6 +74,7 @@ class Session:
         return changed(
             case,
             ranks=self.ranks.size,
+            shard_bytes=case.shard_bytes or DEFAULT_SHARD_BYTES,
             num_workers=workers if case.num_workers is None else case.num_workers,
             start_method=case.start_method or multiprocessing.get_start_method(),
             sharing_strategy=case.sharing_strategy or torch.multiprocessing.get_sharing_strategy(),

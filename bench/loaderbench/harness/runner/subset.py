@@ -1,5 +1,6 @@
 """Which samples a run measures, so that it ends in good time however large the data is."""
 
+import math
 import time
 from functools import partial
 
@@ -11,7 +12,10 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
 from loaderbench.harness.runner.session import Session
 from loaderbench.loading.plan import Plan
+from loaderbench.stores import DEFAULT_SHARD_BYTES
 
+_SHARDS_A_READER = 4
+_LEAST_SHARD_BYTES = 2**20  # smaller shards would be measured as loose files are
 _SAMPLES_A_SECOND = 10_000  # for each rank: few loaders are faster, and theirs is only a shorter epoch
 _BYTES_A_SECOND = 256e6  # for each rank, where samples are converted
 _LEAST_SAMPLES = 5_000  # for each rank, however short the cap
@@ -69,6 +73,15 @@ def _choose_rows(session: Session, cases: list[Case]) -> dict[str, Array]:
             if count < len(drawn[root]) - ranks.size:
                 most = min(most, count)
     return {root: rows[:most] for root, rows in drawn.items()}
+
+
+def shard_bytes(session: Session, cases: list[Case], subsets: dict[str, Catalog]) -> int:
+    """A size that gives each reader several shards of the subset, as the whole dataset would at the default size."""
+    infos = [session.data(case).info for case in cases]
+    size = min(info.estimated_bytes * len(subsets[info.data]) / info.samples for info in infos)
+    readers = session.ranks.size * max(2, *(case.num_workers or 0 for case in cases))
+    fitting = max(size / (_SHARDS_A_READER * readers), _LEAST_SHARD_BYTES)
+    return min(1 << int(math.log2(fitting)), DEFAULT_SHARD_BYTES)  # a power of two, so that the next run agrees
 
 
 def choose(session: Session, cases: list[Case]) -> dict[str, Catalog]:

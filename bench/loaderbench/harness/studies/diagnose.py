@@ -7,7 +7,6 @@ from collections import defaultdict
 from loaderbench.catalog.base import Catalog
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case, changed
-from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.probes import HopFeed, ReplayFeed, StagedFeed
 from loaderbench.harness.runner import repack, subset
@@ -98,7 +97,7 @@ def _usable_workers(runner: Runner, case: Case) -> int:
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
-    """Each remedy that applies, by the way to adopt it."""
+    """Each remedy that applies, by the way to adopt it. Each changes one thing."""
     catalog, workers = runner.subsets[case.data], case.num_workers or 0
     records: dict[str, CaseResult] = {}
 
@@ -114,8 +113,7 @@ def _add_remedies(
             add(units.counted(count, "worker"), f"--num-workers {count}", num_workers=count)
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
-    count = max(default_workers("direct", runner.session.cpus), workers)
-    add("the direct engine", "DirectLoader (--engine direct)", engine="direct", decoder="fast", num_workers=count)
+    add("the direct engine", "DirectLoader (--engine direct)", engine="direct")
     if catalog.origin:  # it is repacked already
         return records
     add("repacking", f"loaderbench convert --backend {_store_for(case)}", backend=_store_for(case))
@@ -158,14 +156,16 @@ def diagnose(session: Session, case: Case) -> None:
             return
         # A server's cache is out of reach, so there is no telling its fetching from our preparing by it.
         other_cache = [runner.add(changed(case, cache=other), "other cache", other)] if given.cache else []
-        replayed = runner.add(changed(case, num_workers=0, cache="warm"), "ceiling", "replayed", feed=ReplayFeed)
+        replayed = runner.add(changed(case, num_workers=0, cache="warm"), "ceiling", "no loading", feed=ReplayFeed)
         plain = runner.add(bare, "probe", "in one process")
-        hop = runner.add(changed(bare, num_workers=case.num_workers or 1, cache="warm"), "probe", "hop", feed=HopFeed)
+        hop = runner.add(
+            changed(bare, num_workers=case.num_workers or 1, cache="warm"), "probe", "handing over", feed=HopFeed
+        )
         remedies = _add_remedies(runner, case, staged, cleanup)
         flat_out = []
         if case.step_time and _costliest(_stages(staged.epochs, hop)) == "storage":
             many = min(max(_FLAT_OUT_WORKERS, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
-            flat_out = [runner.add(changed(bare, num_workers=many), "probe", "flat out")]
+            flat_out = [runner.add(changed(bare, num_workers=many), "probe", "many workers")]
         staged.epochs.clear()
         runner.interleave([given, *remedies.values(), *other_cache, replayed, staged, plain, hop, *flat_out])
     if not given.summary or not staged.summary:

@@ -10,9 +10,10 @@ _NEAR_BEST = 0.95
 _LUCK = 0.2  # by how much one short probe may understate a setting; more probes narrow it
 _FIRST_PROBES, _MOST_PROBES = 2, 4  # of one setting: before the gaps are halved, and in the end
 _CLOSE_RIVALS = 3  # the cheapest of the close settings, which are probed again beside the leader
-_HALVINGS = 2
+_FINEST_STEP = 1 / 8  # of the workers: counts that are closer than this cannot be told apart
 _PREFETCH_FACTORS = (1, 2, 4)
 _FLAT_STEPS = 2  # doublings in a row that do not help, since one may be bad luck
+_FORK_SECONDS = 0.03  # to fork a process with torch in it, and to end it
 SEARCH_SHARE = 0.6  # of the budget; the rest confirms
 LEAST_ROUNDS = 3  # to confirm with: a warm-up, and the two epochs that an interval needs
 
@@ -42,6 +43,8 @@ class Score(NamedTuple):
     probes: int
     utilization: float = 0.0
     steady: bool = True  # False where there are too few samples for so many workers
+    batch_seconds: float = 0.0  # from one batch to the next
+    workers_wanted: int = 1  # of a probe without workers: as many as what a sample cost there calls for
 
 
 def good_enough(scores: dict[Setting, Score], utilization: float, luck: float = 0) -> list[Setting]:
@@ -86,7 +89,10 @@ class Search:
     def overhead(self, setting: Setting) -> float:
         """What an epoch takes beyond its cap: starting the workers, and finishing what they have prefetched."""
         like = min(self._took, key=lambda other: abs(other.in_flight - setting.in_flight))
-        return max(self._took[like] - self.probe_seconds, 0) * max(setting.in_flight / like.in_flight, 1)
+        # Workers start side by side, so a slow start is paid once however many they are.
+        more_batches = max(setting.in_flight - like.in_flight, 0) * self.scores[like].batch_seconds
+        more_forks = max(setting.workers - like.workers, 0) * _FORK_SECONDS
+        return max(self._took[like] - self.probe_seconds, 0) + more_batches + more_forks
 
     def seconds_to_confirm(self, settings: list[Setting]) -> float:
         return LEAST_ROUNDS * sum(self.overhead(setting) + self.probe_seconds for setting in settings)
@@ -101,16 +107,20 @@ class Search:
         return max(self.seconds_to_confirm([self.best()] * 2), (1 - SEARCH_SHARE) * self.goal.budget)
 
     def _probe(self, setting: Setting, climbing: bool = False) -> bool:
-        """Probe it once more if the budget allows. The very first probe always runs."""
+        """Probe it once more if the budget allows. The first two always run: one point is nothing to advise from."""
         left = self._seconds_left()
-        if self.scores and left - self.overhead(setting) - self.probe_seconds < self._reserve(setting, climbing):
+        required = climbing and len(self.scores) < 2
+        if not required and left - self.overhead(setting) - self.probe_seconds < self._reserve(setting, climbing):
             return False
         self.scores[setting] = self._measure(setting)
         self._took[setting] = left - self._seconds_left()
         return True
 
     def _climb(self, prefetch: int, pinned: bool) -> None:
-        """Double the workers until that stops helping. Going past the CPUs pays where they mostly wait."""
+        """Jump to the workers that a sample's cost calls for, then double them until that stops helping.
+
+        Going past the CPUs pays where they mostly wait.
+        """
         workers = flat_steps = 0
         while True:
             before = max((score.rate for score in self.scores.values()), default=0)
@@ -125,7 +135,7 @@ class Search:
                 return
             if workers == self.goal.max_workers:
                 return
-            workers = min(max(2 * workers, 1), self.goal.max_workers)
+            workers = min(2 * workers or max(score.workers_wanted, 1), self.goal.max_workers)
 
     def _try_all(self, settings: Iterable[Setting]) -> None:
         for setting in settings:
@@ -145,18 +155,28 @@ class Search:
             if self.scores[setting].probes >= probes or not self._probe(setting):
                 return
 
+    def _counts_between(self, pick: Setting, best: Setting) -> list[int]:
+        """The middle of the gap below the pick, and of the gap above the best unless the pick feeds the step."""
+        counts = sorted({setting.workers for setting in self.scores})
+        fewer = max((count for count in counts if count < pick.workers), default=pick.workers)
+        more = min((count for count in counts if count > best.workers), default=best.workers)
+        gaps = (
+            [(fewer, pick.workers)]
+            if self.feeds_step(self.scores[pick])
+            else [(fewer, pick.workers), (best.workers, more)]
+        )
+        return [(low + high) // 2 for low, high in gaps if high - low > max(1, _FINEST_STEP * high)]
+
     def _refine(self) -> None:
         """Halve the gaps around the pick, then vary its other options."""
-        for _ in range(_HALVINGS):
+        while True:
             self._settle(_FIRST_PROBES)
             if not (good := self._good()):  # they failed when they were timed again
                 return
-            pick, best = good[0], self.best()
-            counts = sorted({setting.workers for setting in self.scores})
-            fewer = max((count for count in counts if count < pick.workers), default=pick.workers)
-            more = min((count for count in counts if count > best.workers), default=best.workers)
-            between = {(fewer + pick.workers + 1) // 2, (best.workers + more) // 2}
-            self._try_all(pick._replace(workers=count) for count in sorted(between))
+            tried = len(self.scores)
+            self._try_all(good[0]._replace(workers=count) for count in self._counts_between(good[0], self.best()))
+            if len(self.scores) == tried:
+                break
         if (pick := self._good()[0]).workers:
             self._try_all(pick._replace(prefetch=factor) for factor in _PREFETCH_FACTORS)
         self._try_all([self._good()[0]._replace(pinned=False)])

@@ -1,5 +1,6 @@
 """Find the cheapest loader setting that is fast enough, within a budget of time."""
 
+import math
 import time
 
 from loaderbench.harness.case import Case, changed
@@ -15,6 +16,8 @@ from loaderbench.results.schema import CaseResult, Recommendation
 _PROBES = 60  # sets the length of each: about what fits the budget
 _SHORTEST_PROBE = 0.2
 _USUAL_MOST_WORKERS = 64  # or twice the CPUs, if that is more
+_LONGEST_JUMP = 16  # workers; doubling goes on from there, and a wrong guess of many more would be costly
+_BATCHES_A_WORKER = 6
 _PLANNED_SHARE = 0.9  # of the time that is left to confirm in; epochs overrun their cap a little
 _OVERRUN_SHARE = 0.1  # of the budget, and at least a second: more gets a warning
 
@@ -22,7 +25,8 @@ _OVERRUN_SHARE = 0.1  # of the budget, and at least a second: more gets a warnin
 def _score(record: CaseResult) -> Score:
     if (summary := record.summary) is None:
         return Score(0.0, len(record.epochs))
-    return Score(summary.samples_per_s, len(record.timed), summary.utilization or 0.0, summary.steady)
+    batch_seconds = record.config.batch_size * (record.config.ranks or 1) / summary.samples_per_s
+    return Score(summary.samples_per_s, len(record.timed), summary.utilization or 0.0, summary.steady, batch_seconds)
 
 
 class _Tuner:
@@ -52,7 +56,22 @@ class _Tuner:
         record = self._probed[setting]
         self._runner.epoch(record, len(record.epochs) + 1)
         self._runner.rest(record)
-        return _score(record)
+        score = _score(record)
+        return score if setting.workers else score._replace(workers_wanted=self._workers_wanted(record, score))
+
+    def _workers_wanted(self, record: CaseResult, score: Score) -> int:
+        """From a probe without workers: enough to keep up with the step, but no more than the CPUs can keep busy."""
+        case, ranks = record.config, record.config.ranks or 1
+        if not record.summary or not record.summary.cpu_cores:
+            return 1
+        loading = max(score.batch_seconds - case.step_time, 0)
+        computing = score.batch_seconds * record.summary.cpu_cores / ranks
+        wanted = min(self._runner.session.cpus * loading / computing, _LONGEST_JUMP)
+        if case.step_time:
+            wanted = min(wanted, math.ceil(loading / case.step_time))
+        if record.measured_samples:  # more would leave too few batches to time
+            wanted = min(wanted, record.measured_samples // (case.batch_size * ranks * _BATCHES_A_WORKER))
+        return round(wanted)
 
     def search(self) -> list[Setting]:
         with self._runner.session.console.bar("Searching", 1, shape=BAR) as self._bar:
@@ -95,6 +114,13 @@ class _Tuner:
         if winners := good_enough({each: _score(record) for each, record in fresh.items()}, self._goal.utilization):
             runner.session.result.recommendation = self._recommend(fresh[winners[0]], rival)
 
+    def _budget_wanted(self) -> float:
+        """What this took, and as much again as confirming two larger settings would, in whole tens of seconds."""
+        top = max(self._search.scores)
+        larger = [top._replace(workers=factor * max(top.workers, 1)) for factor in (2, 4)]
+        spent = self._goal.budget - min(self.seconds_left(), 0)
+        return 10 * math.ceil((spent + self._search.seconds_to_confirm(larger)) / 10)
+
     def _recommend(self, record: CaseResult, direct: CaseResult | None) -> Recommendation | None:
         if not record.summary or not record.limits:
             return None
@@ -113,6 +139,7 @@ class _Tuner:
             target_utilization=self._goal.utilization if case.step_time else None,
             meets_target=feeds_step if case.step_time else None,
             more_workers_may_help=not feeds_step and (search.cut_short or best_was_largest or fed_in_search),
+            budget_wanted=self._budget_wanted() if search.cut_short and not feeds_step else None,
             case=records.index(record),
             direct_case=records.index(direct) if direct and direct.summary else None,
         )

@@ -1,0 +1,65 @@
+"""``run``: cases side by side. Where it compares engines or decoders, each gets the workers that suit it best."""
+
+import time
+
+from loaderbench.harness.case import Case, changed
+from loaderbench.harness.feeds.base import LEAST_ROUNDS
+from loaderbench.harness.runner import resume
+from loaderbench.harness.runner.runner import Runner
+from loaderbench.harness.runner.session import Session
+from loaderbench.results.summary import rates
+
+_PROBING_SECONDS = 12  # for all engines together, which keeps a default run under a minute
+_PROBE_SECONDS, _PROBE_EPOCHS = 0.15, 2  # the better epoch counts: the first also pays for new buffers
+_NEAR_BEST = 0.97  # fewer workers are preferred down to this share of the best rate
+_MOST_WORKERS = 64
+
+
+def _probe(runner: Runner, case: Case, workers: int) -> float:
+    """Samples a second, or 0 if the setting cannot run."""
+    seconds = min(case.max_seconds or _PROBE_SECONDS, _PROBE_SECONDS)
+    record = runner.add(changed(case, num_workers=workers, max_seconds=seconds, epochs=_PROBE_EPOCHS), "search")
+    runner.session.result.cases.pop()  # it is no row of the table
+    for number in range(1, _PROBE_EPOCHS + 1):
+        runner.epoch(record, number)
+    runner.rest(record)
+    return max(rates(record)) if record.summary else 0.0
+
+
+def _probe_workers(runner: Runner, case: Case, seconds: float) -> dict[int, float]:
+    """The rate at the usual number of workers, at none and at one a CPU; then more or fewer, while that pays."""
+    session, usual, began = runner.session, case.num_workers or 0, time.monotonic()
+    most = min(_MOST_WORKERS, len(runner.subsets[case.data]) // (LEAST_ROUNDS * case.batch_size * session.ranks.size))
+    found = {usual: _probe(runner, case, usual)}
+    while found[usual]:
+        best = max(found, key=lambda workers: found[workers])
+        wanted = [0, max(int(session.cpus), 1), 2 * best, best // 2]
+        untried = [workers for workers in wanted if workers not in found and workers <= most]
+        spent = session.ranks.gather(time.monotonic() - began)[0]  # all ranks go by one clock
+        if not untried or (len(found) > 1 and spent + spent / len(found) > seconds):
+            break
+        found[untried[0]] = _probe(runner, case, untried[0])
+    return found
+
+
+def compare(session: Session, cases: list[Case]) -> None:
+    cases = [resume.with_earlier_choices(session, case) for case in cases]
+    to_probe = list(dict.fromkeys(case.method for case in cases if case.num_workers is None and not case.loader))
+    if len({case.method for case in cases}) == 1:
+        to_probe = []
+    with Runner(session, cases) as runner:
+        probes = {}
+        if to_probe:
+            with session.console.bar("Choosing workers", len(to_probe), "rows") as bar:
+                for method in to_probe:
+                    case = next(case for case in runner.cases if case.method == method)
+                    probes[method] = _probe_workers(runner, case, _PROBING_SECONDS / len(to_probe))
+                    bar.update()
+        records = []
+        for case in runner.cases:
+            found = probes.get(case.method, {})
+            if good := [workers for workers, rate in found.items() if rate >= _NEAR_BEST * max(found.values())]:
+                case = changed(case, num_workers=min(good))
+            records.append(runner.add(case))
+            records[-1].worker_probes = dict(sorted(found.items())) or records[-1].worker_probes
+        runner.interleave(records)
