@@ -7,11 +7,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, publish, run_checks, summary
-from loaderbench.reports import markdown, tables
+from loaderbench import GenericDataset
+from loaderbench.cli import main
+from loaderbench.reports import markdown, tables, units
 from loaderbench.reports.document import Verdict
 from loaderbench.reports.verdict import verdict, verdicts
+from loaderbench.results import stats
 from loaderbench.stores import BACKENDS
 
 
@@ -32,6 +36,25 @@ def table() -> Iterator[Figure]:
                 "backend-table",
                 markdown.render([tables.throughput(rows), tables.storage(rows), Verdict(verdict(rows).parts[:2])]),
             )
+
+
+def _seconds_to_read(dataset: GenericDataset) -> float:
+    began = time.perf_counter()
+    for row in range(len(dataset)):
+        dataset[row]
+    return time.perf_counter() - began
+
+
+def checksums() -> Iterator[Figure]:
+    for backend in ("memmap", "lmdb"):
+        with tempfile.TemporaryDirectory(dir=SCRATCH) as store:
+            main(["convert", str(corpus("wav-npy")), *BOTH, "--backend", backend, "--to", store])
+            plain, checked = (GenericDataset(store, BOTH[1:], check_samples=check) for check in (False, True))
+            _warm_up, *turns = ((_seconds_to_read(plain), _seconds_to_read(checked)) for _ in range(8))
+            cost = stats.mean([slow / fast for fast, slow in turns])
+            each = median(slow - fast for fast, slow in turns) / len(plain)
+            measured = f"{units.times(cost)}, or {units.duration(each)} more a sample"
+        yield Figure(f"Time to read a sample from {backend} with `--check-samples`", "under 1 ms more", measured, each < 1e-3)
 
 
 def false_alarms() -> Iterator[Figure]:
@@ -80,4 +103,4 @@ def conversion() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_checks("backends", [table, false_alarms, conversion]))
+    sys.exit(run_checks("backends", [table, checksums, false_alarms, conversion]))

@@ -1,19 +1,24 @@
 """Accuracy, loop overhead, indexing and decoding: python benchmarks/core.py [CHECK ...]"""
 
 import itertools
+import mmap
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import librosa
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
-from loaderbench import GenericDataset, autocollate
+from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
 from loaderbench.loading.opening import open_catalog
@@ -127,8 +132,53 @@ def decoders() -> Iterator[Figure]:
 
     cost = stats.mean([seconds(guarded) / seconds(plain_calls) for _ in range(7)])
     yield Figure(
-        "Time of `stock` against bare librosa.load and np.load", "at most 1.1x", units.times(cost), cost.value <= 1.1
+        "Time of `stock` against bare librosa.load and np.load", "at most 1.05x", units.times(cost), cost.value <= 1.05
     )
+
+
+class _ByHand(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    """A dataset as people write it, with nothing of ours in it."""
+
+    def __init__(self, root: Path) -> None:
+        self._pairs = list(zip(*(sorted((root / name).iterdir()) for name in BOTH[1:]), strict=True))
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getitem__(self, row: int) -> dict[str, torch.Tensor]:
+        wav, npy = self._pairs[row]
+        return {"wavs": torch.from_numpy(librosa.load(wav, sr=None)[0]), "tokens": torch.from_numpy(np.load(npy)).T}
+
+
+def _pad(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    return {name: pad_sequence([sample[name] for sample in samples], batch_first=True) for name in samples[0]}
+
+
+def _consume(loader: Iterable[dict[str, Any]]) -> None:
+    """Touch every page, as a copy to a GPU would."""
+    for batch in loader:
+        for value in batch.values():
+            if isinstance(value, torch.Tensor):
+                value.numpy().reshape(-1)[:: mmap.PAGESIZE // value.itemsize].sum()
+
+
+def stopwatch() -> Iterator[Figure]:
+    root = corpus("wav-npy")
+    torch.set_num_threads(1)
+    stock, _, direct = loaderbench(root, *BOTH).cases
+    reported = summary(direct).samples_per_s / summary(stock).samples_per_s
+    by_hand, dataset = _ByHand(root), GenericDataset(root, BOTH[1:])
+    loaders: list[Iterable[dict[str, Any]]] = []
+    for workers in range(4):
+        options: dict[str, Any] = {"shuffle": True, "num_workers": workers}
+        loaders.append(DataLoader(by_hand, 8, collate_fn=_pad, persistent_workers=workers > 0, **options))
+        loaders.append(DirectLoader(dataset, 8, **options))
+    _warm_up, *turns = ([seconds(partial(_consume, loader)) for loader in loaders] for _ in range(6))
+    medians = [median(times) for times in zip(*turns, strict=True)]
+    truth = min(medians[::2]) / min(medians[1::2])
+    measured = f"{reported:.2f}x against {truth:.2f}x ({reported / truth - 1:+.0%})"
+    what = "The default table's `direct` to `stock` ratio, against a stopwatch with both at their best"
+    yield Figure(what, "within 15%", measured, abs(reported / truth - 1) <= 0.15)
 
 
 def default_run() -> Iterator[Figure]:
@@ -138,4 +188,4 @@ def default_run() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_checks("core", [accuracy, overhead, index, decoders, default_run]))
+    sys.exit(run_checks("core", [accuracy, overhead, index, decoders, stopwatch, default_run]))

@@ -1,9 +1,10 @@
 """Measure how fast a dataset of annotation folders can feed your GPUs.
 
-loaderbench /data -a wavs speech_tokens                      the usual loader against ours
-loaderbench /data -a wavs speech_tokens --num-workers 2 4 8  several values make a sweep
-loaderbench /data -a wavs --backend all --cache warm cold    which storage format is best
-accelerate launch bench/run.py /data -a wavs speech_tokens   on all your GPUs"""
+examples:
+  loaderbench /data -a wavs speech_tokens                      the usual loader against ours
+  loaderbench /data -a wavs speech_tokens --num-workers 2 4 8  several values make a sweep
+  loaderbench /data -a wavs --backend all --cache warm cold    which storage format is best
+  accelerate launch bench/run.py /data -a wavs speech_tokens   on all your GPUs"""
 
 import argparse
 from typing import Any
