@@ -54,7 +54,9 @@ def checksums() -> Iterator[Figure]:
             cost = stats.mean([slow / fast for fast, slow in turns])
             each = median(slow - fast for fast, slow in turns) / len(plain)
             measured = f"{units.times(cost)}, or {units.duration(each)} more a sample"
-        yield Figure(f"Time to read a sample from {backend} with `--check-samples`", "under 1 ms more", measured, each < 1e-3)
+        yield Figure(
+            f"Time to read a sample from {backend} with `--check-samples`", "under 1 ms more", measured, each < 1e-3
+        )
 
 
 def false_alarms() -> Iterator[Figure]:

@@ -122,15 +122,26 @@ def decoders() -> Iterator[Figure]:
     pairs = list(zip(*(sorted((root / name).iterdir()) for name in BOTH[1:]), strict=True))[:1000]
     dataset = GenericDataset(root, BOTH[1:], decoder="stock")
 
-    def plain_calls() -> None:
-        for wav, npy in pairs:
+    def plain_calls(rows: range) -> None:
+        for row in rows:
+            wav, npy = pairs[row]
             torch.from_numpy(librosa.load(wav, sr=None)[0]), torch.from_numpy(np.load(npy))
 
-    def guarded() -> None:
-        for row in range(len(pairs)):
+    def guarded(rows: range) -> None:
+        for row in rows:
             dataset[row]
 
-    cost = stats.mean([seconds(guarded) / seconds(plain_calls) for _ in range(7)])
+    def one_round() -> float:
+        """Short turns, so that drift hits both alike. Each finds its files outside the CPU's caches."""
+        turns = [range(start, start + 100) for start in range(0, len(pairs), 100)]
+        times = [
+            (seconds(partial(guarded, ours)), seconds(partial(plain_calls, theirs)))
+            for ours, theirs in zip(turns, turns[5:] + turns[:5], strict=True)
+        ]
+        return sum(ours for ours, _ in times) / sum(theirs for _, theirs in times)
+
+    _warm_up, *rounds = (one_round() for _ in range(11))
+    cost = stats.mean(rounds)
     yield Figure(
         "Time of `stock` against bare librosa.load and np.load", "at most 1.05x", units.times(cost), cost.value <= 1.05
     )

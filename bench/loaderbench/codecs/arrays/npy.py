@@ -79,7 +79,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     if content.startswith(MAGIC):
         if array is None:  # or stock would parse a plain header twice, and look slower than np.load is
             check_size(_checked_size(io.BytesIO(content), len(content)), limit)
-        value = to_tensor(np.load(io.BytesIO(content), allow_pickle=False))
+        value = to_tensor(np.lib.format.read_array(io.BytesIO(content)))  # what np.load calls for this magic
     elif content.startswith(b"PK"):
         value = _load_archive(content, limit)
     else:

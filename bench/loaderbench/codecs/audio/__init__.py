@@ -42,7 +42,8 @@ class AudioCodec(Codec):
         return value
 
     def finish(self, value: Sound) -> torch.Tensor:
-        return torch.from_numpy(np.require(to_float(value.samples), requirements=("C", "W")))
+        samples = to_float(value.samples)
+        return torch.from_numpy(samples.astype(np.float32, "C", copy=not samples.flags.writeable))
 
     def is_changed_by(self, value: Sound, options: Options) -> bool:
         return options.sample_rate not in (None, value.rate)

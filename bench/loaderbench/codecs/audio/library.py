@@ -74,7 +74,8 @@ def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None, 
             return Sound(reader.read().T, reader.samplerate)
         import librosa
 
-        samples, rate = librosa.load(reader, sr=None, mono=options.channels == "mono")
+        # For one channel, mono=True would only repeat the reader's check that all samples are finite.
+        samples, rate = librosa.load(reader, sr=None, mono=options.channels == "mono" and reader.channels > 1)
         return Sound(samples, int(rate))
 
 
@@ -110,6 +111,10 @@ def _read_flac(content: bytes, options: Options) -> tuple[Sound, bool]:
 
 def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     """The sound, and whether the file had to be repaired or lacks a part."""
+    # The usual way to call librosa is on a path. Through a Python file object it would take a quarter longer.
+    path = file.name if options.decoder == "stock" and file.is_on_disk else None
+    if path and wav.is_simplest(file.content):
+        return _read(io.BytesIO(file.content), options, path=path), False
     body = file.content[mp3.after_tags(file.content) :]
     if body[:4] == b"fLaC":
         return _read_flac(body, options)
@@ -118,9 +123,8 @@ def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
         return _read(frames, options), damaged
     fixed, cut_short = wav.repaired(body), extent.is_cut_short(body)
     readable = wav.without_tags(fixed or body)
-    # The usual way to call librosa is on a path. Through a Python file object it would take a quarter longer.
-    by_path = options.decoder == "stock" and file.is_on_disk and readable is file.content
-    return _read(io.BytesIO(readable), options, path=file.name if by_path else None), cut_short or fixed is not None
+    sound = _read(io.BytesIO(readable), options, path=path if readable is file.content else None)
+    return sound, cut_short or fixed is not None
 
 
 def decode(file: Encoded, options: Options, tally: Tally) -> Sound:

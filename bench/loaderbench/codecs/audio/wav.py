@@ -87,6 +87,12 @@ def _sound_goes_on(content: bytes, start: int, size: int) -> bool:
     return not is_not_sound(content[start + size :]) or (size == 0 and len(content) > start)
 
 
+def is_simplest(content: bytes) -> bool:
+    """Whether it is a header of 44 bytes and then the samples that this states, as nearly every file is."""
+    size = int.from_bytes(content[40:44], "little")
+    return content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data" and size == len(content) - 44
+
+
 def repaired(content: bytes) -> bytes | None:
     """The file with its true data size, where the header's is zero, a placeholder, too small or past the end."""
     data = find_data(content)
@@ -125,8 +131,8 @@ def _plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
 
 def read_plain(content: bytes, limit: int) -> Sound | None:
     """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
-    if content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data":  # as nearly every file has it
-        start, size, body = 44, int.from_bytes(content[40:44], "little"), content[20:36]
+    if is_simplest(content):
+        start, size, body = 44, len(content) - 44, content[20:36]
     elif (data := find_data(content)) and len(data.format) in _FORMAT_SIZES:
         start, size, body = data.start, data.size, data.format
     else:
