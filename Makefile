@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo install test lint
+.PHONY: bench demo install test test-newest lint
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
@@ -30,6 +30,20 @@ lint: install
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The core tests on the newest Python that conda-forge has torch for. It starts workers by forkserver.
+NEWEST := .venv-newest
+CORE_TESTS := tests/catalog tests/codecs tests/columns tests/system tests/loading/test_dataset.py \
+	tests/harness/test_platform.py tests/harness/test_run.py
+
+$(NEWEST)/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) -c conda-forge python=3.14 'pytorch=*=cpu_generic*' pip
+	$(NEWEST)/bin/pip install --quiet --no-compile --editable '.[backends]' hypothesis pytest pytest-xdist
+	$(NEWEST)/bin/python -c 'import librosa; librosa.load'
+	touch $@
+
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/pytest -n 2 --dist worksteal $(CORE_TESTS)
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt litdata

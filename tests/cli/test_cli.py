@@ -88,6 +88,10 @@ def test_help_starts_without_torch():
     assert "--num-workers" in done.stdout and " torch\n" not in done.stderr
 
 
+def test_a_number_may_start_with_its_point():
+    assert OPTIONS["max_seconds"].check(".3", "--max-seconds") == 0.3
+
+
 def test_help_fits_a_screen_and_help_all_has_every_option(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
     texts = []

@@ -155,6 +155,7 @@ def test_fast_pt_equals_torch_load(array, transposed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 1700), st.integers(0, 255)), min_size=1, max_size=2))
+@example([(1441, 159)])  # a member marked as a folder
 @example([(960, 128)])  # in the serialization id
 @settings(max_examples=600)
 @pytest.mark.filterwarnings("ignore")

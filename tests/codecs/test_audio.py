@@ -1,3 +1,4 @@
+import contextlib
 import io
 import struct
 
@@ -183,6 +184,7 @@ def harmed(whole, other):
     return {
         "joined": (whole * 2, 2),
         "joined with another rate": (whole + other, 2),
+        "joined with an MP3": (whole + ID3 + audio(noise(96_000), "MP3", subtype=None), 2),
         "joined after a tag": (whole + b"TAG" + bytes(125) + whole, 2),
         "samples appended": (whole + whole[third:], 1.5),
         "cut short": (whole[:half], 1),
@@ -211,6 +213,21 @@ def test_no_harm_makes_a_sound_short_without_a_word(format, subtype):
                 assert tally.files.repaired or len(value) >= 0.99 * share * 96_000, name
                 outcomes.append((len(value), tally.files.repaired))
         assert outcomes[0] == outcomes[1], name
+
+
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_any_changed_byte_of_an_ogg_is_noticed(subtype):
+    whole = audio(noise(48_000), "OGG", subtype=subtype)
+    for at in range(100, len(whole), len(whole) // 100):
+        with contextlib.suppress(DataError):
+            assert decoded(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], "a.ogg")[1].files.repaired, at
+
+
+@DECODERS
+def test_text_or_another_format_after_a_wav_is_not_its_sound(decoder):
+    whole = audio(noise(50))
+    assert outcome(whole + audio(noise(9000), "MP3", subtype=None), "a.wav", decoder=decoder) is DataError
+    assert_equal(kept(whole + b"<html>404 not found</html>\n" * 5, decoder), reference(whole))
 
 
 def test_a_wav_that_goes_on_past_its_stated_size_loads_whole():

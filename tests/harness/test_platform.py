@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 import loaderbench
 from helpers import LOADERBENCH, QUICK, launch, write
 from loaderbench import DirectLoader, GenericDataset
-from loaderbench.harness.measure import network, usage
+from loaderbench.harness.measure import usage
 from loaderbench.harness.measure.ranks import RankLost, Ranks
-from loaderbench.system import machine
+from loaderbench.system import machine, network
 
 STALLING = """
 import sys, transforms

@@ -122,6 +122,8 @@ def test_a_bad_transform_fails_its_case(run, data, transform, workers, cause):
         workers,
         "--timeout",
         1 if transform == "stuck" else 60,
+        "--start-method",
+        "fork",  # other workers get two minutes more for their imports
     )
     status, result, _ = run(data, *QUICK, *flags)
     assert status == 1 and cause in result["cases"][0]["error"]

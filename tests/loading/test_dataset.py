@@ -31,7 +31,7 @@ def test_a_script_that_ends_in_the_middle_of_an_epoch_ends_quietly(data):
 def test_a_transform_can_be_assigned_to_one_copy(data):
     plain = GenericDataset(data, ["wavs"])
     changed = copy.copy(plain)
-    loader = DirectLoader(changed, 2, num_workers=1)
+    loader = DirectLoader(changed, 2, num_workers=1, multiprocessing_context="fork")
     changed.transform = lambda sample: {"length": len(sample["wavs"])}
     lengths = [len(plain[row]["wavs"]) for row in (0, 1)]
     assert changed[0] == {"length": lengths[0]} and next(iter(loader))["length"].tolist() == lengths

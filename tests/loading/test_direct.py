@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import pickle
 import threading
@@ -234,7 +235,7 @@ def test_files_that_were_opened_ahead_are_closed_after_a_break_or_an_error(data,
 
 def test_workers_draw_their_own_random_numbers(data):
     dataset = GenericDataset(data, ["wavs"], transform=lambda _: {"x": [np.random.rand(), torch.rand(1).item()]})
-    loader = DirectLoader(dataset, 1, num_workers=2)
+    loader = DirectLoader(dataset, 1, num_workers=2, multiprocessing_context="fork")
     assert len({number for _ in range(2) for batch in loader for number in batch["x"][0]}) == 84
 
 
@@ -242,7 +243,7 @@ def test_random_numbers_follow_the_global_seed(data):
     def draws(seed):
         torch.manual_seed(seed)
         dataset = GenericDataset(data, ["wavs"], transform=lambda _: {"x": torch.rand(1)})
-        return next(iter(DirectLoader(dataset, 4, num_workers=1)))["x"].tolist()
+        return next(iter(DirectLoader(dataset, 4, num_workers=1, multiprocessing_context="fork")))["x"].tolist()
 
     assert draws(0) == draws(0) != draws(1)
 
@@ -277,3 +278,10 @@ def test_accelerate_times_the_same_stretch_of_every_epoch_and_counts_its_workers
     runs = [epoch["ranks"][0] for epoch in run(data, *QUICK, *flags, "--max-seconds", 0)[1]["cases"][0]["epochs"]]
     assert len({sum(each["wait_histogram"].values()) for each in runs}) == 1
     assert all(each["cpu_cores"] * each["wall_seconds"] > 0.12 for each in runs)  # of the 0.21 s that it burns
+
+
+def test_the_multiprocessing_module_serves_as_a_context(data):
+    with DirectLoader(
+        GenericDataset(data, ["wavs"]), 8, num_workers=1, multiprocessing_context=multiprocessing
+    ) as loader:
+        assert sum(len(batch["key"]) for batch in loader) == 21

@@ -92,6 +92,17 @@ def test_a_run_picks_shards_that_suit_its_subset(run, tmp_path):
     data = corpus(tmp_path / "d", 40, min_seconds=10, max_seconds=11)
     _, result, output = run(data, *QUICK, "--backend", "webdataset", "--num-workers", 1)
     assert result["cases"][0]["storage"]["shards"] >= 8 and "too little data" not in output
+    record = load_result("result.json").cases[0]
+    assert f"--shard-bytes {record.config.shard_bytes} " in snippets.convert(record).lines[0]
+    record.dataset_samples *= 1000
+    assert "--shard-bytes" not in snippets.convert(record).lines[0]
+
+
+def test_backends_are_probed_apart_and_compared_under_the_fastest_engine(run, data):
+    flags = ("--backend", "files", "memmap", "--engine", "torch", "direct", "--epochs", 2, "--batch-size", 2)
+    _, result, output = run(data, *BOTH, *flags)
+    assert len({str(case["worker_probes"]) for case in result["cases"]}) == 4
+    assert re.search(r"The fastest row has the \w+ engine", output)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -99,7 +110,7 @@ def test_a_run_picks_shards_that_suit_its_subset(run, tmp_path):
 def test_every_printed_loader_runs_and_delivers_each_sample_once_an_epoch(backends, backend):
     record = load_result(backends).cases[backend]
     if backend:
-        assert main(shlex.split(snippets.convert(record.config).lines[0])[1:]) == 0
+        assert main(shlex.split(snippets.convert(record).lines[0])[1:]) == 0
     Path("my-work.py").write_text(Path(__file__).parent.parent.joinpath("transforms.py").read_text())
     base = changed(record.config, transform="my-work.py:record", start_method="fork", sample_rate=8000, seed=3)
     for engine, workers, bucket, shuffle in itertools.product(

@@ -14,6 +14,7 @@ import pytest
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, noise, require_disk
 from loaderbench import DataError, GenericDataset
 from loaderbench.cli import main
+from loaderbench.errors import WriteError
 from loaderbench.harness.runner import leases
 from loaderbench.loading.opening import open_catalog
 from loaderbench.stores import BACKENDS, staging
@@ -140,6 +141,25 @@ def test_conversions_that_race_past_the_lock_leave_one_whole_store(data, monkeyp
     with staging.claimed(Path("store")):
         conversion.write(Path("store"), conversion.fingerprint(), 0, 1, on_another_host)
     assert main(["verify", "store"]) == 0 and [name for name in os.listdir("store") if name[0] == "."] == [staging.LOCK]
+
+
+def test_a_draft_that_another_conversion_removed_is_not_published(data):
+    conversion, ticks = Conversion(open_catalog(data, BOTH[1:]), "pt"), iter(range(1000))
+
+    def remove_midway(samples):
+        if next(ticks) == 10:
+            shutil.rmtree("store/.loaderbench-drafts")
+
+    with pytest.raises(WriteError, match="removed meanwhile"), staging.claimed(Path("store")):
+        conversion.write(Path("store"), conversion.fingerprint(), 0, 1, remove_midway)
+    assert not Path("store/metadata.json").exists()
+
+
+def test_a_store_remembers_that_a_sound_was_cut_short(data, capsys):
+    (data / "wavs/0000002.wav").write_bytes(audio(noise(100))[:-50])
+    assert convert(data) == 0 and "0000002 has a wrong data size" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="0000002 has a wrong data size"):
+        GenericDataset("store")
 
 
 def test_a_store_that_lost_a_file_is_not_up_to_date(data, capsys):

@@ -91,6 +91,17 @@ def test_keys_offsets_and_shapes_are_always_checked(stores, backend, pattern):
         assert_right_or_refused(store, expected)
 
 
+@pytest.mark.parametrize(("backend", "pattern"), [("pt", "samples/*/*0.pt"), ("pt-shards", "shard-000000.pt")])
+def test_a_changed_shape_in_a_pickle_is_noticed(stores, backend, pattern):
+    store = Path(shutil.copytree(stores / backend, "store"))
+    frames, path = len(GenericDataset(store)[0]["wavs"]), min(store.glob(pattern))
+    shape = b"M" + frames.to_bytes(2, "little") + b"\x85"
+    assert shape in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(shape, b"M" + (frames - 1).to_bytes(2, "little") + b"\x85", 1))
+    with pytest.raises(DataError, match="damaged"):
+        GenericDataset(store)[0]
+
+
 @every_store
 def test_a_store_cut_short_in_the_middle_of_an_epoch_is_named(tmp_path, backend):
     data = corpus(tmp_path / "data", 40, min_seconds=0.5, max_seconds=0.6)

@@ -6,7 +6,7 @@ from functools import partial
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Reader
 from loaderbench.codecs.base import Encoded
-from loaderbench.io.files import read_sample
+from loaderbench.io.files import is_on_local_disk, read_sample
 from loaderbench.tally import Tally
 
 
@@ -20,7 +20,7 @@ class FileReader(Reader):
 
     def __init__(self, catalog: Catalog, limit: int) -> None:
         self._catalog, self._limit = catalog, limit
-        self.announces = self._is_local = catalog.is_local
+        self.announces, self._on_disk = catalog.is_local, is_on_local_disk(catalog.root)
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)
@@ -43,7 +43,7 @@ class FileReader(Reader):
             for name, path in paths.items():
                 tally.enter(name)
                 content = read_sample(path, self._limit, tally, descriptors.pop(name, None))
-                fields[name] = Encoded(content, path, self._is_local)
+                fields[name] = Encoded(content, path, self._on_disk)
                 tally.bytes_read += len(content)
                 tally.bytes_used += len(content)
                 tally.lap("read")

@@ -146,7 +146,7 @@ def _summary(listing: Listing, lacking: Array, listings: list[Listing]) -> Annot
         broken_link_examples=list(map(printable, sorted(listing.broken_links)[:EXAMPLES])),
         lacking=len(lacking),
         lacking_examples=[printable(key_text(key)) for key in lacking[:EXAMPLES]],
-        unread=_unread(listing, listings),
+        warnings=_unread(listing, listings),
     )
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from loaderbench.catalog.base import Catalog
 from loaderbench.errors import DataError, describe, printable
 from loaderbench.io.files import stamps
+from loaderbench.system import network
 
 T = TypeVar("T")
 
@@ -47,7 +48,11 @@ def check_views(views: list[View]) -> None:
 @contextlib.contextmanager
 def _gloo_group() -> Iterator[Any]:
     """NCCL would need each rank to have chosen its GPU by now, and would pass the catalog through that GPU's memory."""
-    group = dist.new_group(backend="gloo")
+    network.choose_interface()
+    try:
+        group = dist.new_group(backend="gloo")
+    except RuntimeError as error:
+        raise DataError(f"The ranks cannot share the index ({describe(error)}). {network.ADVICE}") from None
     try:
         yield group
     finally:

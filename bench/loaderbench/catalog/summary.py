@@ -19,7 +19,7 @@ class AnnotationSummary:
     broken_link_examples: list[str] = field(default_factory=list)
     lacking: int = 0  # samples that other annotations have and this one has not
     lacking_examples: list[str] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # a warning for each suffix that may have been meant to load
+    warnings: list[str] = field(default_factory=list)  # such as of a suffix that may have been meant to load
 
 
 def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:
@@ -32,12 +32,14 @@ def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:
 
 def concerns(annotations: dict[str, AnnotationSummary], missing: str) -> list[str]:
     fate = "dropped" if missing == "drop" else "kept with an empty field"
-    return (
-        [f"Samples {fate}: {gap}." for gap in gaps(annotations)]
-        + [
-            f"Links not followed: {some(each.broken_link_examples, total=each.broken_links)}."
-            for each in annotations.values()
-            if each.broken_links
-        ]
-        + [warning for each in annotations.values() for warning in each.unread]
+    return list(
+        dict.fromkeys(
+            [f"Samples {fate}: {gap}." for gap in gaps(annotations)]
+            + [
+                f"Links not followed: {some(each.broken_link_examples, total=each.broken_links)}."
+                for each in annotations.values()
+                if each.broken_links
+            ]
+            + [warning for each in annotations.values() for warning in each.warnings]
+        )
     )

@@ -75,7 +75,7 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
     parser.add_argument("--help-all", action="help", help="show every option")
     module.declare(parser)
-    if "--help-all" not in arguments:
+    if "--help-all" not in arguments and command not in ("convert", "synth"):  # those have few options
         for action in parser._actions:
             if action.dest in _RARE:
                 action.help = argparse.SUPPRESS

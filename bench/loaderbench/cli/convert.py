@@ -52,6 +52,7 @@ def execute(parsed: argparse.Namespace) -> int:
     from loaderbench.harness.runner.console import Console
     from loaderbench.harness.runner.repack import convert_all, open_source
     from loaderbench.reports import units
+    from loaderbench.stores.catalog import repair_warnings
 
     console = Console()
     source = open_source(case, console)
@@ -60,6 +61,8 @@ def execute(parsed: argparse.Namespace) -> int:
     except (DataError, WriteError) as error:
         complain(error)
         return 1
+    for warning in repair_warnings(manifest):
+        console.remark(f"Warning: {warning}")
     if manifest.unreadable:
         skipped = units.counted(len(manifest.unreadable), "unreadable file")
         console.remark(f"Warning: left out {skipped}, listed in metadata.json. {manifest.unreadable[0]}")

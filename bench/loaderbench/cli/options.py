@@ -1,6 +1,7 @@
 """Flags and workload keys, both read off the declaration of Case."""
 
 import argparse
+import contextlib
 import reprlib
 from collections.abc import Collection
 from pathlib import Path
@@ -40,6 +41,9 @@ class Option(NamedTuple):
         return self._one(value, where)
 
     def _one(self, value: Any, where: str) -> Any:
+        if isinstance(self.kind, inspect.FloatType):
+            with contextlib.suppress(ValueError, TypeError):
+                value = float(value)  # msgspec reads numbers as JSON has them, and so not ".5"
         try:
             return msgspec.convert(value, self.annotation, strict=False)
         except msgspec.ValidationError as error:

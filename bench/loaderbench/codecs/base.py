@@ -17,7 +17,7 @@ class Encoded(NamedTuple):
 
     content: bytes
     name: str
-    is_on_disk: bool = False  # its name is a path on this machine
+    is_on_disk: bool = False  # its name is a path on a local disk, so that reading it again costs little
     is_unicode: bool = False  # as all text in a store is, whatever the encoding of the files that it was made from
 
 
@@ -87,11 +87,11 @@ class Codec(ABC):
     def from_record(self, record: Any) -> Any:
         return record
 
-    def for_store(self, stored: Any, options: Options, as_arrays: bool, key: str) -> Any:
+    def for_store(self, stored: Any, options: Options, as_arrays: bool, key: str, tally: Tally) -> Any:
         """What a store keeps. A file is decoded even if it is kept as it is, so that a bad one is found now."""
         is_file = type(stored) is Encoded
         try:
-            value = self.decode(stored, options, Tally()) if is_file else stored
+            value = self.decode(stored, options, tally) if is_file else stored
             changed = self.is_changed_by(value, options)
             value = self.compact(self.conform(value, options, Tally()) if changed else value)
             if as_arrays:

@@ -16,6 +16,8 @@ class TextCodec(Codec):
         try:
             return decode_text(file.content, None if file.is_unicode else options.encoding).strip()
         except Refused as error:
+            if options.encoding:
+                raise Refused(f"{error}; name another --encoding, or none for UTF-8") from None
             raise Refused(f'{error}; name its encoding, as in --encoding gbk (encoding="gbk" in Python)') from None
 
     def empty(self) -> str:

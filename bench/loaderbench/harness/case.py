@@ -148,8 +148,13 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def method(self) -> tuple[str, str | None, str]:
-        """What makes its batches. Each method has its own best number of workers."""
+        """What makes its batches."""
         return self.engine, self.loader, self.decoder
+
+    @property
+    def work(self) -> tuple[object, ...]:
+        """All that its best number of workers depends on."""
+        return self.method, self.data, self.backend, self.batch_size, self.cache, self.shard_shuffle, self.ranks
 
     @property
     def is_users_loader(self) -> bool:

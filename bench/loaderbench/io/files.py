@@ -131,6 +131,11 @@ def mount_of(paths: list[str]) -> tuple[str, str]:
     return "+".join(dict.fromkeys(types)), "+".join(points)
 
 
+def is_on_local_disk(path: str) -> bool:
+    """Whether opening a file again costs no request to a server, and reading it again comes from the page cache."""
+    return mount_of([path])[0] in ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "tmpfs", "overlay")
+
+
 def is_inside(path: str | Path, folder: str) -> bool:
     inner, outer = (each if remote.is_url(each) else os.path.realpath(each) for each in (str(path), folder))
     return f"{inner}/".startswith(outer.rstrip("/") + "/")

@@ -138,7 +138,8 @@ def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None
             ):
                 raise StorageError(
                     f"The server is throttling requests: it has put off {printable(url)} for {waited:.0f} s. "
-                    "Use fewer workers, or a store of shards, which needs fewer requests; or raise --timeout."
+                    "Use fewer workers, or a store of shards, which needs fewer requests. "
+                    "In a run, --timeout is how long to wait."
                 ) from None
         _pause(attempt)
         attempt += 1

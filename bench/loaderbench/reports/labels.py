@@ -19,9 +19,9 @@ def _short_roots(roots: set[str]) -> dict[str, str]:
 
 
 def workers_are_swept(cases: Sequence[Case]) -> bool:
-    """Whether one method has several numbers of workers. Each has its own best or default, which is no sweep."""
-    settings = {(case.method, case.ranks, case.num_workers) for case in cases}
-    return len(settings) > len({(case.method, case.ranks) for case in cases})
+    """Whether the same work has several numbers of workers. Each has its own best or default, which is no sweep."""
+    settings = {(case.work, case.num_workers) for case in cases}
+    return len(settings) > len({case.work for case in cases})
 
 
 def labels(cases: Sequence[Case]) -> list[str]:

@@ -54,6 +54,8 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
         yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
     if case.worker_probes and not case.config.num_workers and not case.config.step_time:
         yield NO_STEP
+    if case.worker_probes and 0 < max(case.worker_probes) == case.config.num_workers and summary.steady:
+        yield "More workers may be faster still: its probes ended at its number. loaderbench tune looks further."
 
 
 def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:

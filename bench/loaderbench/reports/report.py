@@ -41,6 +41,12 @@ def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
     )
 
 
+def _about_the_data(result: Result) -> list[str]:
+    """Said while indexing, and again beside the verdict: the figures may be of other files than were meant."""
+    found = (warning for info in result.datasets for each in info.annotations.values() for warning in each.warnings)
+    return list(dict.fromkeys(found))
+
+
 def _sweep(result: Result, wide: bool) -> list[Block]:
     rows = tables.rows_of(result)
     blocks: list[Block] = [tables.throughput(rows), *charts.throughput_bars(rows), *charts.against_workers(rows)]
@@ -52,7 +58,7 @@ def _sweep(result: Result, wide: bool) -> list[Block]:
         blocks.append(tables.hosts(rows, result))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
-    return [*blocks, Notes(notes(rows, result)), *charts.waits(rows), verdict(rows)]
+    return [*blocks, Notes([*notes(rows, result), *_about_the_data(result)]), *charts.waits(rows), verdict(rows)]
 
 
 def _blocks(result: Result, wide: bool) -> list[Block]:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 
 from loaderbench.harness.case import Case
 from loaderbench.reports.document import Code
@@ -35,7 +36,7 @@ def _workers(case: Case) -> dict[str, object]:
     if not case.num_workers:
         return {"num_workers": 0}
     arguments: dict[str, object] = {"num_workers": case.num_workers, "prefetch_factor": case.prefetch_factor}
-    if case.start_method != "fork":
+    if case.start_method != "fork" or sys.version_info >= (3, 14):  # where fork is no longer the default
         arguments["multiprocessing_context"] = case.start_method
     return arguments
 
@@ -130,18 +131,25 @@ def _dataset_words(case: Case) -> list[str]:
     return [*words, "-a", *case.annotations] if case.annotations else words
 
 
-def convert(case: Case) -> Code:
+def convert(record: CaseResult) -> Code:
+    case = record.config
     options = {"backend": case.backend, **_unusual(case, "missing", "on_error", "encoding", "max_sample_bytes")}
-    if lookup(case.backend).sharded and case.shard_bytes not in (None, DEFAULT_SHARD_BYTES):
-        options["shard_bytes"] = case.shard_bytes
+    size = case.shard_bytes or DEFAULT_SHARD_BYTES
+    if record.shards_fitted:  # to the measured samples, so the whole dataset gets as many shards, or more
+        size = min(size * (record.dataset_samples or 1) // (record.measured_samples or 1), DEFAULT_SHARD_BYTES)
+    if lookup(case.backend).sharded and size != DEFAULT_SHARD_BYTES:
+        options["shard_bytes"] = size
     return Code([shlex.join(["loaderbench", "convert", *_dataset_words(case), *_flags(options), "--to", _PACKED])])
 
 
 def command(name: str, case: Case) -> Code:
     """``tune`` or ``diagnose``, on the same work as the case."""
-    options = _unusual(case, *_OF_DATASET, "transform", "loader", "backend", "batch_size", "step_time")
+    options = _unusual(
+        case, *_OF_DATASET, "transform", "loader", "backend", "batch_size", "step_time", "cache", "work_dir"
+    )
     if (case.ranks or 1) > 1:
         options["ranks"] = case.ranks
+    switches = ["--bucket"] if case.bucket else []
     if name == "diagnose":
         options["num_workers"] = case.num_workers
-    return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options)])])
+    return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])

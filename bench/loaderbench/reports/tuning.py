@@ -78,8 +78,8 @@ def _reason(advice: Recommendation) -> str:
     if advice.meets_target is None:
         return nearest
     return (
-        f"No setting keeps utilization at {advice.target_utilization:.0%}, of those tried; this one reaches "
-        f"{units.percent(advice.utilization)}, and loaderbench diagnose tells why. {nearest}"
+        f"No setting keeps utilization at {advice.target_utilization:.0%} with this engine; this one reaches "
+        f"{units.percent(advice.utilization)}. {nearest}"
     )
 
 
@@ -91,13 +91,21 @@ def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
     gain = stats.ratio(rates(ours), rates(theirs), paired=True)
     if gain.value < 1 or not gain.excludes(1):
         return []
-    return [f"Or use the direct engine, which was {units.times(gain)} as fast:", snippets.direct_loader(ours)]
+    reached = (
+        f", at {units.percent(ours.summary.utilization)} utilization"
+        if ours.summary and ours.summary.utilization
+        else ""
+    )
+    return [
+        f"Better, use the direct engine, which was {units.times(gain)} as fast{reached}:",
+        snippets.direct_loader(ours),
+    ]
 
 
 def _to_paste(case: CaseResult) -> list[str | Code]:
     if case.config.is_users_loader:
         return ["Next, give your DataLoader these arguments:", snippets.arguments_to_change(case.config)]
-    repack = [snippets.convert(case.config)] if snippets.is_repacked(case) else []
+    repack = [snippets.convert(case)] if snippets.is_repacked(case) else []
     loader = snippets.direct_loader(case) if case.config.engine == "direct" else snippets.data_loader(case)
     return ["Next, put it in your training script:", *repack, loader]
 
@@ -119,7 +127,12 @@ def tuning(result: Result) -> list[Block]:
         remarks.append("More workers might do better still: raise --budget or --max-workers, or measure more samples.")
     charts = [*against_workers(searched), *throughput_bars(confirmed), *waits(confirmed)]
     if advice is None:
-        return [*blocks, Notes(remarks), *charts, Verdict(["No setting could be confirmed. The notes say why."])]
+        return [
+            *blocks,
+            Notes(remarks),
+            *charts,
+            Verdict(["There is no advice: too few settings could be measured. The notes say why."]),
+        ]
     case = result.cases[advice.case]
     if not advice.num_workers and not case.config.step_time and len(searched) > 1:
         remarks.append(NO_STEP)

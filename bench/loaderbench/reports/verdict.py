@@ -65,25 +65,32 @@ def _backend_choice(rows: list[Row], state: str) -> tuple[str, Row]:
     if rivals := [row.label for row in [best, *tied] if row is not choice]:
         sentence += f" It is the simplest of those with no detectable difference: {some(rivals, 8)}."
     elif others:
-        sentence += f" The next best is {others[0].label}."
+        runner_up = next((row for row in others if row.case.config.backend != case.config.backend), others[0])
+        sentence += f" The next best is {runner_up.label}."
     if (lead := ratio(best, choice).value) > _WORTH_KNOWING:
         sentence += f" More --epochs may show that {best.label} is faster: it ran at {units.number(lead)}x."
     return sentence, choice
 
 
 def _backends(rows: list[Row]) -> Verdict:
-    groups = [group for group in cache_groups(rows) if _ranked(group)]
+    """They are compared under the engine and the decoder of the fastest row."""
+    fastest = _ranked(rows)[0].case.config
+    alike = [row for row in rows if row.case.config.method == fastest.method]
+    groups = [group for group in cache_groups(alike) if _ranked(group)]
     states = [f"with a {group[0].case.cache} cache, " if len(groups) > 1 else "" for group in groups]
     choices = [_backend_choice(group, state) for group, state in zip(groups, states, strict=True)]
     parts: list[str | Code] = [sentence for sentence, _ in choices]
+    if len(alike) < len(rows):
+        method = fastest.loader or f"the {fastest.engine} engine with the {fastest.decoder} decoder"
+        parts.insert(0, f"The fastest row has {method}, so the backends are compared under that.")
     if len({row.case.config.backend for _, row in choices}) > 1:
         parts.append(
             "Training has a warm cache from its second epoch on if the dataset fits in memory, else a cold one."
         )
     if repacked := {row.case.config.backend: row.case for _, row in choices if snippets.is_repacked(row.case)}:
-        lines = [line for case in repacked.values() for line in snippets.convert(case.config).lines]
+        lines = [line for case in repacked.values() for line in snippets.convert(case).lines]
         return Verdict([*parts, "Next, convert the dataset:", Code(lines)])
-    return Verdict([*parts, "Next, set the workers:", snippets.command("tune", choices[0][1].case.config)])
+    return Verdict([*parts, *_next_step(choices[0][1])])
 
 
 def _next_step(best: Row) -> list[str | Code]:
@@ -96,7 +103,7 @@ def _next_step(best: Row) -> list[str | Code]:
         command = snippets.command("tune" if case.loader else "diagnose", case)
         return [f"At best the device is busy {utilization:.0%} of the time. Next, find out what would help:", command]
     if case.engine == "direct":
-        repack = [snippets.convert(case)] if snippets.is_repacked(best.case) else []
+        repack = [snippets.convert(best.case)] if snippets.is_repacked(best.case) else []
         return ["Next, put the direct engine in your training script:", *repack, snippets.direct_loader(best.case)]
     if utilization is not None:
         return ["That keeps up with the step. Next, find the fewest workers that do:", snippets.command("tune", case)]
@@ -113,4 +120,7 @@ def verdict(rows: list[Row]) -> Verdict:
     sentences = verdicts(rows) or [f"{ranked[0].label} delivers {units.number(_speed(ranked[0]))} samples/s."]
     if compares_backends:
         return Verdict([*sentences, "Next, run it with --epochs 3 or more, which gives a backend to choose."])
+    first = next(row for row in rows if row.case.summary)
+    if first.case.config.method != ranked[0].case.config.method and not ratio(ranked[0], first).excludes(1):
+        return Verdict([*sentences, f"So far there is no reason to leave {first.label}. Next, try more --epochs."])
     return Verdict([*sentences, *_next_step(ranked[0])])

@@ -200,6 +200,7 @@ class CaseResult(Struct, kw_only=True):
     cache: Literal["warm", "cold"] | None = None  # what was aimed at
     storage: Storage | None = None
     limits: Limits | None = None
+    shards_fitted: bool = False  # shard_bytes was chosen to suit the measured samples, not by the user
     worker_probes: dict[int, float] = {}  # samples/s by number of workers, in the short probes that chose that
     unreadable: list[str] = []
     epochs: list[Epoch] = []

@@ -108,7 +108,7 @@ class StoreReader(Reader):
         except Exception as error:
             if isinstance(error, DataError) or lacks_descriptors(error):
                 raise
-            cause = f"the store is damaged ({describe_briefly(error)})"
+            cause = f"the store is damaged ({describe_briefly(error)}), and needs converting again"
             raise unreadable(f"{key} from {self.catalog.root}", cause) from error
 
     def _check(self, stored: int, fields: Fields) -> None:
@@ -125,5 +125,5 @@ class StoreReader(Reader):
         return library_input(self.catalog.path(name), self.catalog.manifest.sizes[name], tally, request_bytes)
 
     def encoded(self, content: bytes, key: str, annotation: str, suffix: str) -> Encoded:
-        """Version 1 may hold text in any encoding that was taken for UTF-16."""
+        """A file from the store. From format version 2 on, text was made Unicode as it was converted."""
         return Encoded(content, f"{self.catalog.root}: {annotation}/{key}{suffix}", is_unicode=self.has_checksums)

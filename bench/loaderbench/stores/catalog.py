@@ -14,12 +14,13 @@ from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
-from loaderbench.errors import DataError, describe, printable, suggestion
+from loaderbench.errors import DataError, describe, printable, some, suggestion
 from loaderbench.io import remote
 from loaderbench.io.files import sizes_in
 from loaderbench.stores import implementation, lookup, not_remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.manifest import Manifest, damaged, read_checked
+from loaderbench.tally import REPAIRED
 
 
 def _check_files(root: str, manifest: Manifest) -> None:
@@ -27,6 +28,13 @@ def _check_files(root: str, manifest: Manifest) -> None:
     for name, size in manifest.sizes.items():
         if (found := present.get(name)) != size:
             raise damaged(root, f"{name} is missing" if found is None else f"{name} has {found:,} of {size:,} bytes")
+
+
+def repair_warnings(manifest: Manifest) -> list[str]:
+    """A store of arrays could not tell otherwise."""
+    if not manifest.repaired:
+        return []
+    return [f"The source of {some(manifest.repaired)} {REPAIRED} {manifests.NAME} lists all such samples."]
 
 
 def _read_keys(root: str, manifest: Manifest) -> StringArray:
@@ -95,7 +103,12 @@ class StoreCatalog(Catalog):
             lacking = np.flatnonzero(has_any & ~present)
             examples = [printable(keys[row]) for row in lacking[:EXAMPLES].tolist()]
             summaries[name] = AnnotationSummary(
-                manifest.annotations[name], [], int(present.sum()), lacking=len(lacking), lacking_examples=examples
+                manifest.annotations[name],
+                [],
+                int(present.sum()),
+                lacking=len(lacking),
+                lacking_examples=examples,
+                warnings=repair_warnings(manifest) if manifest.annotations[name] == "audio" else [],
             )
         wanted = has_all if request.missing == "drop" else has_any
         if not wanted.any():

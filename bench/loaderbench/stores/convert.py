@@ -66,6 +66,7 @@ class _Sample(NamedTuple):
     fields: Fields
     sizes: list[int]  # of each annotation in the source, or -1 where it is lacking
     checksums: tuple[int, ...] = ()  # of each as it is stored
+    repaired: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,16 @@ class Conversion:
     def _converted(self, sample: _Sample | DataError) -> _Sample | DataError:
         if isinstance(sample, DataError):
             return sample
-        codecs, as_arrays = self.source.codecs, lookup(self.backend).decoded
+        codecs, as_arrays, tally = self.source.codecs, lookup(self.backend).decoded, Tally()
         try:
             fields = {
-                name: codecs[name].for_store(stored, self.options, as_arrays, sample.key)
+                name: codecs[name].for_store(stored, self.options, as_arrays, sample.key, tally)
                 for name, stored in sample.fields.items()
             }
         except DataError as error:
             return error
         checksums = tuple(value_checksum(fields[name]) if name in fields else 0 for name in codecs)
-        return sample._replace(fields=fields, checksums=checksums)
+        return sample._replace(fields=fields, checksums=checksums, repaired=tally.files.repaired > 0)
 
     def _samples(self, rows: Array, jobs: int) -> Iterator[_Sample | DataError]:
         """In their stored form, or else the reason why not."""
@@ -139,7 +140,7 @@ class Conversion:
 
     def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: list[Written]) -> Manifest:
         backend = implementation(self.backend)
-        began, samples, unreadable = time.perf_counter(), 0, []
+        began, samples, unreadable, repaired = time.perf_counter(), 0, [], []
         writer: StoreWriter = backend.Writer(folder, self.source.codecs, self.shard_bytes)
         with (
             contextlib.closing(writer),
@@ -159,6 +160,8 @@ class Conversion:
                 all_sizes.write(np.array(sample.sizes, "<i8").tobytes())
                 all_checksums.write(np.array(sample.checksums, "<u4").tobytes())
                 samples += 1
+                if sample.repaired:
+                    repaired.append(printable(sample.key))
             if not samples:
                 raise DataError(f"No sample could be read. {unreadable[0]}")
             layout = writer.finish()
@@ -172,6 +175,8 @@ class Conversion:
                 else:
                     print(f"{file.digest}  {file.path.relative_to(folder)}", file=nested)
                 tick(0)
+        if not at_top.keys() >= {manifests.KEYS, manifests.SIZES, manifests.CHECKSUMS}:
+            raise WriteError("its files were removed meanwhile, perhaps by a conversion on a host of the same name")
         listing = at_top[manifests.NESTED_DIGESTS] = written(folder / manifests.NESTED_DIGESTS)
         count, total = count + 1, total + listing.size
         staging.flush(folder, count)
@@ -188,6 +193,7 @@ class Conversion:
             seconds=time.perf_counter() - began,
             sample_rate=self.options.sample_rate or (self.source.origin.sample_rate if self.source.origin else None),
             unreadable=unreadable,
+            repaired=repaired,
         )
 
     def write(self, folder: Path, fingerprint: str, estimate: int, jobs: int, tick: Tick) -> Manifest:

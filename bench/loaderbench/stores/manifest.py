@@ -38,6 +38,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     seconds: float
     sample_rate: int | None = None  # if audio was resampled on the way in
     unreadable: list[str] = []
+    repaired: list[str] = []  # the keys of samples whose sound may be incomplete
     digests: dict[str, str] = {}  # SHA-256 of the same files as ``sizes``
     digest: str = ""  # of this file, with zeros in its place
 

@@ -1,6 +1,7 @@
 """Decoded samples as plain containers of tensors, for the backends that use torch.save."""
 
 import io
+import zipfile
 from typing import Any
 
 import torch
@@ -43,4 +44,11 @@ def from_record(key: str, record: dict[str, Any], codecs: dict[str, Codec]) -> F
 
 
 def load(file: str | io.BytesIO) -> Any:
+    """torch ignores the zip's checksums. Reading the first member checks that of the keys and shapes."""
+    with zipfile.ZipFile(file) as archive:
+        archive.read(archive.infolist()[0])
+        if any(member.external_attr for member in archive.infolist()):  # torch would deliver uninitialised memory
+            raise ValueError("its zip directory has changed")
+    if isinstance(file, io.BytesIO):
+        file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)

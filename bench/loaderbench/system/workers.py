@@ -63,5 +63,5 @@ class _WatchedForkContext(ForkContext):
 
 def worker_context(method: str | BaseContext | None) -> Any:
     """The multiprocessing context for a start method, or for Python's default. Forks that hang are made again."""
-    context = method if isinstance(method, BaseContext) else multiprocessing.get_context(method)
+    context = multiprocessing.get_context(method) if isinstance(method, str | None) else method
     return _WatchedForkContext() if type(context) is ForkContext else context

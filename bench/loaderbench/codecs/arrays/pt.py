@@ -91,6 +91,8 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     if content.startswith(b"PK") and len(content) * _DEFLATE_RATIO > limit:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             check_size(sum(m.file_size for m in archive.infolist() if "/data/" in m.filename), limit)
+    if pt_plain.marks_a_folder(content):
+        raise Refused("its zip directory is damaged")
     try:
         value = _load(content)
     except pickle.UnpicklingError as error:

@@ -33,6 +33,7 @@ _END = struct.Struct("<4s4xHHIIH")
 _END64 = struct.Struct("<4sQ4xQQQQQ4sIQI")
 _ENTRY = struct.Struct("<4s4xHH8xIIHHHH2xII")
 _LOCAL = struct.Struct("<4s22xHH")
+_ATTRIBUTES, _FOLDER = re.compile(rb"PK\x01\x02.{34}(.)", re.DOTALL), 0x10  # their first byte in an entry
 _FIXED = {b"byteorder": b"little", b"version": b"3\n", b".format_version": b"1", b".storage_alignment": b"64"}
 _KNOWN = {*_FIXED, b"data.pkl", b"data/0", b".data/serialization_id"}
 
@@ -84,6 +85,15 @@ def _members(content: bytes) -> dict[bytes, tuple[int, int]] | None:
             return None
     whole = at == end and len(members) == count and len(folders) == 1 and b"\0" not in folder
     return members if whole and members.keys() <= _KNOWN else None
+
+
+def marks_a_folder(content: bytes) -> bool:
+    """Whether a member has the attribute of a folder. torch then reads nothing, and uses what was in its memory."""
+    if len(content) < _END.size or not content.startswith(b"PK\5\6", len(content) - _END.size):
+        return False
+    directory_bytes = _END.unpack_from(content, len(content) - _END.size)[3]
+    entries = _ATTRIBUTES.findall(content, max(len(content) - _END.size - _END64.size - directory_bytes, 0))
+    return any(attributes[0] & _FOLDER for attributes in entries)
 
 
 def read(content: bytes) -> Array | None:

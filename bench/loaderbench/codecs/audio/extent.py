@@ -2,6 +2,7 @@
 
 import re
 import struct
+import zlib
 
 from loaderbench.errors import Refused
 
@@ -10,11 +11,26 @@ JOINED = "it holds several recordings joined end to end, and only the first woul
 _ID3V1_BYTES = 128
 _APE_FOOTER, _APE_HAS_HEADER = struct.Struct("<12xI4xI8x"), 2**31  # the tag's size without a header, and flags
 _STRAY_BYTES = 16  # too few to be sound: padding, or a line end that some program added
-_TAGS = (b"ID3", b"APETAGEX", b"LYRICSBEGIN")
+_TAGS = (b"APETAGEX", b"LYRICSBEGIN")
+_RECORDING = re.compile(  # after any padding and ID3v1 tag; the last are the ways in which an MP3 frame begins
+    rb"\0*(?:TAG.{125})?(?:RIF[FX]|RF64|riff|OggS|NIST|FORM|caff|\.snd|fLaC|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb])",
+    re.DOTALL,
+)
 _UNKNOWN_AU_SIZE = 2**32 - 1
-_OGG_PAGE = struct.Struct("<4sxB8xII4xB")  # magic, flags, stream, page number, segments
+_OGG_PAGE = struct.Struct("<4sxB8xII4sB")  # magic, flags, stream, page number, checksum, segments
 _OGG_FIRST, _OGG_LAST = 2, 4
+_OGG_CHECKSUM, _ALL_BITS = slice(22, 26), 2**32 - 1
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_TEXT = re.compile(rb"[\t\r\n -~]*")
 _SPHERE_SIZES = (b"sample_count", b"channel_count", b"sample_n_bytes")
+
+
+def after_tags(content: bytes, at: int = 0) -> int:
+    """The position after any ID3v2 tags at ``at``."""
+    while content[at : at + 3] == b"ID3" and at + 10 <= len(content):
+        size = sum((byte & 0x7F) << 7 * (3 - i) for i, byte in enumerate(content[at + 6 : at + 10]))
+        at += 10 + size + (10 if content[at + 5] & 0x10 else 0)
+    return at
 
 
 def before_tags(content: bytes) -> int:
@@ -29,9 +45,15 @@ def before_tags(content: bytes) -> int:
 
 
 def is_not_sound(tail: bytes) -> bool:
-    """Whether bytes beyond the stated end are only padding or tags."""
+    """Whether bytes beyond the stated end are only padding, tags or plain text."""
     tail = tail[: before_tags(tail)].lstrip(b"\0")
-    return len(tail) <= _STRAY_BYTES or tail.startswith(_TAGS)
+    tail = tail[after_tags(tail) :].lstrip(b"\0")
+    return len(tail) <= _STRAY_BYTES or tail.startswith(_TAGS) or bool(_TEXT.fullmatch(tail))
+
+
+def is_recording(tail: bytes) -> bool:
+    """Whether they begin as a file of any audio format does."""
+    return bool(_RECORDING.match(tail))
 
 
 def _sphere_size(content: bytes) -> int | None:
@@ -67,19 +89,30 @@ def _stated_size(content: bytes) -> int | None:
     return _caf_size(content[: before_tags(content)]) if magic == b"caff" else None
 
 
+def _ogg_checksum(page: bytes) -> bytes:
+    """Ogg's CRC is zlib's with the bits of each byte mirrored, and without its inversions."""
+    blanked = page[: _OGG_CHECKSUM.start] + bytes(4) + page[_OGG_CHECKSUM.stop :]
+    crc = zlib.crc32(blanked.translate(_MIRRORED), _ALL_BITS) ^ _ALL_BITS
+    return crc.to_bytes(4).translate(_MIRRORED)
+
+
 def _ogg_is_cut_short(content: bytes) -> bool:
     at, following, ended = 0, dict[int, int](), False  # for each stream, the number of its next page
     while content[at : at + 4] == b"OggS" and at + _OGG_PAGE.size <= len(content):
-        _, flags, stream, number, segments = _OGG_PAGE.unpack_from(content, at)
+        _, flags, stream, number, checksum, segments = _OGG_PAGE.unpack_from(content, at)
         if flags & _OGG_FIRST and (ended or max(following.values(), default=0) > 1):
             raise Refused(JOINED)
         if following.get(stream, number) != number:
             raise Refused("it is damaged: some of its pages are missing")
         following[stream], ended = number + 1, bool(flags & _OGG_LAST)
-        at += _OGG_PAGE.size
+        start, at = at, at + _OGG_PAGE.size
         at += segments + sum(content[at : at + segments])
+        if at <= len(content) and _ogg_checksum(content[start:at]) != checksum:
+            raise Refused("it is damaged: a page does not match its checksum")
     if content.find(b"OggS", at + 1) > 0:
         raise Refused("it is damaged: its pages do not follow each other")
+    if ended and not is_not_sound(content[at:]):
+        raise Refused(JOINED if is_recording(content[at:]) else "it goes on past its last page; re-encode it")
     return not ended or at > len(content)
 
 
@@ -91,5 +124,5 @@ def is_cut_short(content: bytes) -> bool:
         return False
     if not is_not_sound(content[size:]):
         more = f"it goes on for {len(content) - size:,} bytes past the end that its header states; re-encode it"
-        raise Refused(JOINED if content[size : size + _STRAY_BYTES].lstrip(b"\0")[:4] == content[:4] else more)
+        raise Refused(JOINED if is_recording(content[size:]) else more)
     return size > len(content)

@@ -115,7 +115,7 @@ def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     path = file.name if options.decoder == "stock" and file.is_on_disk else None
     if path and wav.is_simplest(file.content):
         return _read(io.BytesIO(file.content), options, path=path), False
-    body = file.content[mp3.after_tags(file.content) :]
+    body = file.content[extent.after_tags(file.content) :]
     if body[:4] == b"fLaC":
         return _read_flac(body, options)
     if body[:4] not in _CONTAINERS:

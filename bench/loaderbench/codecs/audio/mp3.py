@@ -10,7 +10,7 @@ import io
 import os
 from typing import Any
 
-from loaderbench.codecs.audio.extent import is_not_sound
+from loaderbench.codecs.audio.extent import after_tags, is_not_sound
 from loaderbench.errors import Refused
 
 _KBITS = {
@@ -37,14 +37,6 @@ def _frame(head: bytes) -> tuple[int, tuple[int, bool]]:
 
 def _frame_size(content: bytes, at: int) -> int:
     return _frame(content[at : at + 4])[0]
-
-
-def after_tags(content: bytes, at: int = 0) -> int:
-    """The position after any ID3v2 tags at ``at``."""
-    while content[at : at + 3] == b"ID3" and at + 10 <= len(content):
-        size = sum((byte & 0x7F) << 7 * (3 - i) for i, byte in enumerate(content[at + 6 : at + 10]))
-        at += 10 + size + (10 if content[at + 5] & 0x10 else 0)
-    return at
 
 
 def _next_run(content: bytes, at: int, end: int) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderbench.codecs.audio.extent import JOINED, is_not_sound
+from loaderbench.codecs.audio.extent import JOINED, is_not_sound, is_recording
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.errors import Refused, check_size
 
@@ -84,7 +84,11 @@ def _sound_goes_on(content: bytes, start: int, size: int) -> bool:
             raise Refused(JOINED)
         if after > end or content[end : end + 4] in _HARMLESS:  # then the data chunk was finished
             return False
-    return not is_not_sound(content[start + size :]) or (size == 0 and len(content) > start)
+    if is_not_sound(tail := content[start + size :]):
+        return size == 0 and len(tail) > 0
+    if size and is_recording(tail):
+        raise Refused(JOINED)
+    return True
 
 
 def is_simplest(content: bytes) -> bool:

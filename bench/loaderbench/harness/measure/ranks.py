@@ -18,13 +18,12 @@ import torch.distributed as dist
 
 from loaderbench.errors import DataError, UsageError, describe, describe_briefly, some
 from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks
-from loaderbench.harness.measure.network import interface_towards
 from loaderbench.harness.measure.watchdog import Stalled, Watchdog
+from loaderbench.system.network import ADVICE, choose_interface
 
 T = TypeVar("T")
 
 _JOIN_SECONDS = 300.0  # the least that ranks get to find each other: importing torch can be slow
-_ADVICE = "Check the launch. On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
 _NEVER = timedelta(days=30)  # for our own collectives, whose waits go by the pulses instead
 
 
@@ -47,7 +46,7 @@ class _Outcome(NamedTuple):
 
 
 def _not_found(error: Exception) -> RankLost:
-    return RankLost(f"The ranks did not find each other ({describe_briefly(error)}). {_ADVICE}")
+    return RankLost(f"The ranks did not find each other ({describe_briefly(error)}). {ADVICE}")
 
 
 def _accelerator(device: str, timeout: float) -> Any:
@@ -55,8 +54,8 @@ def _accelerator(device: str, timeout: float) -> Any:
 
     if device == "cuda" and not torch.cuda.is_available():
         raise UsageError("--device cuda was asked for, but torch sees no GPU. Use --device cpu or auto.")
-    if launched_ranks() > 1 and (interface := interface_towards(os.environ.get("MASTER_ADDR", "localhost"))):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if launched_ranks() > 1:
+        choose_interface()
     patience = timedelta(seconds=max(timeout, _JOIN_SECONDS))
     try:
         if path := os.environ.get(RENDEZVOUS):

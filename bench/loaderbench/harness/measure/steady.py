@@ -52,12 +52,8 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
             timed += _read_ahead(trace, settings, assigned) / scale
         seconds = timed * scale
     else:
-        window, seconds, timed, scale = (
-            slice(len(ends)),
-            wall,
-            wall,
-            1,
-        )  # utilization has the start-up too, as the rate has
+        window, scale = slice(len(ends)), 1
+        seconds = timed = wall  # so utilization has the start-up in it, as the rate has
     tally = trace.tally
     return RankEpoch(
         samples=samples,

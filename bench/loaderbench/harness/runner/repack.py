@@ -18,7 +18,7 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.runner import leases
 from loaderbench.harness.runner.console import Console
 from loaderbench.io import remote
-from loaderbench.io.files import exists, is_inside, mount_of, stamps
+from loaderbench.io.files import exists, is_inside, is_on_local_disk, mount_of, stamps
 from loaderbench.loading.opening import open_catalog
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports import units
@@ -30,7 +30,6 @@ from loaderbench.stores.verify import verify
 from loaderbench.system import machine
 
 _NAME_DIGITS = 10  # of a digest, in the name of a folder
-_LOCAL_DISKS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
 
 
 def store_dir(case: Case) -> str:
@@ -127,7 +126,7 @@ def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, chec
             manifest = _write(conversion, case, folder, fingerprint, jobs, console, lambda: None)
         elif manifest.fingerprint == fingerprint:
             _require_all_files(folder)
-            console.remark(f"{folder} is up to date.")
+            console.remark(f"{folder} is up to date with its source. loaderbench verify checks its own bytes.")
         else:
             raise UsageError(
                 f"{printable(folder)} holds a store of other data or settings. Remove it, or give another folder."
@@ -150,7 +149,7 @@ def convert_subset(
     options = changed(case, decoder="fast", sample_rate=None).options  # every row resamples as it reads
     conversion = Conversion(subset, case.backend, options, case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
     # Hosts with copies of their own get different fingerprints, and must not take each other's for outdated.
-    host = socket.gethostname() if mount_of([subset.root])[0] in _LOCAL_DISKS else ""
+    host = socket.gethostname() if is_on_local_disk(subset.root) or mount_of([subset.root])[0] == "zfs" else ""
     subject = (
         host,
         subset.root,

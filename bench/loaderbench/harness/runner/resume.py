@@ -24,12 +24,15 @@ def resume(session: Session, earlier: Result) -> None:
         result.environment = earlier.environment
 
 
-def with_earlier_choices(session: Session, case: Case) -> Case:
-    """What a case leaves to the run to choose stays as the earlier run chose it."""
+def with_earlier_choices(session: Session, case: Case, left_open: list[str]) -> Case:
+    """The options that were ``left_open`` for the run to choose stay as the earlier run chose them."""
+    if not session.earlier:
+        return case
+    work = session.ranks.gather(case)[0].work  # the result has rank 0's paths
+    if "shard_bytes" in left_open:
+        case = changed(case, shard_bytes=session.earlier[0].config.shard_bytes)
     for record in session.earlier:
-        if case.shard_bytes is None:
-            case = changed(case, shard_bytes=record.config.shard_bytes)
-        if case.num_workers is None and record.config.method == case.method:
+        if "num_workers" in left_open and record.config.work == work:
             case = changed(case, num_workers=record.config.num_workers)
     return case
 

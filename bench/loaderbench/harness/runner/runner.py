@@ -71,14 +71,15 @@ class Runner:
         self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
         self._placements: dict[tuple[str, str], Placement] = {}
         self._in_use = contextlib.ExitStack()  # the repacked copies
-        shard_size_is_open = cases[0].shard_bytes is None
+        left_open = [name for name in ("num_workers", "shard_bytes") if getattr(cases[0], name) is None]
         cases = [session.resolve(case) for case in cases]
         asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
         if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
             raise UsageError(f"{session.ranks.hosts[others[0]]} was started with other options. Only paths may differ.")
         for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
-        self.cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
+        cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
+        self.cases = [resume.with_earlier_choices(session, case, left_open) for case in cases]
         resume.check_same_run(session, self.cases)
         session.console.say(describe_setup(session.machines, self.cases))
         if (step := cases[0].step_time) >= _LONG_STEP:
@@ -92,7 +93,9 @@ class Runner:
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
         self.subsets = subset.choose(session, ours) if ours else {}
-        if shard_size_is_open and any(case.backend != self.subsets[case.data].backend for case in ours):
+        self._fits_shards = "shard_bytes" in left_open
+        repacks = any(case.backend != self.subsets[case.data].backend for case in ours)
+        if self._fits_shards and repacks and not session.earlier:
             size = subset.shard_bytes(session, ours, self.subsets)
             self.cases = [changed(case, shard_bytes=size) for case in self.cases]
 
@@ -144,6 +147,7 @@ class Runner:
         session, case, catalog = self.session, job.case, placement.catalog
         record.dataset_samples, record.measured_samples = session.data(case).info.samples, len(self.subsets[case.data])
         record.storage = session.ranks.first("sizing the files", partial(placement.describe, case))
+        record.shards_fitted = self._fits_shards
         if placement.copy and catalog.origin:
             record.unreadable = catalog.origin.unreadable
         return feed(job, catalog)

@@ -4,12 +4,11 @@ import time
 
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds.base import LEAST_ROUNDS
-from loaderbench.harness.runner import resume
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
 from loaderbench.results.summary import rates
 
-_PROBING_SECONDS = 12  # for all engines together, which keeps a default run under a minute
+_PROBING_SECONDS = 4  # for each row, which keeps a default run under a minute
 _PROBE_SECONDS, _PROBE_EPOCHS = 0.15, 2  # the better epoch counts: the first also pays for new buffers
 _NEAR_BEST = 0.97  # fewer workers are preferred down to this share of the best rate
 _MOST_WORKERS = 64
@@ -26,7 +25,7 @@ def _probe(runner: Runner, case: Case, workers: int) -> float:
     return max(rates(record)) if record.summary else 0.0
 
 
-def _probe_workers(runner: Runner, case: Case, seconds: float) -> dict[int, float]:
+def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
     """The rate at the usual number of workers, at none and at one a CPU; then more or fewer, while that pays."""
     session, usual, began = runner.session, case.num_workers or 0, time.monotonic()
     most = min(_MOST_WORKERS, len(runner.subsets[case.data]) // (LEAST_ROUNDS * case.batch_size * session.ranks.size))
@@ -36,30 +35,42 @@ def _probe_workers(runner: Runner, case: Case, seconds: float) -> dict[int, floa
         wanted = [0, max(int(session.cpus), 1), 2 * best, best // 2]
         untried = [workers for workers in wanted if workers not in found and workers <= most]
         spent = session.ranks.gather(time.monotonic() - began)[0]  # all ranks go by one clock
-        if not untried or (len(found) > 1 and spent + spent / len(found) > seconds):
+        if not untried or (len(found) > 1 and spent + spent / len(found) > _PROBING_SECONDS):
             break
         found[untried[0]] = _probe(runner, case, untried[0])
     return found
 
 
+def _fewest_near_best(found: dict[int, float]) -> int:
+    return min(workers for workers, rate in found.items() if rate >= _NEAR_BEST * max(found.values()))
+
+
 def compare(session: Session, cases: list[Case]) -> None:
-    cases = [resume.with_earlier_choices(session, case) for case in cases]
-    to_probe = list(dict.fromkeys(case.method for case in cases if case.num_workers is None and not case.loader))
-    if len({case.method for case in cases}) == 1:
-        to_probe = []
+    wants_probes = cases[0].num_workers is None and len({case.method for case in cases}) > 1
     with Runner(session, cases) as runner:
+        settled = {record.config.work for record in session.earlier}
+        named = session.ranks.gather(runner.cases)[0]  # with rank 0's paths, as the result has them
+        to_probe = {
+            case.work: case
+            for case, saved in zip(runner.cases, named, strict=True)
+            if wants_probes and not case.loader and saved.work not in settled
+        }
         probes = {}
         if to_probe:
             with session.console.bar("Choosing workers", len(to_probe), "rows") as bar:
-                for method in to_probe:
-                    case = next(case for case in runner.cases if case.method == method)
-                    probes[method] = _probe_workers(runner, case, _PROBING_SECONDS / len(to_probe))
+                for work, case in to_probe.items():
+                    probes[work] = _probe_workers(runner, case)
                     bar.update()
+        # A row whose probes ran out of time must not lose to another only because that one got further.
+        most = max((_fewest_near_best(found) for found in probes.values()), default=0)
+        for work, found in probes.items():
+            if 0 < _fewest_near_best(found) == max(found) < most:
+                found[most] = _probe(runner, to_probe[work], most)
         records = []
         for case in runner.cases:
-            found = probes.get(case.method, {})
-            if good := [workers for workers, rate in found.items() if rate >= _NEAR_BEST * max(found.values())]:
-                case = changed(case, num_workers=min(good))
+            if found := probes.get(case.work, {}):
+                case = changed(case, num_workers=_fewest_near_best(found))
             records.append(runner.add(case))
-            records[-1].worker_probes = dict(sorted(found.items())) or records[-1].worker_probes
+            if found:
+                records[-1].worker_probes = dict(sorted(found.items()))
         runner.interleave(records)

@@ -116,7 +116,7 @@ def _add_remedies(
     add("the direct engine", "DirectLoader (--engine direct)", engine="direct")
     if catalog.origin:  # it is repacked already
         return records
-    add("repacking", f"loaderbench convert --backend {_store_for(case)}", backend=_store_for(case))
+    add("repacking", f"convert to {_store_for(case)}", backend=_store_for(case))
     if not catalog.has_paths:  # which a copy with other audio files needs
         return records
     if _has_compressed_audio(catalog) and (copy := cleanup.enter_context(wav_copy(runner, case, None))):

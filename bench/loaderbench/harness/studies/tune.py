@@ -122,7 +122,8 @@ class _Tuner:
         return 10 * math.ceil((spent + self._search.seconds_to_confirm(larger)) / 10)
 
     def _recommend(self, record: CaseResult, direct: CaseResult | None) -> Recommendation | None:
-        if not record.summary or not record.limits:
+        only_point = len(self._search.scores) > 1 and sum(bool(each.rate) for each in self._search.scores.values()) < 2
+        if not record.summary or not record.limits or only_point:
             return None
         case, search, records = record.config, self._search, self._runner.session.result.cases
         feeds_step = search.feeds_step(_score(record))

@@ -5,11 +5,13 @@ Left alone, gloo takes the address of the host's own name, which on many cluster
 
 import contextlib
 import ipaddress
+import os
 import socket
 from pathlib import Path
 
 import psutil
 
+ADVICE = "Check the launch. On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
 _ANY_PORT = 9
 
 
@@ -34,3 +36,9 @@ def interface_towards(host: str, routes: Path = Path("/proc/net/route")) -> str 
         return _default_route(routes)  # the main machine knows its own name as loopback, but the others do not
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, addresses in interfaces if any(each.address == own for each in addresses)), None)
+
+
+def choose_interface() -> None:
+    """For the gloo groups that are made from now on, unless the user has chosen."""
+    if interface := interface_towards(os.environ.get("MASTER_ADDR", "localhost")):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
