@@ -36,20 +36,21 @@ class _Reader(soundfile.SoundFile):  # type: ignore[misc]
         return False  # or soundfile seeks after each read, which fails in a FLAC of unknown length
 
     def read(self, *_: Any, **__: Any) -> Array:
-        size = _BLOCK_VALUES // self.channels
+        stated, channels = self.frames, self.channels
+        size, done = _BLOCK_VALUES // channels, 0
         blocks: list[Array] = []
-        done = 0
-        while not blocks or (len(blocks[-1]) == size and done < self.frames):
-            blocks.append(super().read(min(size, self.frames - done), "float32"))
+        while not blocks or (len(blocks[-1]) == size and done < stated):
+            blocks.append(np.empty((min(size, stated - done), channels), np.float32))
+            blocks[-1] = blocks[-1][: self.buffer_read_into(blocks[-1], "float32")]
             done += len(blocks[-1])
-            check_size(done * self.channels * FLOAT_BYTES, self._limit)
-        exact = len(blocks) == 1 and done == self.frames
+            check_size(done * channels * FLOAT_BYTES, self._limit)
+        exact = len(blocks) == 1 and done == stated
         samples = blocks[0] if exact else np.concatenate(blocks)  # a short block would keep its spare room
-        if self.format == "OGG" and done < self.frames < _UNKNOWN_LENGTH:
-            raise Refused(f"it is damaged: only {done:,} of its {self.frames:,} frames decode")
+        if done < stated < _UNKNOWN_LENGTH and self.format == "OGG":
+            raise Refused(f"it is damaged: only {done:,} of its {stated:,} frames decode")
         if self.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
             raise Refused("it holds samples that are NaN or infinite")
-        return samples
+        return samples[:, 0] if channels == 1 else samples
 
 
 def _refuse_if_long(file: io.BytesIO, limit: int) -> None:
