@@ -38,7 +38,7 @@ CORE_TESTS := tests/catalog tests/codecs tests/columns tests/system tests/loadin
 
 $(NEWEST)/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) -c conda-forge python=3.14 'pytorch=*=cpu_generic*' pip
-	$(NEWEST)/bin/pip install --quiet --no-compile --editable '.[backends]' hypothesis pytest pytest-xdist
+	$(NEWEST)/bin/pip install --quiet --no-compile --editable '.[av,backends]' hypothesis pytest pytest-xdist
 	$(NEWEST)/bin/python -c 'import librosa; librosa.load'
 	touch $@
 

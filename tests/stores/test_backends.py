@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, require_disk
 from loaderbench import DataError, DictArray, GenericDataset
+from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.cli import main
 from loaderbench.loading.dataset import pipeline_of
 from loaderbench.loading.pipeline import StoreOptions
 from loaderbench.stores import BACKENDS
-from loaderbench.stores.blocks import BlockCache
 from loaderbench.tally import Tally
 
 STORES = list(BACKENDS)[1:]

@@ -3,6 +3,7 @@
 import glob
 import os
 import posixpath
+import shlex
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -10,10 +11,14 @@ from typing import NamedTuple
 from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.errors import DataError, printable, some, suggestion
 from loaderbench.io import remote
-from loaderbench.io.files import folders_in
+from loaderbench.io.files import exists, folders_in, sizes_in
 
 _RESERVED = ("key", "shapes")
 _FOLDERS_SHOWN = 20
+
+
+class NoFolder(DataError):
+    """The root is not one of these annotation folders. It may be a corpus."""
 
 
 class Annotation(NamedTuple):
@@ -26,7 +31,7 @@ def is_hidden(name: str) -> bool:
     return (name.startswith(".") and name not in (".", "..")) or name == "__MACOSX"
 
 
-def _parse_one(text: str) -> Annotation:
+def _parse_one(text: str, own_suffixes: tuple[str, ...]) -> Annotation:
     rest, colon, suffix = text.rpartition(":")
     name, equals, pattern = (rest if colon else text).partition("=")
     name = name.rstrip("/")  # as shell completion leaves it
@@ -36,13 +41,15 @@ def _parse_one(text: str) -> Annotation:
         raise DataError(f"Batches have a field '{name}' of their own. Rename it: -a my_{name}={name}")
     if colon and "." not in suffix:
         suffix = "." + suffix
-    if colon and codec_for(suffix) is None:
-        raise DataError(f"No decoder reads '{printable(suffix)}' files. Use one of {' '.join(SUFFIXES)}.")
+    if colon and codec_for(suffix, own_suffixes) is None:
+        raise DataError(
+            f"No decoder reads '{printable(suffix)}' files. Use one of {' '.join(SUFFIXES)}, or give --codec."
+        )
     return Annotation(name, pattern or None, suffix if colon else None)
 
 
-def parse(texts: Sequence[str] | str) -> list[Annotation]:
-    annotations = [_parse_one(text) for text in ([texts] if isinstance(texts, str) else texts)]
+def parse(texts: Sequence[str] | str, own_suffixes: tuple[str, ...] = ()) -> list[Annotation]:
+    annotations = [_parse_one(text, own_suffixes) for text in ([texts] if isinstance(texts, str) else texts)]
     names = [annotation.name for annotation in annotations]
     for name in names:
         if names.count(name) > 1:
@@ -87,11 +94,23 @@ def _matching(root: str, pattern: str) -> list[str]:
     )
 
 
+def _way_out(root: str, name: str) -> str:
+    if exists(f"{root}/{name}"):
+        return (
+            f"That is a file. If it is a manifest, give it as the dataset, without -a: {shlex.quote(f'{root}/{name}')}"
+        )
+    in_root = f", or the root itself with -a {name}=." if any(map(codec_for, sizes_in(root))) else "."
+    return f"Pick folders with -a {name}=GLOB{in_root}"
+
+
 def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]:
     """The folders of each annotation, relative to the root."""
     present = subfolders(root)
     if not annotations:
-        raise DataError(f"Name the annotations to load with -a. The folders there: {some(present, _FOLDERS_SHOWN)}.")
+        raise DataError(
+            f"Name the annotations to load with -a. The folders there: {some(present, _FOLDERS_SHOWN)}. "
+            "Or give a manifest, a shard or the folder of a corpus, as in docs/corpora.md."
+        )
     wanted = {
         name: _matching(root, pattern or name)
         if pattern or "/" in name
@@ -114,12 +133,7 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
             )
             if len(names := name.replace(",", " ").split()) > 1:
                 there += f" For several annotations, write -a {' '.join(names)}, or in a workload [{', '.join(names)}]."
-                raise DataError(printable(f"No folder in {root} is called '{name}'. {there}"))
-            raise DataError(
-                printable(
-                    f"No folder in {root} matches the annotation '{pattern or name}'. {there}"
-                    f"{suggestion(name, present)} Pick folders with -a {name}=GLOB, "
-                    f"or the root itself with -a {name}=."
-                )
-            )
+                raise NoFolder(printable(f"No folder in {root} is called '{name}'. {there}"))
+            missing = f"No folder in {root} matches the annotation '{pattern or name}'. {there}"
+            raise NoFolder(printable(f"{missing}{suggestion(name, present)} {_way_out(root, name)}"))
     return taken

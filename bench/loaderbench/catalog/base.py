@@ -24,12 +24,22 @@ Tick = Callable[[int], object]  # hears of progress, as a number of files or sam
 _SAMPLES_CHECKED = 128  # stand for a whole dataset: looking at their files takes a moment, even on a server
 
 
+class Reading(NamedTuple):
+    """The options that decide what indexing finds."""
+
+    skip_broken: bool = False  # lines of a manifest
+    encoding: str | None = None  # of manifests
+    rebase: str | None = None  # OLD=NEW, for the paths in them
+    own_suffixes: tuple[str, ...] = ()  # that the user has decoders for
+
+
 class Request(NamedTuple):
     """What the user asked to load."""
 
     root: str  # absolute
     annotations: list[Annotation]
     missing: str
+    reading: Reading = Reading()
 
 
 class Footprint(NamedTuple):
@@ -47,15 +57,17 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Catalog(ABC):
-    """A dataset's samples in key order, and where their fields are. It is columnar, pickles, and reads no sample."""
+    """A dataset's samples in a fixed order, and where their fields are. It is columnar, and reads no sample."""
 
     layout: ClassVar[str]  # a saved index keeps this name
-    has_paths: ClassVar[bool] = False  # each field has a file of its own, which ``paths`` gives
+    has_paths: ClassVar[bool] = False  # its files can be named for each sample, by ``paths``
 
     root: str
     keys: StringArray
     annotations: dict[str, AnnotationSummary]
 
+    description: str = "annotation folders"
+    durations: Buffer | None = None  # the seconds of each sample's leading sound, or NaN, as far as they are known
     backend: str = "files"
     decoded: bool = False  # it holds values, not the files' bytes
     shared_files: bool = False  # a file holds many samples, so reading one may bring in others
@@ -65,11 +77,6 @@ class Catalog(ABC):
 
     def __len__(self) -> int:
         return len(self.keys)
-
-    @classmethod
-    @abstractmethod
-    def open(cls, request: Request, tick: Tick) -> Self | None:
-        """Index the dataset; None if it has another layout."""
 
     @abstractmethod
     def reader(self, options: ReadOptions) -> Reader: ...
@@ -98,6 +105,32 @@ class Catalog(ABC):
     @abstractmethod
     def is_current(self, request: Request) -> bool:
         """Whether a catalog from a saved index still describes the dataset."""
+
+    def depends_on(self, reading: Reading) -> object:
+        """The part of ``reading`` that must be the same for a saved index to serve."""
+        return reading.own_suffixes
+
+    def durations_of(self, rows: Array) -> Buffer | None:
+        return None if self.durations is None else Buffer(self.durations.array[rows])
+
+    def is_whole_file(self, row: int) -> bool:
+        """Whether a sample's sound is all of its file."""
+        return True
+
+    @property
+    def identity(self) -> str:
+        """Whatever decides its samples beside its keys and its files."""
+        return ""
+
+    @property
+    def folder(self) -> str:
+        """The root, or the folder of a root that is a file or a pattern."""
+        return self.root
+
+    @property
+    def groups(self) -> Array | None:
+        """Like ``blocks``: the samples that share a file, and so are best measured all or none."""
+        return self.blocks
 
     def check_intact(self) -> None:
         """Raise DataError if a quick look shows that its files were damaged since it was made."""
@@ -151,8 +184,12 @@ class Catalog(ABC):
         size = sum(stamp.size for stamp in stamps(paths) if stamp)
         return Footprint(size * len(self) // checked, len(paths) * len(self) // checked)
 
+    def entry(self, row: int, key: str) -> dict[str, str]:
+        """Where each of a sample's fields is, or what it is, in words."""
+        return self.paths(row, key)
+
     def paths(self, row: int, key: str) -> dict[str, str]:
         """The file of each annotation that a sample has."""
         raise UsageError(
-            f"{printable(self.root)} is a store, and this needs loose files. Give the folders that it was made from."
+            f"{printable(self.root)} holds many samples in a file, and this needs loose files. Give annotation folders."
         )

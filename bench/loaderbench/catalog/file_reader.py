@@ -20,7 +20,10 @@ class FileReader(Reader):
 
     def __init__(self, catalog: Catalog, limit: int) -> None:
         self._catalog, self._limit = catalog, limit
-        self.announces, self._on_disk = catalog.is_local, is_on_local_disk(catalog.root)
+        self.announces, self._on_disk = (
+            catalog.is_local,
+            is_on_local_disk(next(iter(catalog.files(catalog.spread(1))), "/")),
+        )
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)

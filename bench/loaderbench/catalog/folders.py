@@ -36,9 +36,9 @@ class FolderCatalog(Catalog):
 
     @classmethod
     def open(cls, request: Request, tick: Tick) -> Self:
-        root, annotations, missing = request
+        root, annotations, missing, reading = request
         folders = folders_of(root, annotations)
-        listings = [scan(root, each, folders[each.name], tick) for each in annotations]
+        listings = [scan(root, each, folders[each.name], tick, reading.own_suffixes) for each in annotations]
         keys, locations, summaries = join(listings, missing)
         times = {folder: time for listing in listings for folder, time in listing.folder_times.items()}
         return cls(
@@ -74,7 +74,7 @@ class FolderCatalog(Catalog):
 
     def take(self, rows: Array) -> Self:
         locations = {name: each.take(rows) for name, each in self.locations.items()}
-        return replace(self, keys=self.keys.take(rows), locations=locations)
+        return replace(self, keys=self.keys.take(rows), locations=locations, durations=self.durations_of(rows))
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,7 @@ The file is a magic line, the length of a JSON header in 8 bytes, the header, an
 import json
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from loaderbench.catalog.annotations import Annotation
-from loaderbench.catalog.base import Catalog, Request
+from loaderbench.catalog.base import Catalog, Reading, Request
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.columns import StringArray
 from loaderbench.columns.buffer import Buffer, MappedBuffer
@@ -24,6 +24,9 @@ from loaderbench.io.files import write_atomically
 FORMAT_VERSION = 2
 _MAGIC = b"loaderbench-index\n"
 _ALIGNMENT = 64  # of each array: a cache line
+
+
+Layouts = Callable[[str], type[Catalog]]  # the class for a layout's name
 
 
 class DamagedIndex(Exception):
@@ -36,11 +39,14 @@ def _aligned(size: int) -> int:
 
 def write_index(path: Path, catalog: Catalog, request: Request) -> None:
     own_header, own_arrays = catalog.to_index()
-    arrays = [*catalog.keys.to_buffers(), *own_arrays]
+    durations = [] if catalog.durations is None else [catalog.durations.array]
+    arrays = [*catalog.keys.to_buffers(), *durations, *own_arrays]
     header = {
         "format_version": FORMAT_VERSION,
         "layout": catalog.layout,
-        "request": request,
+        "request": request[:3],
+        "reading": request.reading,
+        "has_durations": bool(durations),
         "found": msgspec.to_builtins(catalog.annotations),
         "arrays": [[array.dtype.str, len(array)] for array in arrays],
     }
@@ -64,7 +70,7 @@ def _from_version_1(header: dict[str, Any]) -> dict[str, Any]:
     return header | {"layout": "folders", "request": request, "folders": folders, "places": places}
 
 
-def _read(path: Path, layouts: Iterable[type[Catalog]]) -> tuple[Catalog, Request]:
+def _read(path: Path, layouts: Layouts) -> tuple[Catalog, Request]:
     with path.open("rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise DataError(f"{printable(path)} is not an index, and is left as it is. Give --index another file.")
@@ -80,17 +86,20 @@ def _read(path: Path, layouts: Iterable[type[Catalog]]) -> tuple[Catalog, Reques
         buffers.append(MappedBuffer(np.frombuffer(memory, dtype, count, at), identity, at))
         at += _aligned(buffers[-1].array.nbytes)
     root, annotations, missing = header["request"]
-    catalog = {each.layout: each for each in layouts}[header["layout"]].from_index(
+    durations = buffers.pop(2) if header.get("has_durations") else None
+    catalog = layouts(header["layout"]).from_index(
         header,
         iter(buffers[2:]),
         root=root,
+        durations=durations,
         keys=StringArray.from_buffers(*buffers[:2]),
         annotations=msgspec.convert(header["found"], dict[str, AnnotationSummary]),
     )
-    return catalog, Request(root, [Annotation(*each) for each in annotations], missing)
+    reading = msgspec.convert(header.get("reading", []), Reading)
+    return catalog, Request(root, [Annotation(*each) for each in annotations], missing, reading)
 
 
-def read_index(path: Path, layouts: Iterable[type[Catalog]]) -> tuple[Catalog, Request]:
+def read_index(path: Path, layouts: Layouts) -> tuple[Catalog, Request]:
     """The catalog, and what it was made for."""
     try:
         return _read(path, layouts)

@@ -9,7 +9,7 @@ import numpy as np
 from loaderbench.catalog.scan import Listing, key_text
 from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
 from loaderbench.codecs.base import last_suffix
-from loaderbench.codecs.registry import SUFFIXES, codec_for
+from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
@@ -129,7 +129,7 @@ def _unread(listing: Listing, listings: list[Listing]) -> list[str]:
         if codec_for(suffix):
             way = f"To load them too, add the annotation {shlex.quote(f'{suffix[1:]}={listing.folders[0]}:{suffix}')}."
         else:
-            way = f"No decoder reads those: to load them, convert them to one of {' '.join(SUFFIXES)}."
+            way = f"No decoder reads those: give your own with --codec {suffix}=MOD:FUNC (codecs= in Python)."
         found = f"'{name}' has {len(listing.keys):,} {listing.kind} files, and leaves out {count:,} {suffix} files."
         warnings.append(printable(f"{found} {way}"))
     return warnings

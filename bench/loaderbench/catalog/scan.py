@@ -11,7 +11,7 @@ import numpy as np
 
 from loaderbench.catalog.annotations import Annotation, is_hidden
 from loaderbench.codecs.base import last_suffix
-from loaderbench.codecs.registry import CODECS, SUFFIXES, codec_for
+from loaderbench.codecs.registry import SUFFIXES, taken_among
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable, some
 from loaderbench.io import remote
@@ -123,7 +123,13 @@ def _as_keys(stems: list[bytes], listing: Listing) -> Array:
     return np.array(stems, object)
 
 
-def scan(root: str, annotation: Annotation, folders: list[str], tick: Callable[[int], object]) -> Listing:
+def scan(
+    root: str,
+    annotation: Annotation,
+    folders: list[str],
+    tick: Callable[[int], object],
+    own_suffixes: tuple[str, ...] = (),
+) -> Listing:
     listing = Listing(annotation, folders)
     found: dict[tuple[str, str], list[bytes]] = {}
     for folder in folders:
@@ -143,13 +149,12 @@ def scan(root: str, annotation: Annotation, folders: list[str], tick: Callable[[
                 stems = [] if b"/" in ending else [stem for stem in stems if stem]
             if stems:
                 found[label, _text(ending if annotation.suffix else b"." + ending)] = stems
-    present = {codec_for(suffix) for _, suffix in found}
-    codec = next((codec for codec in CODECS if codec in present), None)
+    codec, taken = taken_among({suffix for _, suffix in found}, own_suffixes)
     kept: list[bytes] = []
     counts = []
     for place in sorted(found):
         stems = found.pop(place)
-        if codec and codec_for(place[1]) is codec:
+        if place[1] in taken:
             listing.places.append(place)
             counts.append(len(stems))
             kept += stems
@@ -168,6 +173,7 @@ def _nothing_to_load(annotation: Annotation, folders: list[str], listing: Listin
     return DataError(
         printable(
             f"The annotation '{annotation.name}' has no file to load in {some(folders)} "
-            f"(found: {some(seen, 5) or 'nothing'}). Files must end in {annotation.suffix or ' '.join(SUFFIXES)}."
+            f"(found: {some(seen, 5) or 'nothing'}). Files must end in {annotation.suffix or ' '.join(SUFFIXES)}. "
+            "For others, give --codec."
         )
     )

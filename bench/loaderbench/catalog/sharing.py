@@ -1,6 +1,7 @@
 """One catalog for all ranks, and the check that every machine sees the same files."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -26,17 +27,17 @@ class View(NamedTuple):
 def view_of(catalog: Catalog, host: str | None = None) -> View:
     paths = catalog.some_files()
     sizes = {
-        path.removeprefix(f"{catalog.root}/"): stamp.size if stamp else None
+        path.removeprefix(f"{catalog.folder}/"): stamp.size if stamp else None
         for path, stamp in zip(paths, stamps(paths), strict=True)
     }
-    return View(host or socket.gethostname(), catalog.root, sizes)
+    return View(host or socket.gethostname(), catalog.folder, sizes)
 
 
 def check_views(views: list[View]) -> None:
     for rank, view in enumerate(views):
         for name, size in view.sizes.items():
             if size != (expected := views[0].sizes[name]):
-                path = f"{view.root}/{name}"
+                path = name if "://" in name else os.path.join(view.root, name)
                 sees = f"cannot see {path}" if size is None else f"sees {size:,} bytes in {path}"
                 first = "does not" if expected is None else f"sees {expected:,} bytes"
                 raise DataError(

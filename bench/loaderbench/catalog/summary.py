@@ -20,6 +20,7 @@ class AnnotationSummary:
     lacking: int = 0  # samples that other annotations have and this one has not
     lacking_examples: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # such as of a suffix that may have been meant to load
+    column: str = ""  # that it is taken from, in a corpus
 
 
 def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:

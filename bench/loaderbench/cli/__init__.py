@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "benchmark a dataset (the default command)",
     "tune": "find num_workers, prefetch_factor and the limits that they need",
     "diagnose": "say why loading is slow, and measure the remedies",
+    "inspect": "show what would be read, and find bad files",
     "memory": "show how an index grows in workers",
     "demo": "make a synthetic corpus and benchmark it",
     "convert": "repack a dataset into a storage backend",
@@ -75,7 +76,7 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
     parser.add_argument("--help-all", action="help", help="show every option")
     module.declare(parser)
-    if "--help-all" not in arguments and command not in ("convert", "synth"):  # those have few options
+    if "--help-all" not in arguments and command not in ("convert", "inspect", "synth"):  # those have few options
         for action in parser._actions:
             if action.dest in _RARE:
                 action.help = argparse.SUPPRESS

@@ -13,7 +13,7 @@ from loaderbench.harness.runner.sweep import single
 if TYPE_CHECKING:
     from loaderbench.harness.runner.session import Session
 
-USAGE = "DATA -a NAME [NAME ...] [options]"
+USAGE = "DATA [-a NAME ...] [options]"
 _SHORTER = {"epochs": 3, "max_seconds": 1.0}  # it measures about ten cases
 
 

@@ -14,7 +14,7 @@ from loaderbench.harness.runner.sweep import single
 if TYPE_CHECKING:
     from loaderbench.harness.runner.session import Session
 
-USAGE = "(DATA -a NAME [NAME ...] | --samples N) [options]"
+USAGE = "(DATA [-a NAME ...] | --samples N) [options]"
 _TAKEN = (
     "data",
     "annotations",

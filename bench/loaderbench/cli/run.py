@@ -1,8 +1,8 @@
-"""Measure how fast a dataset of annotation folders can feed your GPUs.
+"""Measure how fast a dataset can feed your GPUs.
 
 examples:
   loaderbench /data -a wavs speech_tokens                      the usual loader against ours
-  loaderbench /data -a wavs speech_tokens --num-workers 2 4 8  several values make a sweep
+  loaderbench train.jsonl --num-workers 2 4 8                  a corpus; several values sweep
   loaderbench /data -a wavs --backend all --cache warm cold    which storage format is best
   accelerate launch bench/run.py /data -a wavs speech_tokens   on all your GPUs"""
 
@@ -13,7 +13,7 @@ from loaderbench.cli import options, study
 from loaderbench.cli.workload import settings_of
 from loaderbench.harness.runner.sweep import expand
 
-USAGE = "DATA [DATA ...] -a NAME [NAME ...] [options]"
+USAGE = "DATA [DATA ...] [-a NAME ...] [options]"
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ from loaderbench.harness.runner.sweep import single
 if TYPE_CHECKING:
     from loaderbench.harness.runner.session import Session
 
-USAGE = "DATA -a NAME [NAME ...] [options]"
+USAGE = "DATA [-a NAME ...] [options]"
 _LONGEST_BUDGET = 1e6  # seconds; it keeps out infinity
 
 

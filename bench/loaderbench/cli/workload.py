@@ -63,6 +63,11 @@ def _load(path: Path) -> dict[str, Any]:
     return content
 
 
+def _with_absolute_file(codec: str) -> str:
+    suffix, _, function = codec.partition("=")
+    return f"{suffix}={os.path.abspath(function)}" if ".py:" in function else codec
+
+
 def write_workload(path: Path, settings: dict[str, Any]) -> None:
     """Paths are made absolute, so that the file works from any folder."""
     content: dict[str, Any] = {"version": WORKLOAD_VERSION}
@@ -72,6 +77,8 @@ def write_workload(path: Path, settings: dict[str, Any]) -> None:
         elif isinstance(value, tuple):
             value = list(value)
         is_path = name in ("data", "work_dir", "index") or (name in ("transform", "loader") and ".py:" in value)
+        if name == "codec":
+            value = [_with_absolute_file(each) for each in value]
         content[name] = os.path.abspath(os.path.expanduser(str(value))) if is_path and "://" not in value else value
     try:
         write_atomically(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode())

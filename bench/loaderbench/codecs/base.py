@@ -63,6 +63,8 @@ class Codec(ABC):
             value = self.decode(stored, options, tally) if type(stored) is Encoded else stored
             value = self.conform(value, options, tally)
             return self.finish(value) if finish else value
+        except UsageError:
+            raise
         except Exception as error:
             raise _blamed(error, stored, key) from error
 

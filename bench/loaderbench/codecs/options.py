@@ -1,10 +1,20 @@
 """How files become values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from loaderbench.errors import UsageError, printable
 
 DEFAULT_SAMPLE_LIMIT = 4 * 2**30  # 18 hours of 16 kHz audio
+
+
+def own_suffix(text: str) -> str:
+    """The suffix for a decoder of the user's, as file names are compared with it."""
+    suffix = "." + text.lower().removeprefix(".")
+    if not suffix[1:].replace("_", "").isalnum():
+        raise UsageError(f"'{printable(text)}' is not a suffix. Give a file name's last one, such as .mp4.")
+    return suffix
 
 
 @dataclass(frozen=True)
@@ -14,6 +24,7 @@ class Options:
     channels: str = "mono"
     max_sample_bytes: int = DEFAULT_SAMPLE_LIMIT
     encoding: str | None = None  # of text files
+    codecs: tuple[tuple[str, Callable[[bytes], Any]], ...] = ()  # the user's own decoders, by suffix
 
     def __post_init__(self) -> None:
         if self.decoder not in ("stock", "fast"):

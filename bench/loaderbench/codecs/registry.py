@@ -1,5 +1,6 @@
 """The codecs that there are."""
 
+from collections.abc import Collection
 from importlib import import_module
 
 from loaderbench.codecs.base import Codec, last_suffix
@@ -10,14 +11,44 @@ _MODULES = [
     "audio",
     "arrays",
     "text",
+    "image",
+    "own",
 ]
 
 CODECS: list[Codec] = [import_module(f"loaderbench.codecs.{name}").CODEC for name in _MODULES]
 SUFFIXES = {suffix: codec for codec in CODECS for suffix in codec.suffixes}
 
 
-def codec_for(file_name: str) -> Codec | None:
-    return SUFFIXES.get(last_suffix(file_name))
+# A folder that has any of these is read for them alone, so that a suffix that is new never changes its samples.
+_FIRST_SUFFIXES = {
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".opus",
+    ".sph",
+    ".npy",
+    ".npz",
+    ".pt",
+    ".pth",
+    ".txt",
+    ".lab",
+    ".json",
+}
+
+
+def codec_for(file_name: str, own_suffixes: Collection[str] = ()) -> Codec | None:
+    suffix = last_suffix(file_name)
+    return codec_of_kind("custom") if suffix in own_suffixes else SUFFIXES.get(suffix)
+
+
+def taken_among(endings: Collection[str], own_suffixes: Collection[str]) -> tuple[Codec | None, list[str]]:
+    """The one kind that an annotation with files of these endings holds, and the endings that it takes."""
+    for suffixes in (own_suffixes, _FIRST_SUFFIXES, SUFFIXES):
+        known = {each: codec_for(each, own_suffixes) for each in endings if last_suffix(each) in suffixes}
+        if codec := next((codec for codec in CODECS if codec in known.values()), None):
+            return codec, [each for each in known if known[each] is codec]
+    return None, []
 
 
 def codec_of_kind(kind: str) -> Codec:

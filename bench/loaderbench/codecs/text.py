@@ -6,6 +6,8 @@ from loaderbench.errors import Refused, check_size
 from loaderbench.io.text import decode_text
 from loaderbench.tally import Tally
 
+_VERBATIM = ".utf8"  # in a store: a manifest's text with characters that reading a text file would change or refuse
+
 
 class TextCodec(Codec):
     kind = "text"
@@ -13,6 +15,8 @@ class TextCodec(Codec):
 
     def decode(self, file: Encoded, options: Options, tally: Tally) -> str:
         check_size(len(file.content), options.max_sample_bytes)
+        if file.name.endswith(_VERBATIM):
+            return file.content.decode()
         try:
             return decode_text(file.content, None if file.is_unicode else options.encoding).strip()
         except Refused as error:
@@ -28,7 +32,7 @@ class TextCodec(Codec):
         return options.encoding is not None
 
     def encode(self, value: str) -> Encoded:
-        return Encoded(value.encode(), ".txt")
+        return Encoded(value.encode(), ".txt" if value.isprintable() else _VERBATIM)
 
 
 CODEC = TextCodec()

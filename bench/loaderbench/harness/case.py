@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES
-from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
+from loaderbench.errors import UsageError, printable
 
 _DAY = 86400.0
 
@@ -22,11 +23,14 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     """A default of None is filled in from the machine or means "off"; a saved result has what was used."""
 
     data: Annotated[
-        str, option("data", "folders or URLs that hold the annotation folders, or stores", "DATA", sweep=True)
+        str,
+        option(
+            "data", "annotation folders' root, corpus, manifest, shards or store; a path or a URL", "DATA", sweep=True
+        ),
     ] = ""
     annotations: Annotated[
         tuple[str, ...],
-        option("data", "each NAME[=GLOB][:SUFFIX]: the folders whose names start with NAME", "NAME"),
+        option("data", "the folders that start with NAME, as NAME[=GLOB][:SUFFIX]; or NAME[=COLUMN]", "NAME"),
     ] = ()
     index: (
         Annotated[str, option("data", "keep the listing of the folders in this file, and reuse it", "FILE")] | None
@@ -36,6 +40,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     sample_rate: Annotated[int, option("data", "resample audio (default: its own rate)", "HZ", ge=1000)] | None = None
     channels: Annotated[Literal["mono", "keep"], option("data", "average audio channels, or keep them")] = "mono"
     encoding: Annotated[str, option("data", "of text files, if they are not UTF-8", "NAME")] | None = None
+    rebase: Annotated[str, option("data", "move the paths in a manifest to another folder", "OLD=NEW")] | None = None
+    codec: Annotated[tuple[str, ...], option("data", "your decoder of a file's bytes", ".SUFFIX=MOD:FUNC")] = ()
     transform: Annotated[str, option("data", "a function from sample to sample", "MOD:FUNC")] | None = None
     max_sample_bytes: Annotated[int, option("data", "refuse a file that decodes to more", "BYTES", ge=1)] = (
         DEFAULT_SAMPLE_LIMIT
@@ -144,7 +150,15 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def options(self) -> Options:
+        """Without the user's decoders, which ``plugins.options_of`` imports."""
         return Options(self.decoder, self.sample_rate, self.channels, self.max_sample_bytes, self.encoding)
+
+    @property
+    def own_codecs(self) -> dict[str, str]:
+        """The name of the user's decoder for each suffix."""
+        if odd := [text for text in self.codec if "=" not in text]:
+            raise UsageError(f"Cannot read --codec {printable(odd[0])}. Write .SUFFIX=MOD:FUNC.")
+        return {own_suffix(text.partition("=")[0]): text.partition("=")[2] for text in self.codec}
 
     @property
     def method(self) -> tuple[str, str | None, str]:

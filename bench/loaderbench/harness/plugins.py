@@ -1,13 +1,19 @@
-"""A user's function, named on the command line as MOD:FUNC."""
+"""A user's functions, named on the command line as MOD:FUNC, and the dataset of a case with them."""
 
 import functools
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from loaderbench.catalog.base import Catalog, Reading, Tick
+from loaderbench.codecs.options import Options
 from loaderbench.errors import UsageError, describe, printable, suggestion
+from loaderbench.harness.case import Case
+from loaderbench.loading.opening import open_catalog
 
 # For each folder that a plugin came from, its modules that had to make way for another's of the same name.
 _set_aside: dict[str, dict[str, ModuleType]] = {}
@@ -64,5 +70,19 @@ class Plugin:
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
 
+    def __repr__(self) -> str:
+        return f"Plugin({self.name!r})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Plugin, (self.name,)
+
+
+def options_of(case: Case) -> Options:
+    return replace(case.options, codecs=tuple((suffix, Plugin(name)) for suffix, name in case.own_codecs.items()))
+
+
+def catalog_of(
+    case: Case, tick: Tick = lambda files: None, warn: Callable[[str], object] = lambda message: None
+) -> Catalog:
+    reading = Reading(case.on_error == "skip", case.encoding, case.rebase, tuple(case.own_codecs))
+    return open_catalog(case.data, case.annotations, case.missing, case.index, tick, warn, reading)

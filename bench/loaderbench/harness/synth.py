@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,7 +14,27 @@ from loaderbench.columns import Array
 from loaderbench.errors import UsageError, printable
 from loaderbench.io.files import write_atomically
 
-FORMATS = ("wav", "flac", "mp3", "npy", "pt", "txt")
+_BY_LIBSNDFILE = {
+    "wav": ("WAV", None),
+    "flac": ("FLAC", None),
+    "mp3": ("MP3", None),
+    "ogg": ("OGG", "VORBIS"),
+    "oga": ("OGG", "VORBIS"),
+    "opus": ("OGG", "OPUS"),
+    "aiff": ("AIFF", None),
+    "sph": ("NIST", None),
+    "wv1": ("NIST", None),
+}
+_BY_PYAV = {"m4a": ("mp4", "aac"), "mp4": ("mp4", "aac"), "aac": ("adts", "aac"), "webm": ("webm", "libopus")}
+_BY_PILLOW = {"jpg": "JPEG", "png": "PNG", "webp": "WEBP"}
+FORMATS = (*_BY_LIBSNDFILE, *_BY_PYAV, "npy", "pt", "safetensors", "txt", *_BY_PILLOW)
+_USUAL_RATES, _OPUS_RATES = (
+    (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000),
+    (8000, 12000, 16000, 24000, 48000),
+)
+_RATES = dict.fromkeys(("mp3", "m4a", "mp4", "aac"), _USUAL_RATES) | dict.fromkeys(("opus", "webm"), _OPUS_RATES)
+_FRAMES_A_WRITE = 2**16  # libvorbis overflows its stack on many more
+_PICTURE_SIDES, _PICTURE_KNOTS = (224, 512), 24
 _MARKER = ".loaderbench-synth.json"
 _TOKENS_A_SECOND, _CODEBOOKS, _CODEBOOK_SIZE = 50, 8, 1024
 _SYLLABLES = [consonant + vowel for consonant in "bdklmnrst" for vowel in "aeiou"]
@@ -47,16 +68,48 @@ def _speech(random: np.random.Generator, frames: int, rate: int) -> Array:
     return np.asarray((voice + noise * 1000) * np.maximum(contour(-0.3, 1), 0) + noise * 30, np.int16)
 
 
+def _write_with_pyav(file: io.BytesIO, samples: Array, rate: int, container: str, codec: str) -> None:
+    try:
+        import av
+    except ImportError:
+        raise UsageError(f"Writing {container} needs the extra loaderbench[av]: pip install av") from None
+    with av.open(file, "w", format=container, options={"fflags": "+bitexact"}) as output:
+        stream = output.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+
+
+def _picture(random: np.random.Generator) -> Any:
+    """Smooth colours under grain, which compress about as a photograph does."""
+    from PIL import Image
+
+    width, height = random.integers(*_PICTURE_SIDES, 2).tolist()
+    knots = Image.fromarray(random.integers(0, 240, (_PICTURE_KNOTS, _PICTURE_KNOTS, 3), np.uint8))
+    smooth = np.asarray(knots.resize((width, height), Image.Resampling.BILINEAR))
+    return Image.fromarray(smooth + random.integers(0, 16, (height, width, 1), np.uint8))
+
+
 def _contents(recipe: Recipe, number: int) -> dict[str, bytes]:
     """One sample in each format. Its sound and tokens depend on the seed and its number alone."""
-    lengths, voice, tokens, words = np.random.default_rng([recipe.seed, number]).spawn(4)
+    lengths, voice, tokens, words, colours = np.random.default_rng([recipe.seed, number]).spawn(5)
     seconds = lengths.uniform(recipe.min_seconds, recipe.max_seconds)
     formats = set(recipe.annotations.values())
     files = {name: io.BytesIO() for name in formats}
-    if sounds := formats & {"wav", "flac", "mp3"}:
+    if sounds := formats & {*_BY_LIBSNDFILE, *_BY_PYAV}:
         samples = _speech(voice, max(1, round(seconds * recipe.sample_rate)), recipe.sample_rate)
         for name in sounds:
-            soundfile.write(files[name], samples, recipe.sample_rate, format=name)
+            if name in _BY_PYAV:
+                _write_with_pyav(files[name], samples, recipe.sample_rate, *_BY_PYAV[name])
+                continue
+            format, subtype = _BY_LIBSNDFILE[name]
+            with soundfile.SoundFile(files[name], "w", recipe.sample_rate, 1, subtype, format=format) as sound:
+                for start in range(0, len(samples), _FRAMES_A_WRITE):
+                    sound.write(samples[start : start + _FRAMES_A_WRITE])
+    if pictures := formats & _BY_PILLOW.keys():
+        picture = _picture(colours)
+        for name in pictures:
+            picture.save(files[name], _BY_PILLOW[name])
     codes = tokens.integers(_CODEBOOK_SIZE, size=(_CODEBOOKS, max(1, round(seconds * _TOKENS_A_SECOND))))
     if "npy" in formats:
         np.save(files["npy"], codes)
@@ -64,6 +117,10 @@ def _contents(recipe: Recipe, number: int) -> dict[str, bytes]:
         import torch
 
         torch.save(torch.from_numpy(codes), files["pt"])
+    if "safetensors" in formats:
+        from safetensors.numpy import save
+
+        files["safetensors"].write(save({"codes": codes}))
     if "txt" in formats:
         pairs = words.choice(_SYLLABLES, (1 + int(2 * seconds), 2))
         files["txt"].write(" ".join(map("".join, pairs)).encode() + b"\n")
@@ -73,9 +130,9 @@ def _contents(recipe: Recipe, number: int) -> dict[str, bytes]:
 def _check(recipe: Recipe) -> None:
     if recipe.samples < 1 or recipe.seed < 0 or not 0 < recipe.min_seconds <= recipe.max_seconds <= 3600:
         raise UsageError("Give --samples of 1 or more, --seed of 0 or more, and 0 < MIN <= MAX <= 3600 seconds.")
-    mp3_rates = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
-    if "mp3" in recipe.annotations.values() and recipe.sample_rate not in mp3_rates:
-        raise UsageError(f"MP3 needs a --sample-rate out of {', '.join(map(str, mp3_rates))}.")
+    for kind in recipe.annotations.values():
+        if kind in _RATES and recipe.sample_rate not in _RATES[kind]:
+            raise UsageError(f"{kind.upper()} needs a --sample-rate out of {', '.join(map(str, _RATES[kind]))}.")
     if not 1000 <= recipe.sample_rate <= 384000:
         raise UsageError("Give a --sample-rate between 1000 and 384000.")
     for name, kind in recipe.annotations.items():

@@ -39,6 +39,11 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
         draft.unlink(missing_ok=True)
 
 
+def check_file_size(size: int, limit: int) -> None:
+    """Refuse a file that must decode to more than ``limit`` bytes."""
+    check_size((size - _HEADER_BYTES) // 2, limit)
+
+
 def read_sample(path: str, limit: int, tally: Tally, descriptor: int | None = None) -> bytes:
     """Read a sample's file, unless it must decode to more than ``limit`` bytes.
 
@@ -51,7 +56,7 @@ def read_sample(path: str, limit: int, tally: Tally, descriptor: int | None = No
             descriptor = os.open(path, os.O_RDONLY)
         try:
             size = os.fstat(descriptor).st_size
-            check_size((size - _HEADER_BYTES) // 2, limit)
+            check_file_size(size, limit)
             tally.lap("open")
             content = os.read(descriptor, size)
             while len(content) < size and (more := os.read(descriptor, size - len(content))):
@@ -99,7 +104,9 @@ def _local_stamp(path: str) -> tuple[int, str] | None:
 
 def stamps(paths: list[str]) -> list[Stamp | None]:
     """None for a file that is not there."""
-    found = remote.stamps(paths) if paths and remote.is_url(paths[0]) else map(_local_stamp, paths)
+    urls = list(filter(remote.is_url, paths))
+    objects = dict(zip(urls, remote.stamps(urls), strict=True)) if urls else {}
+    found = (objects[path] if path in objects else _local_stamp(path) for path in paths)
     return [Stamp(*each) if each else None for each in found]
 
 
@@ -124,6 +131,8 @@ def folders_in(folder: str) -> list[str]:
 
 def mount_of(paths: list[str]) -> tuple[str, str]:
     """The file system and the mount point of some files. Through links they may have several, joined by "+"."""
+    if not paths:  # a manifest may hold all its values itself
+        return "memory", ""
     if remote.is_url(paths[0]):
         protocol, _, bucket = paths[0].split("/")[:3]
         return protocol.rstrip(":"), f"{protocol}//{bucket}"

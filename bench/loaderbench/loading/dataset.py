@@ -4,16 +4,17 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
 from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
 
+from loaderbench.catalog.base import Reading
 from loaderbench.catalog.sharing import from_rank_zero, shared_catalog
 from loaderbench.catalog.summary import concerns
-from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
+from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
 from loaderbench.columns import StringArray
 from loaderbench.loading.opening import is_streamed, open_catalog
 from loaderbench.loading.pipeline import Pipeline, StoreOptions, Transform
@@ -89,8 +90,10 @@ class GenericDataset(_ClassByStorage):
         loader = DataLoader(dataset, batch_size=8, collate_fn=autocollate)
 
     Args:
-        root: The folder that holds the annotation folders, or a store from ``loaderbench convert``.
-        annotations: ``NAME[=GLOB][:SUFFIX]`` for each field, as for ``-a``.
+        root: The folder that holds the annotation folders, a store from ``loaderbench convert``, or a corpus as it
+            ships: a manifest, its folder, or tar or Parquet shards.
+        annotations: ``NAME[=GLOB][:SUFFIX]`` for each field, as for ``-a``. For a corpus it is ``NAME[=COLUMN]``, and
+            with none, samples have ``audio`` and ``text``.
         decoder: ``"fast"`` or ``"stock"``; their values are equal.
         sample_rate: Resample audio to this rate; None keeps each file's own.
         channels: ``"mono"`` averages to ``[T]``; ``"keep"`` gives ``[C, T]``.
@@ -105,6 +108,8 @@ class GenericDataset(_ClassByStorage):
             construct the dataset at the same point.
         encoding: That of the text files, such as ``"gbk"``, if they are not UTF-8.
         check_samples: Compare each sample of a store with its checksum as it is read.
+        rebase: ``"OLD=NEW"``, for a manifest whose paths start with a folder that is elsewhere on this machine.
+        codecs: Your own decoders by suffix, such as ``{".mp4": frames}``. Each takes a file's bytes.
     """
 
     def __init__(
@@ -123,13 +128,19 @@ class GenericDataset(_ClassByStorage):
         share_index: bool = False,
         encoding: str | None = None,
         check_samples: bool = False,
+        rebase: str | None = None,
+        codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
     ) -> None:
-        options = Options(decoder, sample_rate, channels, max_sample_bytes, encoding)
+        own = {own_suffix(suffix): function for suffix, function in (codecs or {}).items()}
+        if not all(map(callable, own.values())):
+            raise TypeError(f"codecs must map each suffix to a function of a file's bytes, but is {codecs!r}")
+        options = Options(decoder, sample_rate, channels, max_sample_bytes, encoding, tuple(own.items()))
         if on_error not in ("fail", "skip"):
             raise ValueError(f"on_error must be 'fail' or 'skip', not {on_error!r}")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function from sample to sample, not {transform!r}")
-        build = functools.partial(open_catalog, root, annotations, missing, index, warn=warnings.warn)
+        reading = Reading(on_error == "skip", encoding, rebase, tuple(own))
+        build = functools.partial(open_catalog, root, annotations, missing, index, warn=warnings.warn, reading=reading)
         catalog = shared_catalog(build) if share_index else build()
         if catalog.streamed and not isinstance(self, StreamedDataset):
             raise TypeError(f"A {catalog.backend} store is a stream, which a subclass cannot index. Use transform=.")

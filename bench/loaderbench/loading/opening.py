@@ -2,23 +2,39 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from loaderbench.catalog.annotations import parse
-from loaderbench.catalog.base import Catalog, Request, Tick
+import numpy as np
+
+from loaderbench.catalog.annotations import NoFolder, parse
+from loaderbench.catalog.base import Catalog, Reading, Request, Tick
+from loaderbench.catalog.corpus import finding
+from loaderbench.catalog.corpus.names import NoColumn
 from loaderbench.catalog.folders import FolderCatalog
 from loaderbench.catalog.index_file import DamagedIndex, read_index, write_index
 from loaderbench.catalog.summary import gaps
 from loaderbench.codecs.registry import codec_of_kind
-from loaderbench.errors import DataError, StorageError, printable
+from loaderbench.columns import Array
+from loaderbench.columns.buffer import Buffer
+from loaderbench.errors import DataError, StorageError, UsageError, printable
 from loaderbench.io import remote
 from loaderbench.io.files import is_inside
 from loaderbench.stores import lookup
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.catalog import StoreCatalog
 
-# The first that recognises a dataset takes it. Annotation folders take anything, or say what is wrong with it.
-LAYOUTS: list[type[Catalog]] = [StoreCatalog, FolderCatalog]
+_AS_USUAL = Reading()
+
+
+def layout_named(name: str) -> type[Catalog]:
+    """The class that a saved index names."""
+    layouts: list[type[Catalog]] = [StoreCatalog, FolderCatalog]
+    if name not in (each.layout for each in layouts):
+        from loaderbench.catalog.corpus.opening import LAYOUTS
+
+        layouts = LAYOUTS
+    return {each.layout: each for each in layouts}[name]
 
 
 def is_streamed(root: str | os.PathLike[str]) -> bool:
@@ -27,8 +43,33 @@ def is_streamed(root: str | os.PathLike[str]) -> bool:
     return manifest is not None and lookup(manifest.backend).streamed
 
 
+def _corpus(request: Request, tick: Tick) -> Catalog | None:
+    if not (sources := finding.find(request.root)):
+        return None
+    from loaderbench.catalog.corpus.opening import open_corpus
+
+    return open_corpus(sources, request, tick)
+
+
+def _any_layout(request: Request, tick: Tick) -> Catalog:
+    """A store; else the annotation folders that were named; else a corpus."""
+    if store := StoreCatalog.open(request, tick):
+        return store
+    if not request.annotations or finding.names_files(request.root):
+        return _corpus(request, tick) or FolderCatalog.open(request, tick)  # which says what is wrong
+    try:
+        return FolderCatalog.open(request, tick)
+    except NoFolder as no_folder:
+        try:
+            if corpus := _corpus(request, tick):
+                return corpus
+        except (NoColumn, finding.Ambiguous) as error:
+            raise DataError(f"{no_folder} Read as a corpus: {error}") from None
+        raise
+
+
 def _build(request: Request, tick: Tick) -> Catalog:
-    catalog = next(found for layout in LAYOUTS if (found := layout.open(request, tick)) is not None)
+    catalog = _any_layout(request, tick)
     for summary in catalog.annotations.values():
         codec_of_kind(summary.kind)  # a store of a later release may have others
     if request.missing == "fail" and (incomplete := gaps(catalog.annotations)):
@@ -50,11 +91,11 @@ def _is_current(catalog: Catalog, request: Request) -> bool:
 
 def _reuse(path: Path, request: Request, warn: Callable[[str], object]) -> Catalog | None:
     try:
-        catalog, made_for = read_index(path, LAYOUTS)
+        catalog, made_for = read_index(path, layout_named)
     except DamagedIndex:
         problem = "is damaged"
     else:
-        if made_for != request:
+        if made_for[:3] != request[:3] or catalog.depends_on(made_for.reading) != catalog.depends_on(request.reading):
             problem = "is of other data"
         elif not _is_current(catalog, request):
             problem = "is stale: the dataset has changed"
@@ -73,11 +114,14 @@ def open_catalog(
     index: str | os.PathLike[str] | None = None,
     tick: Tick = lambda files: None,
     warn: Callable[[str], object] = lambda message: None,
+    reading: Reading = _AS_USUAL,
 ) -> Catalog:
     """With an ``index`` file, the catalog in it if that is still right; otherwise a new one, which is saved there."""
     if missing not in ("drop", "fail", "keep"):
         raise ValueError(f"missing must be 'drop', 'fail' or 'keep', not {missing!r}")
-    request = Request(remote.absolute(root), parse(annotations), missing)
+    if reading.rebase is not None and not all(reading.rebase.partition("=")):
+        raise UsageError(f"Cannot read the rebase '{printable(reading.rebase)}'. Write OLD_FOLDER=NEW_FOLDER.")
+    request = Request(remote.absolute(root), parse(annotations, reading.own_suffixes), missing, reading)
     if index is None:
         return _build(request, tick)
     path = Path(index)
@@ -88,4 +132,13 @@ def open_catalog(
     if path.exists() and (catalog := _reuse(path, request, warn)) is not None:
         return catalog
     write_index(path, _build(request, tick), request)
-    return read_index(path, LAYOUTS)[0]
+    return read_index(path, layout_named)[0]
+
+
+def with_durations(catalog: Catalog, measured: Array, index: str | os.PathLike[str] | None) -> Catalog:
+    """With the ``measured`` seconds of the samples whose length it did not know. They are kept in its ``index``."""
+    known = measured if catalog.durations is None else catalog.durations.array
+    catalog = replace(catalog, durations=Buffer(np.where(np.isnan(known), measured, known)))
+    if index is not None:
+        write_index(Path(index), catalog, read_index(Path(index), layout_named)[1])
+    return catalog

@@ -16,11 +16,16 @@ from loaderbench.results.schema import DatasetInfo, Machine, Result
 
 
 def describe_dataset(dataset: DatasetInfo) -> list[str]:
+    is_corpus = any(found.column for found in dataset.annotations.values())
     lines = [
-        f"{dataset.data}: {units.counted(dataset.samples, 'sample')}, about {units.size(dataset.estimated_bytes)} "
-        f"on {dataset.file_system}, indexed in {units.duration(dataset.index_seconds)}"
+        f"{dataset.data}{f' ({dataset.layout})' if is_corpus else ''}: {units.counted(dataset.samples, 'sample')}, "
+        f"about {units.size(dataset.estimated_bytes)} on {dataset.file_system}, "
+        f"indexed in {units.duration(dataset.index_seconds)}"
     ]
     for name, found in dataset.annotations.items():
+        if is_corpus:
+            lines.append(f"  {name}: {found.kind} from the column '{found.column}'")
+            continue
         skipped = some([f"{count:,} {what}" for what, count in found.skipped.items()], 5) or "none"
         folders = some([folder + "/" for folder in found.folders], 8) or f"a {dataset.backend} store"
         lines.append(f"  {name}: {units.counted(found.files, found.kind + ' file')} in {folders}; skipped {skipped}")

@@ -13,7 +13,7 @@ _PACKED = "NEW_FOLDER"
 _LONGEST_LINE = 92  # which fits 100 columns when it is printed indented
 _USUAL = Case()
 # Options that GenericDataset takes under the same name.
-_OF_DATASET = ("missing", "on_error", "decoder", "sample_rate", "channels", "encoding", "max_sample_bytes")
+_OF_DATASET = ("missing", "on_error", "decoder", "sample_rate", "channels", "encoding", "rebase", "max_sample_bytes")
 
 
 def is_repacked(record: CaseResult) -> bool:
@@ -41,7 +41,7 @@ def _workers(case: Case) -> dict[str, object]:
     return arguments
 
 
-def _import_transform(name: str) -> tuple[list[str], str]:
+def _import_function(name: str) -> tuple[list[str], str]:
     """The lines that import it, and what it is then called."""
     module, _, function = name.rpartition(":")
     lines = []
@@ -59,10 +59,16 @@ def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch
     if (case.ranks or 1) > 1 or case.engine == "accelerate":
         imports = ["from accelerate import Accelerator", *imports]
         body += _call("accelerator = Accelerator", **({"cpu": True} if case.device == "cpu" else {}))
-    arguments = [repr(_PACKED if is_repacked(record) else case.data), repr(list(case.annotations))]
+    arguments = [repr(_PACKED if is_repacked(record) else case.data)]
+    if case.annotations:
+        arguments.append(repr(list(case.annotations)))
     if case.transform:
-        lines, function = _import_transform(case.transform)
+        lines, function = _import_function(case.transform)
         imports, arguments = [*imports, *lines], [*arguments, f"transform={function}"]
+    if case.codec:
+        functions = {suffix: _import_function(name) for suffix, name in case.own_codecs.items()}
+        imports = list(dict.fromkeys([*imports, *(line for lines, _ in functions.values() for line in lines)]))
+        arguments.append(f"codecs={{{', '.join(f'{suffix!r}: {name}' for suffix, (_, name) in functions.items())}}}")
     body += _call("dataset = GenericDataset", *arguments, **_unusual(case, *_OF_DATASET, "check_samples"))
     body += [*loader, "for epoch in range(2):"]
     if has_epoch:
@@ -128,18 +134,30 @@ def _flags(options: dict[str, object]) -> list[str]:
 
 def _dataset_words(case: Case) -> list[str]:
     words = [f"./{case.data}" if case.data.startswith("-") else case.data] if case.data else []
-    return [*words, "-a", *case.annotations] if case.annotations else words
+    for flag, values in (("-a", case.annotations), ("--codec", case.codec)):
+        if values:
+            words += [flag, *values]
+    return words
 
 
 def convert(record: CaseResult) -> Code:
     case = record.config
-    options = {"backend": case.backend, **_unusual(case, "missing", "on_error", "encoding", "max_sample_bytes")}
+    options = {
+        "backend": case.backend,
+        **_unusual(case, "missing", "on_error", "encoding", "rebase", "max_sample_bytes"),
+    }
     size = case.shard_bytes or DEFAULT_SHARD_BYTES
     if record.shards_fitted:  # to the measured samples, so the whole dataset gets as many shards, or more
         size = min(size * (record.dataset_samples or 1) // (record.measured_samples or 1), DEFAULT_SHARD_BYTES)
     if lookup(case.backend).sharded and size != DEFAULT_SHARD_BYTES:
         options["shard_bytes"] = size
     return Code([shlex.join(["loaderbench", "convert", *_dataset_words(case), *_flags(options), "--to", _PACKED])])
+
+
+def dataset_command(name: str, case: Case, *switches: str) -> Code:
+    """A command on the same dataset, read in the same way."""
+    options = _unusual(case, *_OF_DATASET, "index")
+    return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])
 
 
 def command(name: str, case: Case) -> Code:

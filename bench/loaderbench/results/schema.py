@@ -66,6 +66,7 @@ class DatasetInfo(Struct, kw_only=True):
     backend: str
     index_seconds: float
     index_bytes: int
+    layout: str = ""
 
 
 class Stage(Struct):

@@ -33,7 +33,13 @@ BACKENDS = {
 }
 
 
+# Other people's shards, which are read as they are and never written.
+IN_PLACE = {"tars-in-place": Backend("", remote=True), "parquet-in-place": Backend("", remote=True)}
+
+
 def lookup(name: str) -> Backend:
+    if name in IN_PLACE:
+        return IN_PLACE[name]
     if name not in BACKENDS:
         raise UsageError(
             f"There is no backend '{printable(name)}'.{suggestion(name, BACKENDS)} Choose from {', '.join(BACKENDS)}."
@@ -59,6 +65,10 @@ def not_remote(name: str) -> str | None:
 
 def implementation(name: str) -> ModuleType:
     """The module with the backend's ``Writer`` and ``Reader``."""
+    if name in IN_PLACE:
+        raise UsageError(
+            f"{name} is only for a dataset that is such shards already. Choose from {', '.join(BACKENDS)}."
+        )
     if problem := not_installed(name):
         raise UsageError(problem)
     return import_module(f"{__name__}.{BACKENDS[name].module}")

@@ -64,6 +64,7 @@ class StoreCatalog(Catalog):
         return cls(
             **common,
             manifest=manifest,
+            description=f"{manifest.backend} store",
             backend=manifest.backend,
             decoded=backend.decoded,
             shared_files=backend.shared_files,
@@ -154,7 +155,7 @@ class StoreCatalog(Catalog):
         return np.asarray(_read_sizes(self.root, self.manifest)[self.leading][self.stored(rows)].clip(0))
 
     def take(self, rows: Array) -> Self:
-        return replace(self, keys=self.keys.take(rows), kept=self.stored(rows))
+        return replace(self, keys=self.keys.take(rows), kept=self.stored(rows), durations=self.durations_of(rows))
 
     def footprint(self) -> Footprint:
         size = self.manifest.bytes * len(self) // self.manifest.samples

@@ -4,13 +4,11 @@ import contextlib
 import hashlib
 import shutil
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,27 +25,13 @@ from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.checksums import file_digest, value_checksum
 from loaderbench.stores.manifest import Manifest
 from loaderbench.stores.tensors import size_of
+from loaderbench.system.threads import in_parallel
 from loaderbench.tally import Tally
-
-Item = TypeVar("Item")
-T = TypeVar("T")
 
 _PROBED_SAMPLES = 32  # to estimate the store's size from
 _OVERHEAD_A_SAMPLE = 2048  # headers, and the part of a disk block that is left empty
 _SPACE_MARGIN = 1.05  # for the error of that estimate
 _FINGERPRINT_VERSION, _ROWS_A_DIGEST = 1, 256  # other values would make every store look outdated
-
-
-def in_parallel(work: Callable[[Item], T], items: Iterable[Item], jobs: int) -> Iterator[T]:
-    """The outcomes in order, with only a few waiting. Threads do: reading and decoding release the GIL."""
-    with ThreadPoolExecutor(jobs) as pool:
-        waiting: deque[Future[T]] = deque()
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * jobs:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
 
 
 class Written(NamedTuple):
@@ -59,6 +43,12 @@ class Written(NamedTuple):
 def written(path: Path) -> Written:
     with path.open("rb") as file:
         return Written(path, path.stat().st_size, file_digest(file))
+
+
+class NothingRead(DataError):
+    def __init__(self, unreadable: list[str]) -> None:
+        super().__init__(f"No sample could be read. {unreadable[0]}")
+        self.unreadable = unreadable
 
 
 class _Sample(NamedTuple):
@@ -86,7 +76,9 @@ class Conversion:
         settings = (self.backend, self._kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
         resampling = self.options.sample_rate and (self.options.sample_rate, self.options.channels)
         digest = hashlib.sha256(ascii((_FINGERPRINT_VERSION, settings, resampling)).encode())
-        digest.update((self.options.encoding or "").encode())
+        digest.update((self.options.encoding or "").encode() + self.source.identity.encode())
+        for suffix, function in self.options.codecs:
+            digest.update(ascii((suffix, getattr(function, "__qualname__", repr(function)))).encode())
         for start in range(0, len(self.source), _ROWS_A_DIGEST):
             rows = np.arange(start, min(start + _ROWS_A_DIGEST, len(self.source)))
             paths = self.source.files(rows)
@@ -107,7 +99,7 @@ class Conversion:
         except DataError as error:
             return error
         checksums = tuple(value_checksum(fields[name]) if name in fields else 0 for name in codecs)
-        return sample._replace(fields=fields, checksums=checksums, repaired=tally.files.repaired > 0)
+        return sample._replace(fields=fields, checksums=checksums, repaired=sample.repaired or tally.files.repaired > 0)
 
     def _samples(self, rows: Array, jobs: int) -> Iterator[_Sample | DataError]:
         """In their stored form, or else the reason why not."""
@@ -116,15 +108,20 @@ class Conversion:
         )
 
         def read(row: int) -> _Sample | DataError:
-            key = self.source.keys[row]
+            key, tally = self.source.keys[row], Tally()
             try:
-                fields = reader.read(row, key, Tally())
+                fields = reader.read(row, key, tally)
             except DataError as error:
                 return error
             sizes = {
                 name: len(each.content) if type(each) is Encoded else size_of(each) for name, each in fields.items()
             }
-            return _Sample(key, fields, [sizes.get(name, -1) for name in self.source.annotations])
+            return _Sample(
+                key,
+                fields,
+                [sizes.get(name, -1) for name in self.source.annotations],
+                repaired=tally.files.repaired > 0,
+            )
 
         with contextlib.closing(reader):
             reader.expect(rows)
@@ -163,7 +160,7 @@ class Conversion:
                 if sample.repaired:
                     repaired.append(printable(sample.key))
             if not samples:
-                raise DataError(f"No sample could be read. {unreadable[0]}")
+                raise NothingRead(unreadable)
             layout = writer.finish()
         count, total, at_top = 1, 0, {}  # the one file is the manifest
         with (folder / manifests.NESTED_DIGESTS).open("w") as nested:
@@ -196,14 +193,17 @@ class Conversion:
             repaired=repaired,
         )
 
-    def write(self, folder: Path, fingerprint: str, estimate: int, jobs: int, tick: Tick) -> Manifest:
-        """Write the store into ``folder``, which the caller has claimed."""
+    def require_room(self, folder: Path, estimate: int) -> None:
         staging.require_empty(folder)
         if (free := shutil.disk_usage(folder).free) < _SPACE_MARGIN * estimate:
             raise WriteError(
                 f"The {self.backend} store needs about {estimate / 1e6:,.1f} MB, and {printable(folder)} has "
                 f"{free / 1e6:,.1f} MB free. Make room, or choose another folder."
             )
+
+    def write(self, folder: Path, fingerprint: str, estimate: int, jobs: int, tick: Tick) -> Manifest:
+        """Write the store into ``folder``, which the caller has claimed."""
+        self.require_room(folder, estimate)
         draft = staging.new_draft(folder)
         self.stage(draft, fingerprint, jobs, tick, [])
         staging.publish(folder, draft)

@@ -10,11 +10,11 @@ import lmdb
 
 from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec, last_suffix
-from loaderbench.errors import DataError
 from loaderbench.stores.base import StoreReader, StoreWriter
 from loaderbench.tally import Tally
 
-_SUFFIX_BYTES = 8  # a value is the file's suffix, padded with spaces, then its content
+# A value is the file's suffix, padded with spaces, then its content. A longer suffix has its length there, and follows.
+_SUFFIX_BYTES = 8
 _COMMIT_BYTES = 8 * 2**20  # held in memory between transactions
 _ENTRY_BYTES = 100  # what Python needs to hold an entry, beyond its value
 _READ_AHEAD_FROM = 32 * 2**10  # without it a large value is fetched a page at a time
@@ -36,7 +36,7 @@ class Writer(StoreWriter):
             if file := fields.get(name):
                 suffix = last_suffix(file.name).encode().ljust(_SUFFIX_BYTES)
                 if len(suffix) > _SUFFIX_BYTES:
-                    raise DataError(f"An lmdb store has no room for the suffix {suffix.decode()}. Use another backend.")
+                    suffix = b"%8d" % len(suffix) + suffix
                 self._pending.append((_entry(self._count, number), suffix + file.content))
                 self._size += len(file.content) + _ENTRY_BYTES
             else:  # so that an entry that is lost can be told from an annotation that is lacking
@@ -96,8 +96,11 @@ class Reader(StoreReader):
                 if value is None and self.has_checksums:
                     raise LookupError(f"{name} has no entry")
                 if value:
-                    suffix = bytes(value[:_SUFFIX_BYTES]).decode().strip()
-                    fields[name] = self.encoded(bytes(value[_SUFFIX_BYTES:]), key, name, suffix)
+                    suffix, start = bytes(value[:_SUFFIX_BYTES]).decode().strip(), _SUFFIX_BYTES
+                    if suffix.isdigit():
+                        start += int(suffix)
+                        suffix = bytes(value[_SUFFIX_BYTES:start]).decode()
+                    fields[name] = self.encoded(bytes(value[start:]), key, name, suffix)
                     tally.bytes_read += len(value)
                     tally.bytes_used += len(value)
         return fields

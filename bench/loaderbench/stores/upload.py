@@ -14,14 +14,15 @@ from loaderbench.errors import UsageError, printable, some
 from loaderbench.io import remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores import staging
-from loaderbench.stores.convert import Conversion, Written, in_parallel, written
+from loaderbench.stores.convert import Conversion, Written, written
 from loaderbench.stores.manifest import Manifest
+from loaderbench.system.threads import in_parallel
 
 _SAMPLES_BETWEEN_UPLOADS = 64  # looking for finished shards lists the folder, which is too slow for every sample
 _UPLOAD_THREADS = 8
 
 
-def _claim(url: str, fingerprint: str) -> None:
+def claim(url: str, fingerprint: str) -> None:
     marker = f"{url}/{manifests.STAGING}"
     try:
         names = [entry.name for entry in next(remote.listing(url))]
@@ -61,7 +62,7 @@ class _Uploader:
 
 
 def write(conversion: Conversion, url: str, fingerprint: str, jobs: int, tick: Tick, scratch: Path) -> Manifest:
-    _claim(url, fingerprint)
+    claim(url, fingerprint)
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="upload-", dir=scratch) as name:
         uploader = _Uploader(folder := Path(name), url, tick)

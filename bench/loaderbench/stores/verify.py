@@ -12,9 +12,9 @@ from loaderbench.errors import DataError, UsageError, printable
 from loaderbench.io.files import library_input, read_bytes, stamps
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.checksums import file_digest
-from loaderbench.stores.convert import in_parallel
 from loaderbench.stores.manifest import Manifest, damaged
 from loaderbench.system import machine
+from loaderbench.system.threads import in_parallel
 from loaderbench.tally import Tally
 
 _REQUEST_BYTES = 8 * 2**20

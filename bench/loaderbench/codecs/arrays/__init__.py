@@ -8,10 +8,19 @@ import torch
 from loaderbench.codecs.arrays import npy, pt
 from loaderbench.codecs.base import Codec, Encoded, last_suffix
 from loaderbench.codecs.options import Options
-from loaderbench.errors import Refused
+from loaderbench.errors import Refused, check_size
 from loaderbench.tally import Tally
 
-_DECODERS = {".npy": npy.decode, ".npz": npy.decode, ".pt": pt.decode, ".pth": pt.decode}
+
+def _safetensors(content: bytes, options: Options, tally: Tally) -> Any:
+    from safetensors.torch import load
+
+    check_size(len(content), options.max_sample_bytes)
+    tally.files.library += 1
+    return dict(sorted(load(content).items()))  # the library's order differs from call to call
+
+
+_DECODERS = {".npy": npy.decode, ".npz": npy.decode, ".pt": pt.decode, ".pth": pt.decode, ".safetensors": _safetensors}
 
 
 class ArrayCodec(Codec):

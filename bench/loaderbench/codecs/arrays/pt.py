@@ -66,16 +66,16 @@ def _extent(value: Any, known: dict[int, _Extent], depth: int = 0) -> _Extent:
     return known[id(value)]
 
 
-def _tidy(value: Any) -> Any:
+def tidy(value: Any) -> Any:
     """Detached, contiguous tensors in plain containers."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         if isinstance(value, torch.Tensor):
             return value.detach().resolve_conj().resolve_neg().contiguous()
         return to_tensor(np.asarray(value))
     if isinstance(value, dict):
-        return {name: _tidy(item) for name, item in value.items()}
+        return {name: tidy(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_tidy(item) for item in value]
+        items = [tidy(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if value is None or isinstance(value, str | bytes | int | float | complex):
         return value
@@ -104,4 +104,4 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     if items > len(content) + _MOST_REPEATED_ITEMS:  # an item that is no repeat takes a byte at least
         raise Refused(f"its containers repeat each other to over {_MOST_REPEATED_ITEMS:,} items; save each one once")
     tally.files.library += 1
-    return _tidy(value)
+    return tidy(value)

@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 import torch
 
-from loaderbench.codecs.audio import library, wav
+from loaderbench.codecs.audio import ffmpeg, library, wav
 from loaderbench.codecs.audio.sound import Sound, narrowed, resampled, to_float, with_channels
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
@@ -19,7 +19,22 @@ class AudioCodec(Codec):
     """Its values are Sounds until ``finish``. Stores keep them at their own rate and channels."""
 
     kind = "audio"
-    suffixes = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".sph")
+    suffixes = (
+        ".wav",
+        ".flac",
+        ".mp3",
+        ".ogg",
+        ".opus",
+        ".sph",
+        ".oga",
+        ".wv1",
+        ".aiff",
+        ".aif",
+        ".m4a",
+        ".aac",
+        ".webm",
+        ".mp4",
+    )
 
     def decode(self, file: Encoded, options: Options, tally: Tally) -> Sound:
         if not file.content:
@@ -27,7 +42,11 @@ class AudioCodec(Codec):
         if options.decoder == "fast" and (sound := wav.read_plain(file.content, options.max_sample_bytes)):
             tally.files.fast += 1
             return sound
-        sound = library.decode(file, options, tally)
+        if format := ffmpeg.format_of(file.content):
+            sound, is_short = ffmpeg.decode(file.content, format, options.max_sample_bytes)
+            tally.files.repaired += int(is_short)
+        else:
+            sound = library.decode(file, options, tally)
         tally.files.library += 1
         return sound
 

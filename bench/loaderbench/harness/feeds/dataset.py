@@ -11,7 +11,7 @@ from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
-from loaderbench.harness.plugins import Plugin
+from loaderbench.harness.plugins import Plugin, options_of
 from loaderbench.loading.pipeline import Pipeline, StoreOptions
 from loaderbench.loading.plan import Cursor, Plan
 from loaderbench.tally import Tally
@@ -22,7 +22,7 @@ _PREVIEWED_SAMPLES = 8
 def pipeline_for(case: Case, catalog: Catalog) -> Pipeline:
     return Pipeline(
         catalog,
-        case.options,
+        options_of(case),
         Plugin(case.transform) if case.transform else None,
         case.on_error,
         StoreOptions(case.shard_cache_bytes, case.shard_shuffle == "local", case.check_samples),

@@ -20,9 +20,9 @@ from loaderbench.codecs.options import Options
 from loaderbench.codecs.registry import codec_of_kind
 from loaderbench.columns import Array
 from loaderbench.errors import UsageError
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
+from loaderbench.harness.plugins import catalog_of
 from loaderbench.harness.runner.repack import work_dir
-from loaderbench.loading.opening import open_catalog
 from loaderbench.loading.plan import Plan
 from loaderbench.stores.convert import Conversion
 
@@ -35,7 +35,9 @@ def records(case: Case) -> list[Record]:
         raise UsageError(
             "The peers need DATA and -a, and take no --transform, --encoding, --channels keep or --missing keep."
         )
-    source = open_catalog(case.data, case.annotations, case.missing)
+    source = catalog_of(changed(case, index=None))
+    if any(each.column for each in source.annotations.values()):
+        raise UsageError("The peers read annotation folders only. Leave them out, or give such folders.")
     return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
 
 
@@ -92,7 +94,7 @@ def share(items: list[Any], case: Case, epoch: int, rank: int, world_size: int) 
 
 def packed(case: Case, peer: str, write: Callable[[Path], object]) -> Path:
     """The dataset in a peer's own format, in the work folder, written once for each state of the source."""
-    source = open_catalog(case.data, case.annotations, case.missing)
+    source = catalog_of(changed(case, index=None))
     fingerprint = Conversion(source, "files").fingerprint()
     folder = work_dir(case) / f"peer-{peer}-{fingerprint[:10]}"
     with FileLock(f"{folder}.lock"):

@@ -8,12 +8,13 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.index_file import DamagedIndex, read_index
 from loaderbench.catalog.sharing import check_views, view_of
 from loaderbench.errors import DataError, printable
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
 from loaderbench.harness.measure.ranks import Ranks
+from loaderbench.harness.plugins import catalog_of
 from loaderbench.harness.runner.console import Console
 from loaderbench.io import remote
 from loaderbench.io.files import mount_of
-from loaderbench.loading.opening import LAYOUTS, open_catalog
+from loaderbench.loading.opening import layout_named
 from loaderbench.results.schema import DatasetInfo
 
 _CHEAP_TO_LIST = 20_000  # samples; up to here each host lists them too, which also finds files that only it has
@@ -22,7 +23,7 @@ _CHEAP_TO_LIST = 20_000  # samples; up to here each host lists them too, which a
 def _map_index(path: Path, written: int, samples: int) -> Catalog | None:
     """The saved index, if this rank sees the very file that rank 0 does."""
     try:
-        catalog = read_index(path, LAYOUTS)[0] if path.stat().st_mtime_ns == written else None
+        catalog = read_index(path, layout_named)[0] if path.stat().st_mtime_ns == written else None
     except (OSError, DataError, DamagedIndex):
         return None
     return catalog if catalog is not None and len(catalog) == samples else None
@@ -39,7 +40,7 @@ def _shared(ranks: Ranks, console: Console, case: Case, warnings: list[str]) -> 
                 bar.update(files)
                 ranks.watchdog.beat()
 
-            built.append(open_catalog(case.data, case.annotations, case.missing, case.index, tick, said.append))
+            built.append(catalog_of(case, tick, said.append))
         return len(built[0]), said, Path(case.index).stat().st_mtime_ns if case.index else 0
 
     samples, said, written = ranks.first(f"listing {case.data}", build)
@@ -55,7 +56,7 @@ def _list_again(catalog: Catalog, case: Case, ranks: Ranks) -> None:
     """On the first rank of every host but the first."""
     if not (ranks.rank and ranks.leads_host):
         return
-    keys = open_catalog(case.data, case.annotations, case.missing, tick=ranks.watchdog.beat).keys
+    keys = catalog_of(changed(case, index=None), ranks.watchdog.beat).keys
     if keys != catalog.keys:
         odd = min(set(keys) ^ set(catalog.keys))
         counts = f"{len(keys):,} samples in {case.data}, where {ranks.hosts[0]} sees {len(catalog):,}"
@@ -70,15 +71,20 @@ def catalog_for_all(ranks: Ranks, console: Console, case: Case, warnings: list[s
     check_views(ranks.together(f"looking at {case.data}", lambda: view_of(catalog, ranks.hosts[ranks.rank])))
     if len(set(ranks.hosts)) > 1 and len(catalog) <= _CHEAP_TO_LIST and catalog.is_local:
         ranks.together(f"listing {case.data}", lambda: _list_again(catalog, case, ranks))
+    return catalog, summary_of(catalog, case, seconds, ranks.first("sizing the files", catalog.footprint).bytes)
+
+
+def summary_of(catalog: Catalog, case: Case, seconds: float, size: int) -> DatasetInfo:
     file_system, mount_point = mount_of(catalog.some_files())
-    return catalog, DatasetInfo(
+    return DatasetInfo(
         data=case.data,
         samples=len(catalog),
         annotations=catalog.annotations,
-        estimated_bytes=ranks.first("sizing the files", catalog.footprint).bytes,
+        estimated_bytes=size,
         file_system=file_system,
         mount_point=mount_point,
         backend=catalog.backend,
+        layout=catalog.description,
         index_seconds=seconds,
         index_bytes=catalog.nbytes,
     )

@@ -15,6 +15,7 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.summary import concerns
 from loaderbench.errors import DataError, UsageError, printable, some
 from loaderbench.harness.case import Case, changed
+from loaderbench.harness.plugins import catalog_of, options_of
 from loaderbench.harness.runner import leases
 from loaderbench.harness.runner.console import Console
 from loaderbench.io import remote
@@ -22,7 +23,7 @@ from loaderbench.io.files import exists, is_inside, is_on_local_disk, mount_of, 
 from loaderbench.loading.opening import open_catalog
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports import units
-from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup, not_remote, staging, upload
+from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup, not_remote, parts, staging, upload
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.convert import Conversion
 from loaderbench.stores.manifest import Manifest
@@ -60,7 +61,7 @@ def encoded_again(source: Catalog) -> str:
     )
 
 
-def _jobs(source: Catalog) -> int:
+def default_jobs(source: Catalog) -> int:
     return machine.usable_cpus() if source.is_local else max(machine.usable_cpus(), remote.THREADS)
 
 
@@ -73,7 +74,7 @@ def _write(
     console: Console,
     beat: Callable[[], object],
 ) -> Manifest:
-    estimate, jobs = conversion.estimated_bytes(), jobs or _jobs(conversion.source)
+    estimate, jobs = conversion.estimated_bytes(), jobs or default_jobs(conversion.source)
     console.remark(f"Writing about {units.size(estimate)} to {target} ({mount_of([target])[0]})")
     with console.bar(f"Converting to {conversion.backend}", len(conversion.source), "samples") as bar:
 
@@ -81,13 +82,17 @@ def _write(
             bar.update(samples)
             beat()
 
+        if parts.are_worthwhile(conversion, target, estimate):
+            plan = parts.begin(conversion, target, fingerprint, estimate)
+            parts.write(conversion, plan, 0, 1, jobs, tick, work_dir(case))
+            return parts.finish(plan, lambda: tick(0), work_dir(case))
         if remote.is_url(target):
             return upload.write(conversion, target, fingerprint, jobs, tick, work_dir(case))
         return conversion.write(Path(target), fingerprint, estimate, jobs, tick)
 
 
 @contextlib.contextmanager
-def _existing(target: str, waiting: Callable[[], object] | None = None) -> Iterator[Manifest | None]:
+def existing(target: str, waiting: Callable[[], object] | None = None) -> Iterator[Manifest | None]:
     """Hold the target, as far as its storage allows, and give the store that is there already."""
     with contextlib.nullcontext() if remote.is_url(target) else staging.claimed(Path(target), waiting):
         yield manifests.read(target) if exists(f"{target}/{manifests.NAME}") else None
@@ -103,39 +108,59 @@ def _require_all_files(folder: str) -> None:
 
 def open_source(case: Case, console: Console) -> Catalog:
     with console.bar("Indexing", unit="files") as bar:
-        source = open_catalog(case.data, case.annotations, case.missing, case.index, bar.update, console.remark)
+        source = catalog_of(case, bar.update, console.remark)
     for concern in concerns(source.annotations, case.missing):
         console.remark(f"Warning: {concern}")
-    if source.decoded and not lookup(case.backend).decoded:
+    if source.decoded and case.backend != "files" and not lookup(case.backend).decoded:
         console.remark(f"Warning: {encoded_again(source)}")
     return source
 
 
-def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, check: bool, console: Console) -> Manifest:
+def conversion_into(folder: str, source: Catalog, case: Case) -> Conversion:
     refuse_inside(folder, source, "--to")
-    options = case.options
-    conversion = Conversion(source, case.backend, options, case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
     if remote.is_url(folder) and (problem := not_remote(case.backend)):
         raise UsageError(f"Cannot write {case.backend} to {printable(folder)}. {problem}")
     if os.path.exists(folder) and not {manifests.NAME, manifests.STAGING, manifests.DRAFTS} & set(os.listdir(folder)):
         staging.require_empty(Path(folder))  # before even a lock file is put there
-    with _existing(folder) as manifest:
-        with console.bar("Checking the source", len(source), "samples") as bar:
-            fingerprint = conversion.fingerprint(bar.update)
+    return Conversion(source, case.backend, options_of(case), case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
+
+
+def fingerprint_of(conversion: Conversion, console: Console, beat: Callable[[], object] = lambda: None) -> str:
+    with console.bar("Checking the source", len(conversion.source), "samples") as bar:
+        return conversion.fingerprint(lambda samples: (bar.update(samples), beat()))
+
+
+def require_up_to_date(manifest: Manifest, fingerprint: str, folder: str, console: Console) -> None:
+    if manifest.fingerprint != fingerprint:
+        raise UsageError(
+            f"{printable(folder)} holds a store of other data or settings. Remove it, or give another folder."
+        )
+    _require_all_files(folder)
+    console.remark(f"{folder} is up to date with its source. loaderbench verify checks its own bytes.")
+
+
+def check_store(
+    folder: str, conversion: Conversion, compare: bool, console: Console, beat: Callable[[], object] = lambda: None
+) -> None:
+    """It must open, and with ``compare`` give every sample as its source does."""
+    store, options = open_catalog(folder, (), "keep"), conversion.options
+    if compare:
+        exact = options if options.sample_rate else replace(options, channels="keep")
+        with console.bar("Verifying", len(store), "samples") as bar:
+            verify(
+                store, conversion.source, lambda each: Pipeline(each, exact).each(), lambda n: (bar.update(n), beat())
+            )
+
+
+def convert_all(source: Catalog, case: Case, folder: str, jobs: int | None, check: bool, console: Console) -> Manifest:
+    conversion = conversion_into(folder, source, case)
+    with existing(folder) as manifest:
+        fingerprint = fingerprint_of(conversion, console)
         if manifest is None:
             manifest = _write(conversion, case, folder, fingerprint, jobs, console, lambda: None)
-        elif manifest.fingerprint == fingerprint:
-            _require_all_files(folder)
-            console.remark(f"{folder} is up to date with its source. loaderbench verify checks its own bytes.")
         else:
-            raise UsageError(
-                f"{printable(folder)} holds a store of other data or settings. Remove it, or give another folder."
-            )
-    store = open_catalog(folder, (), "keep")
-    if check:
-        exact = options if case.sample_rate else replace(options, channels="keep")
-        with console.bar("Verifying", manifest.samples, "samples") as bar:
-            verify(store, source, lambda catalog: Pipeline(catalog, exact).each(), bar.update)
+            require_up_to_date(manifest, fingerprint, folder, console)
+    check_store(folder, conversion, check, console)
     return manifest
 
 
@@ -146,7 +171,7 @@ def convert_subset(
 
     Other runs leave it alone until ``in_use`` is closed.
     """
-    options = changed(case, decoder="fast", sample_rate=None).options  # every row resamples as it reads
+    options = options_of(changed(case, decoder="fast", sample_rate=None))  # every row resamples as it reads
     conversion = Conversion(subset, case.backend, options, case.on_error, case.shard_bytes or DEFAULT_SHARD_BYTES)
     # Hosts with copies of their own get different fingerprints, and must not take each other's for outdated.
     host = socket.gethostname() if is_on_local_disk(subset.root) or mount_of([subset.root])[0] == "zfs" else ""
@@ -166,7 +191,7 @@ def convert_subset(
     folder = f"{store_dir(case)}/{family}-{fingerprint[:_NAME_DIGITS]}"
     if not remote.is_url(folder):
         in_use.enter_context(leases.leased(Path(folder)))
-    with _existing(folder, beat) as manifest:
+    with existing(folder, beat) as manifest:
         if manifest:
             _require_all_files(folder)
             console.remark(f"Reusing {folder}")

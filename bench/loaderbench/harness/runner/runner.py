@@ -76,7 +76,9 @@ class Runner:
         asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
         if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
             raise UsageError(f"{session.ranks.hosts[others[0]]} was started with other options. Only paths may differ.")
-        for name in dict.fromkeys(name for case in cases for name in (case.transform, case.loader) if name):
+        for name in dict.fromkeys(
+            name for case in cases for name in (case.transform, case.loader, *case.own_codecs.values()) if name
+        ):
             session.ranks.together(f"importing {name}", partial(_import_plugin, name), _IMPORT_SECONDS)
         cases = list(dict.fromkeys(map(self._with_real_backend, cases)))
         self.cases = [resume.with_earlier_choices(session, case, left_open) for case in cases]

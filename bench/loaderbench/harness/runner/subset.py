@@ -33,7 +33,7 @@ def cache_for(case: Case, session: Session) -> str:
 
 
 def _draw(catalog: Catalog, count: int, case: Case) -> Array:
-    return Plan(samples=len(catalog), shuffle=case.shuffle, seed=case.seed, blocks=catalog.blocks).draw(count)
+    return Plan(samples=len(catalog), shuffle=case.shuffle, seed=case.seed, blocks=catalog.groups).draw(count)
 
 
 def _affordable(session: Session, catalog: Catalog, rows: Array, warm: bool, seconds: float) -> int:
@@ -41,9 +41,12 @@ def _affordable(session: Session, catalog: Catalog, rows: Array, warm: bool, sec
     prepare = pagecache.load if warm else pagecache.drop
     room = session.memory_available / 2 / len(session.ranks.neighbours)
     deadline, done = time.monotonic() + seconds, 0
+    prepared: set[str] = set()  # a file may hold many samples
     while done < len(rows) and time.monotonic() < deadline and room > 0:
         step = min(max(done // 2, _LEAST_STEP), _MOST_STEP)
-        room -= prepare(catalog.files(rows[done : done + step]), session.ranks.watchdog.beat) or 0
+        paths = [path for path in catalog.files(rows[done : done + step]) if path not in prepared]
+        prepared.update(paths)
+        room -= prepare(paths, session.ranks.watchdog.beat) or 0
         done += step
     return done
 

@@ -117,7 +117,7 @@ def _add_remedies(
     if catalog.origin:  # it is repacked already
         return records
     add("repacking", f"convert to {_store_for(case)}", backend=_store_for(case))
-    if not catalog.has_paths:  # which a copy with other audio files needs
+    if not catalog.has_paths:  # a copy as loose WAV files would change more than one thing
         return records
     if _has_compressed_audio(catalog) and (copy := cleanup.enter_context(wav_copy(runner, case, None))):
         add("storing WAV", "re-encode the audio as WAV", copy)

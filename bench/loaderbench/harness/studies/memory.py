@@ -53,7 +53,7 @@ def _synthetic_catalog(samples: int) -> Catalog:
 
 def _entry(source: Catalog, row: int) -> dict[str, str]:
     key = source.keys[row]
-    return {"key": key, **source.paths(row, key)}
+    return {"key": key, **source.entry(row, key)}
 
 
 class _Lookups(Dataset[int]):

@@ -1,0 +1,1 @@
+"""Corpora as they ship: manifests, well-known folder layouts, and other people's tars and Parquet files."""

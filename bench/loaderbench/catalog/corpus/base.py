@@ -1,0 +1,164 @@
+"""What the catalogs of corpora share: flat columns that are sliced, saved and checked for staleness alike."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from loaderbench.catalog import durations
+from loaderbench.catalog.base import Catalog, Reading, Request
+from loaderbench.catalog.corpus import finding
+from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.columns import Array, StringArray
+from loaderbench.columns.buffer import Buffer
+from loaderbench.errors import DataError, printable
+from loaderbench.io import remote
+from loaderbench.io.files import stamps
+
+Column = Buffer | StringArray
+
+
+def is_absolute(path: str) -> bool:
+    return path.startswith("/") or remote.is_url(path)
+
+
+def as_value(value: Any) -> Any:
+    """A value from JSON or Parquet as a sample has it: lists of numbers become tensors."""
+    if isinstance(value, dict):
+        return {name: as_value(item) for name, item in value.items()}
+    if isinstance(value, list):
+        try:
+            return torch.tensor(value)
+        except (TypeError, ValueError, RuntimeError):  # they are no numbers, or the rows differ in length
+            return [as_value(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def version_of(sources: list[finding.Source], files: list[str]) -> str:
+    return hashlib.sha256(ascii((sources, files, stamps(files))).encode()).hexdigest()
+
+
+def _runs(values: Array) -> Array:
+    """Where each run of equal values starts, and then the end."""
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CorpusCatalog(Catalog):
+    """Its paths start from ``folder`` where they can, since another host may have that mounted elsewhere."""
+
+    columns: dict[str, Column]  # with an item for each row; "NAME/has" tells which rows have an annotation
+    lists: dict[str, StringArray] = field(default_factory=dict)  # that columns refer to by number
+    settings: dict[str, Any]  # JSON values
+    depth: int = 0  # of the root below ``folder``
+
+    @cached_property
+    def folder(self) -> str:
+        return self.root.rsplit("/", self.depth)[0]
+
+    def full(self, path: str) -> str:
+        return path if is_absolute(path) else f"{self.folder}/{path}"
+
+    def numbers(self, name: str) -> Array:
+        column: Any = self.columns[name]
+        return column.array  # type: ignore[no-any-return]
+
+    def text(self, name: str, row: int) -> str:
+        column: Any = self.columns[name]
+        return column._item(row)  # type: ignore[no-any-return]
+
+    def has(self, name: str, row: int) -> bool:
+        return f"{name}/has" not in self.columns or bool(self.numbers(f"{name}/has")[row])
+
+    def runs(self, name: str) -> Array:
+        return _runs(self.numbers(name))
+
+    @cached_property
+    def is_local(self) -> bool:
+        return not any(map(remote.is_url, self.files(self.spread(2))))
+
+    @property
+    def nbytes(self) -> int:
+        parts = [self.keys, self.durations, *self.columns.values(), *self.lists.values()]
+        return sum(each.array.nbytes if isinstance(each, Buffer) else each.nbytes for each in parts if each is not None)
+
+    def stored_sizes(self, rows: Array) -> Array | None:
+        """The bytes of each row's ``leading`` file, if those tell its length."""
+        return None
+
+    def sizes(self, rows: Array) -> Array:
+        """Milliseconds, unless file sizes can be had without looking into the files."""
+        is_known = self.durations is not None and not np.isnan(self.durations.array).any()
+        if not (is_known and self.audio) and (sizes := self.stored_sizes(rows)) is not None:
+            return sizes
+        if not self.audio:
+            return np.zeros(len(rows), np.int64)
+        return np.asarray(np.nan_to_num(1000 * durations.seconds_of(self, rows)), np.int64)
+
+    def take(self, rows: Array) -> Self:
+        columns = {
+            name: Buffer(each.array[rows]) if isinstance(each, Buffer) else each.take(rows)
+            for name, each in self.columns.items()
+        }
+        return replace(self, keys=self.keys.take(rows), columns=columns, durations=self.durations_of(rows))
+
+    def completed(self, present: dict[str, Array], missing: str, warnings: list[str]) -> Self:
+        """Count, and drop or keep, the samples that lack an annotation. ``present`` tells which have each."""
+        has_any, has_all = np.logical_or.reduce(list(present.values())), np.logical_and.reduce(list(present.values()))
+        summaries, columns = dict[str, AnnotationSummary](), dict(self.columns)
+        for name, has in present.items():
+            lacking = np.flatnonzero(has_any & ~has)
+            summaries[name] = replace(
+                self.annotations[name],
+                files=int(has.sum()),
+                lacking=len(lacking),
+                lacking_examples=[printable(self.keys[row]) for row in lacking[:EXAMPLES].tolist()],
+                warnings=[] if summaries else warnings,
+            )
+            if len(lacking) and missing != "drop":
+                columns[f"{name}/has"] = Buffer(has)
+        kept = has_all if missing == "drop" else has_any
+        if not kept.any():
+            found = ", ".join(f"{each.files:,} with {name}" for name, each in summaries.items())
+            raise DataError(printable(f"No sample in {self.root} is complete: it has {found}. Pick others with -a."))
+        catalog = replace(self, annotations=summaries, columns=columns)
+        return catalog if kept.all() else catalog.take(np.flatnonzero(kept))
+
+    def depends_on(self, reading: Reading) -> object:
+        return reading
+
+    def is_current(self, request: Request) -> bool:
+        return bool(version_of(finding.find(self.root), list(self.lists["made from"])) == self.settings["version"])
+
+    @property
+    def notices_every_change(self) -> bool:
+        return not (remote.is_url(self.root) and self.settings.get("is_listed"))
+
+    @property
+    def identity(self) -> str:
+        return ascii((self.settings, self.description, [each.column for each in self.annotations.values()]))
+
+    def to_index(self) -> tuple[dict[str, Any], list[Array]]:
+        arrays: list[Array] = []
+        for each in (*self.columns.values(), *self.lists.values()):
+            arrays += [each.array] if isinstance(each, Buffer) else each.to_buffers()
+        header = {
+            "columns": {name: isinstance(each, StringArray) for name, each in self.columns.items()},
+            "lists": list(self.lists),
+            "plain": {
+                name: getattr(self, name) for name in ("settings", "depth", "description", "backend", "shared_files")
+            },
+        }
+        return header, arrays
+
+    @classmethod
+    def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
+        def strings() -> StringArray:
+            return StringArray.from_buffers(next(arrays), next(arrays))
+
+        columns = {name: strings() if is_text else next(arrays) for name, is_text in header["columns"].items()}
+        return cls(**common, **header["plain"], columns=columns, lists={name: strings() for name in header["lists"]})

@@ -1,0 +1,124 @@
+"""Each layout as one table of samples, whose paths start from the table's folder. docs/corpora.md shows them."""
+
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaderbench.catalog.annotations import Annotation
+from loaderbench.catalog.corpus import commands, delimited, jsonl, lhotse
+from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, looked_up
+from loaderbench.catalog.scan import scan
+from loaderbench.errors import DataError, printable
+from loaderbench.io import remote
+from loaderbench.io.files import exists, folders_in
+from loaderbench.system.threads import in_parallel
+
+_HEAD_BYTES = 2**16
+
+
+def manifest(path: str, job: Job) -> Table:
+    content = job.read(path)
+    head = content[:_HEAD_BYTES].lstrip()
+    if not re.match(rb"\[\s*[{\]]|\{", head):
+        return delimited.read(content, path, job)
+    if re.search(rb'"(supervisions|tracks)"\s*:\s*\[|"type"\s*:\s*"\w*Cut"', head):
+        return lhotse.read(content, path, job)
+    return jsonl.read(content, path, job)
+
+
+def _by_id(table: Table, job: Job) -> Table:
+    """An id that comes twice would leave open which of its lines counts."""
+    ids = table.columns["id"]
+    again = as_numpy(pc.index_in(ids, value_set=ids)) != np.arange(len(table))
+    return table.without(again, lambda row: f"the id {ids[row].as_py()} has come before", job)
+
+
+def _pairs(path: str, name: str, job: Job) -> Table:
+    """Lines of an id and a value, which may be empty."""
+    table = _by_id(delimited.spaced(path, ["id", name], job, least=1), job)
+    return replace(table, columns=table.columns | {name: table.columns[name].fill_null("")})
+
+
+def kaldi(folder: str, job: Job) -> Table:
+    table = _by_id(delimited.spaced(f"{folder}/wav.scp", ["id", "audio"], job), job)
+    table = commands.resolved(table, "audio", job)
+    if exists(f"{folder}/segments"):
+        segments = _by_id(delimited.spaced(f"{folder}/segments", ["id", "recording", "start", "end"], job), job)
+        names = segments.columns["recording"]
+        rows = pc.index_in(names, value_set=table.columns["id"])
+        segments = segments.without(as_numpy(rows.is_null()), lambda row: f"wav.scp has no {names[row].as_py()}", job)
+        table = table.take(as_numpy(rows.drop_null()))
+        table = replace(table, path=segments.path, lines=segments.lines, columns=table.columns | segments.columns)
+    for file, name in (("text", "text"), ("utt2spk", "speaker"), ("utt2dur", "duration")):
+        job.files.append(f"{folder}/{file}")  # also where it is absent, so that a saved index notices it coming
+        if exists(f"{folder}/{file}") and not (name == "duration" and "end" in table.columns):
+            pairs = _pairs(f"{folder}/{file}", name, job).columns
+            table.columns[name] = looked_up(pairs[name], pairs["id"], table.columns["id"])
+    job.files.append(f"{folder}/segments")
+    return replace(table, layout="Kaldi folder")
+
+
+def _files(folder: str, below: str, ending: str | None, job: Job) -> dict[str, Any]:
+    """The ``id`` and the ``path`` of each file with that ending; with none, of each audio file."""
+    listing = scan(
+        folder, Annotation("audio", below, ending), [below], job.tick, (".tsv",) if ending == ".trans.tsv" else ()
+    )
+    job.files += listing.folder_times
+    paths = sorted(listing.path(at).encode(errors="replace").decode() for at in range(len(listing.keys)))
+    names = map(posixpath.basename, paths)
+    ids = [name[: -len(ending)] if ending else name.rpartition(".")[0] for name in names]
+    return {"id": pa.array(ids, TEXT), "path": pa.array(paths, TEXT)}
+
+
+def _joined(folder: str, layout: str, audio: dict[str, Any], ids: Any, texts: Any) -> Table:
+    """Audio files and transcripts that have the same id. Those that lack the other are kept, to be counted."""
+    if len(pc.unique(audio["id"])) < len(audio["id"]):
+        twice = next(each["values"] for each in pc.value_counts(audio["id"]).to_pylist() if each["counts"] > 1)
+        both = audio["path"].filter(pc.equal(audio["id"], twice)).to_pylist()
+        raise DataError(
+            printable(f"Two files in {folder} have the id {twice}: {both[0]} and {both[1]}. Move one away.")
+        )
+    every = pc.unique(pa.concat_arrays([audio["id"], ids]))
+    columns = {"id": every, "audio": looked_up(audio["path"], audio["id"], every), "text": looked_up(texts, ids, every)}
+    return Table(f"{folder}/", columns, np.arange(1, len(every) + 1), layout=layout, unit="sample", may_lack_audio=True)
+
+
+def _chapters(folder: str, layout: str, ending: str, job: Job) -> Table:
+    """A file of transcripts beside each chapter's audio."""
+    paths = [f"{folder}/{path}" for path in _files(folder, ".", ending, job)["path"].to_pylist()]
+    jobs = remote.THREADS if remote.is_url(folder) else 1
+    chapters = [table.columns for table in in_parallel(lambda path: _pairs(path, "text", job), paths, jobs)]
+    ids, texts = (pa.concat_arrays([chapter[name] for chapter in chapters]) for name in ("id", "text"))
+    if layout == "LibriTTS":  # the original text, a tab, and the normalised one
+        texts = pc.replace_substring_regex(texts, r"^.*\t", "")
+    return _joined(folder, layout, _files(folder, ".", None, job), ids, texts)
+
+
+def mls(folder: str, job: Job) -> Table:
+    pairs = _pairs(f"{folder}/transcripts.txt", "text", job).columns
+    return _joined(folder, "MLS", _files(folder, "audio", None, job), pairs["id"], pairs["text"])
+
+
+def vctk(folder: str, job: Job) -> Table:
+    """Release 0.92 has two microphones; the one before has WAV files."""
+    trimmed = "wav48_silence_trimmed"
+    below, ending = (trimmed, "_mic1.flac") if trimmed in folders_in(folder) else ("wav48", None)
+    audio = _files(folder, below, ending, job)
+    texts = _files(folder, "txt", ".txt", job)
+    return replace(_joined(folder, "VCTK", audio, texts["id"], texts["path"]), path_columns=("text",))
+
+
+TABLES: dict[str, Callable[[str, Job], Table]] = {
+    "manifest": manifest,
+    "Kaldi": kaldi,
+    "LibriSpeech": lambda folder, job: _chapters(folder, "LibriSpeech", ".trans.txt", job),
+    "LibriTTS": lambda folder, job: _chapters(folder, "LibriTTS", ".trans.tsv", job),
+    "MLS": mls,
+    "VCTK": vctk,
+}

@@ -1,0 +1,287 @@
+"""Other people's Parquet files, as Hugging Face datasets writes them: indexed once, and then read by row group."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from loaderbench.catalog.base import Footprint
+from loaderbench.catalog.block_cache import BlockCache
+from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
+from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
+from loaderbench.catalog.corpus.names import is_wanted, pick, with_role
+from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, column_of
+from loaderbench.catalog.reader import Fields, Reader, ReadOptions
+from loaderbench.catalog.summary import AnnotationSummary
+from loaderbench.codecs.base import Encoded, last_suffix
+from loaderbench.codecs.registry import codec_for
+from loaderbench.columns import Array, StringArray
+from loaderbench.columns.buffer import Buffer
+from loaderbench.errors import DataError, StorageError, describe_briefly, lacks_descriptors, printable, unreadable
+from loaderbench.io import remote
+from loaderbench.io.files import library_input, read_sample, stamps
+from loaderbench.system.threads import in_parallel
+from loaderbench.tally import Tally
+
+_REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
+# For bytes that come without a name. Any others are taken for audio, whose decoder goes by the content.
+_MAGIC = {
+    ".flac": rb"fLaC",
+    ".ogg": rb"OggS",
+    ".mp3": rb"ID3|\xff[\xe2-\xfb]",
+    ".m4a": rb".{4}ftyp",
+    ".jpg": rb"\xff\xd8",
+    ".png": rb"\x89PNG",
+    ".webp": rb"RIFF.{4}WEBP",
+    ".npy": rb"\x93NUMPY",
+    ".pt": rb"PK",
+}
+
+
+@contextlib.contextmanager
+def _opened(path: str, size: int | None = None, tally: Tally | None = None) -> Iterator[Any]:
+    try:
+        if size is None:
+            size = stamp.size if (stamp := stamps([path])[0]) else 0
+        source = library_input(path, size, tally or Tally(), _REQUEST_BYTES)
+        with pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        if lacks_descriptors(error):
+            raise
+        raise unreadable(path, f"it is not a whole Parquet file ({describe_briefly(error)})") from None
+
+
+def _is_file(type: Any) -> bool:
+    """Whether a column holds files: as bytes, or as a struct of ``bytes`` and ``path``."""
+    is_struct = pa.types.is_struct(type) and {"bytes", "path"} <= {each.name for each in type}
+    return bool(is_struct or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def _is_text(type: Any) -> bool:
+    type = type.value_type if pa.types.is_dictionary(type) else type
+    return bool(pa.types.is_string(type) or pa.types.is_large_string(type))
+
+
+def _chunks(group: Any, columns: set[str]) -> Iterator[Any]:
+    chunks = map(group.column, range(group.num_columns))
+    return (each for each in chunks if {each.path_in_schema, each.path_in_schema.partition(".")[0]} & columns)
+
+
+def _holds_bytes(file: Any, column: str) -> bool:
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = (chunk for group in groups for chunk in _chunks(group, {f"{column}.bytes"}))
+    is_struct = pa.types.is_struct(file.schema_arrow.field(column).type)
+    return not is_struct or any(not each.statistics or each.statistics.null_count < each.num_values for each in chunks)
+
+
+def holds_files(path: str, job: Job) -> bool:
+    """If not, it is a manifest."""
+    with _opened(path) as file:
+        columns = pick(file.schema_arrow.names, job.annotations, path).values()
+        return any(_is_file(file.schema_arrow.field(name).type) and _holds_bytes(file, name) for name in columns)
+
+
+def as_manifest(path: str, job: Job) -> Table:
+    job.files.append(path)
+    with _opened(path) as file:
+        schema, columns = file.schema_arrow, {}
+        for name in (name for name in schema.names if is_wanted(name, job.annotations)):
+            if _is_file(type := schema.field(name).type):
+                if pa.types.is_struct(type):
+                    columns[name] = _paths(file, name)
+            else:
+                values = file.read([name])[name].combine_chunks()
+                columns[name] = values.cast(TEXT) if _is_text(type) else column_of(values.to_pylist())
+        others, rows = [name for name in schema.names if name not in columns], np.arange(file.metadata.num_rows) + 1
+        return Table(path, columns, rows, others, "Parquet manifest", "row")
+
+
+def _paths(file: Any, column: str) -> Any:
+    return pc.struct_field(file.read([f"{column}.path"])[column].combine_chunks(), "path").cast(TEXT)
+
+
+def _suffix_of(content: bytes | None, path: str | None, own: tuple[str, ...]) -> str:
+    if path and codec_for(path, own):
+        return last_suffix(path)
+    return next((suffix for suffix, magic in _MAGIC.items() if re.match(magic, content or b"", re.DOTALL)), ".wav")
+
+
+def _kinds(path: str, job: Job) -> tuple[dict[str, str], dict[str, str]]:
+    """The column and the kind of each annotation, by the first file."""
+    with _opened(path) as file:
+        picked, kinds = pick(file.schema_arrow.names, job.annotations, path), {}
+        for name, column in picked.items():
+            type = file.schema_arrow.field(column).type
+            kinds[name] = "text" if _is_text(type) else "array"
+            if _is_file(type):
+                values = (batch[0][0].as_py() for batch in file.iter_batches(1, columns=[column]))
+                value = next(filter(None, values), b"")
+                content, named = (value["bytes"], value["path"]) if isinstance(value, dict) else (value, None)
+                own = job.reading.own_suffixes
+                codec = codec_for(_suffix_of(content, named, own), own)
+                kinds[name] = codec.kind if codec else "audio"
+    return picked, kinds
+
+
+class _Shard(NamedTuple):
+    keys: Any
+    groups: list[tuple[int, int]]  # the rows of each, and the bytes of its picked columns
+    present: dict[str, Array]
+    seconds: Array
+    size: int
+
+
+def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
+    """Only the footer and the small columns are read."""
+    size = stamp.size if (stamp := stamps([path])[0]) else 0
+    with _opened(path, size) as file:
+        schema, count = file.schema_arrow, file.metadata.num_rows
+        if absent := [column for column in picked.values() if column not in schema.names]:
+            raise DataError(printable(f"{path} has no column '{absent[0]}', as the first file has. Leave it out."))
+        rows = pc.utf8_lpad(pa.array(np.arange(count)).cast(TEXT), len(str(count)), "0")
+        keys, present = joined(f"{posixpath.basename(path).rpartition('.')[0]}/", rows), {}
+        for name, column in reversed(picked.items()):
+            type, present[name] = schema.field(column).type, np.ones(count, bool)
+            if _is_file(type) and pa.types.is_struct(type):
+                named = file.read([f"{column}.path"])[column].combine_chunks()
+                present[name] = as_numpy(named.is_valid())
+                keys = pc.coalesce(without_suffix(pc.struct_field(named, "path").cast(TEXT)), keys)
+            elif not _is_file(type) and not pa.types.is_nested(type):
+                present[name] = as_numpy(file.read([column])[column].combine_chunks().is_valid())
+        if (ids := with_role("id", schema.names)) and not pa.types.is_nested(schema.field(ids).type):
+            keys = pc.coalesce(file.read([ids])[ids].combine_chunks().cast(TEXT), keys)
+        seconds = np.full(count, np.nan)
+        if (timed := with_role("duration", schema.names)) and pa.types.is_floating(schema.field(timed).type):
+            seconds = as_numpy(file.read([timed])[timed].combine_chunks().cast(pa.float64()))
+        groups = [
+            (group.num_rows, sum(chunk.total_compressed_size for chunk in _chunks(group, set(picked.values()))))
+            for group in map(file.metadata.row_group, range(file.num_row_groups))
+        ]
+    job.tick(count)
+    return _Shard(keys, groups, present, seconds, size)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ParquetCatalog(CorpusCatalog):
+    """Samples are in the files' order. Each of the settings' ``blocks`` is [file, row group, rows, bytes]."""
+
+    layout = "parquet"
+
+    def reader(self, options: ReadOptions) -> Reader:
+        return ParquetReader(self, options, BlockCache(options.cache_bytes, workers=options.workers))
+
+    def shard(self, block: int) -> str:
+        return self.full(self.lists["shards"][self.settings["blocks"][block][0]])
+
+    def entry(self, row: int, key: str) -> dict[str, str]:
+        return dict.fromkeys(self.annotations, self.shard(self.numbers("/block").item(row)))
+
+    @property
+    def blocks(self) -> Array:
+        return self.runs("/block")
+
+    def files(self, rows: Array) -> list[str]:
+        return list(dict.fromkeys(map(self.shard, np.unique(self.numbers("/block")[rows]).tolist())))
+
+    def footprint(self) -> Footprint:
+        _, _, rows, sizes = np.array(self.settings["blocks"]).T
+        size = (sizes / rows.clip(1))[self.numbers("/block")].sum()
+        return Footprint(int(size), len(self.files(np.arange(len(self)))))
+
+
+class ParquetReader(Reader):
+    def __init__(self, catalog: ParquetCatalog, options: ReadOptions, cache: BlockCache) -> None:
+        self._catalog, self._options, self._cache = catalog, options, cache
+        self._held: tuple[int, Any] = (-1, None)  # the block being read, which siblings may push out of the cache
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._catalog.reader, (self._options,)
+
+    def sibling(self) -> Reader:
+        return ParquetReader(self._catalog, self._options, self._cache)
+
+    def close(self) -> None:
+        self._held = (-1, None)
+        self._cache.clear()
+
+    def _load(self, block: int, tally: Tally) -> Any:
+        catalog = self._catalog
+        shard, group, rows, size = catalog.settings["blocks"][block]
+        with _opened(catalog.shard(block), catalog.settings["sizes"][shard], tally) as file:
+            table = file.read_row_group(group, list(set(catalog.settings["picked"].values())), use_threads=False)
+        if len(table) != rows:
+            raise StorageError(f"{printable(catalog.shard(block))} has changed since it was indexed. Run again.")
+        tally.bytes_read += size
+        return table
+
+    def read(self, row: int, key: str, tally: Tally) -> Fields:
+        catalog, block = self._catalog, self._catalog.numbers("/block").item(row)
+        if block == self._held[0]:
+            tally.cache_hits += 1
+        else:
+            self._held, size = (-1, None), catalog.settings["blocks"][block][3]
+            self._held = block, self._cache.get(block, size, lambda: self._load(block, tally), tally)
+        fields: Fields = {}
+        for name, column in catalog.settings["picked"].items():
+            if catalog.has(name, row):
+                cell = self._held[1][column][catalog.numbers("/row").item(row)]
+                fields[name] = self._value(cell, catalog.shard(block), f"{name}/{key}", tally)
+        return fields
+
+    def _value(self, cell: Any, shard: str, label: str, tally: Tally) -> Any:
+        try:
+            value = cell.as_py()
+        except UnicodeError:
+            raise unreadable(f"{shard}: {label}", "it is not UTF-8 text") from None
+        if value is not None and not _is_file(cell.type):
+            return value.strip() if isinstance(value, str) else as_value(value)
+        content, path = (value["bytes"], value["path"]) if isinstance(value, dict) else (value, None)
+        if content is None:
+            if not path:
+                raise unreadable(f"{shard}: {label}", "it is null")
+            path = path if is_absolute(path) else f"{posixpath.dirname(shard)}/{path}"
+            content = read_sample(path, self._options.sample_bytes, tally)
+            tally.bytes_read += len(content)
+        tally.bytes_used += len(content)
+        suffix = _suffix_of(content, path, tuple(self._catalog.settings["own_suffixes"]))
+        return Encoded(content, f"{shard}: {label}{suffix}")
+
+
+def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> ParquetCatalog:
+    job.files += paths
+    picked, kinds = _kinds(paths[0], job)
+    shards = list(in_parallel(lambda path: _index(path, picked, job), paths, remote.THREADS))
+    blocks = [[at, group, *each] for at, shard in enumerate(shards) for group, each in enumerate(shard.groups)]
+    counts = [block[2] for block in blocks]
+    keys, warnings = made_unique(pa.concat_arrays([shard.keys for shard in shards]))
+    seconds = np.concatenate([shard.seconds for shard in shards])
+    catalog = ParquetCatalog(
+        **common,
+        keys=strings_of(keys),
+        annotations={name: AnnotationSummary(kinds[name], [], 0, column=printable(picked[name])) for name in picked},
+        columns={
+            "/block": Buffer(np.repeat(np.arange(len(blocks), dtype=np.int32), counts)),
+            "/row": Buffer(np.concatenate([np.arange(count, dtype=np.int32) for count in [0, *counts]])),
+        },
+        durations=None if np.isnan(seconds).all() else Buffer(seconds),
+        description="Parquet shards",
+        backend="parquet-in-place",
+        shared_files=True,
+        settings={
+            "blocks": blocks,
+            "sizes": [shard.size for shard in shards],
+            "picked": picked,
+            "own_suffixes": list(job.reading.own_suffixes),
+        },
+    )
+    catalog.lists["shards"] = StringArray(path.removeprefix(f"{catalog.folder}/") for path in paths)
+    present = {name: np.concatenate([shard.present[name] for shard in shards]) for name in picked}
+    return catalog.completed(present, missing, warnings)

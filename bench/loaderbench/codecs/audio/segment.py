@@ -1,0 +1,90 @@
+"""A stretch of a long recording, equal to that slice of the whole."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import soundfile
+
+from loaderbench.codecs.audio import ffmpeg
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound, resampled, with_channels
+from loaderbench.codecs.options import Options
+from loaderbench.errors import Refused
+
+SLACK_SECONDS = 0.1  # an end this far past the file's is a rounded one
+ALL_CHANNELS, MIXED = 0, -1
+
+_HEAD_BYTES = 1024
+_LEAD_SECONDS = 0.5  # a lossy decoder gives other values until it has run for a while
+_VORBIS_PAGE_FRAMES = 255 * 2048  # the most; libsndfile lands in the wrong place if it seeks into the last page
+
+
+class Segment(NamedTuple):
+    start: float = 0.0
+    seconds: float = math.nan  # to the end
+    channel: int = ALL_CHANNELS  # or MIXED, or its number from 1
+    rate: int = 0  # to resample to, or 0
+
+
+def seek_and_read(file: Any, segment: Segment, limit: int) -> Sound | None:
+    """Decode only the segment. None where that cannot be relied on: the caller then cuts it from the whole."""
+    if math.isnan(segment.seconds) and not segment.start:
+        return None
+    if ffmpeg.format_of(file.read(_HEAD_BYTES)):  # after a seek, AAC's noise differs and WebM's times are rounded
+        return None
+    file.seek(0)
+    try:
+        with soundfile.SoundFile(file) as sound:
+            return _read(sound, segment, limit)
+    except soundfile.LibsndfileError:
+        return None
+
+
+def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
+    rate, frames, format, subtype = sound.samplerate, sound.frames, sound.format, sound.subtype
+    first = round(segment.start * rate)
+    end = frames if math.isnan(segment.seconds) else first + round(segment.seconds * rate)
+    if first >= frames or end > frames + SLACK_SECONDS * rate or (end >= frames and format == "MP3"):
+        return None  # the header's length may be wrong, and that of an MP3 is often a guess
+    end, begin = min(end, frames), first
+    if end - first > limit // (FLOAT_BYTES * sound.channels):
+        return None
+    if format in ("MP3", "OGG"):
+        begin -= round(_LEAD_SECONDS * rate)
+    if subtype == "VORBIS":
+        begin = min(begin, frames - _VORBIS_PAGE_FRAMES)
+    if (begin := max(begin, 0)) and sound.seek(begin) != begin:
+        return None
+    dtype = "int16" if subtype == "PCM_16" else "float32"
+    samples = np.empty((end - begin, sound.channels), dtype)
+    if sound.buffer_read_into(samples, dtype) < len(samples) or (format == "OGG" and "hole" in sound.extra_info):
+        return None
+    if dtype == "float32" and not np.isfinite(samples).all():
+        raise Refused("it holds samples that are NaN or infinite")
+    samples = samples[first - begin :].T
+    return Sound(samples[0] if len(samples) == 1 else samples, rate)
+
+
+def cut(whole: Sound, segment: Segment) -> Sound:
+    frames, first = whole.samples.shape[-1], round(segment.start * whole.rate)
+    end = frames if math.isnan(segment.seconds) else first + round(segment.seconds * whole.rate)
+    if (first and first >= frames) or end > frames + SLACK_SECONDS * whole.rate:
+        until = "" if math.isnan(segment.seconds) else f" to {segment.start + segment.seconds:g} s"
+        raise Refused(
+            f"it lasts {frames / whole.rate:g} s, but its manifest asks for the stretch from {segment.start:g} s{until}"
+        )
+    return Sound(whole.samples[..., first:end].copy(), whole.rate)
+
+
+def as_asked(sound: Sound, segment: Segment, limit: int) -> Sound:
+    """With the segment's channel and rate."""
+    if segment.channel == MIXED:
+        sound = with_channels(sound, "mono")
+    elif segment.channel != ALL_CHANNELS:
+        channels = np.atleast_2d(sound.samples)
+        if segment.channel > len(channels):
+            raise Refused(f"its manifest asks for channel {segment.channel}, but it has {len(channels)}")
+        sound = Sound(channels[segment.channel - 1], sound.rate)
+    if segment.rate in (0, sound.rate):
+        return sound
+    return resampled(sound, segment.rate, Options(max_sample_bytes=limit))

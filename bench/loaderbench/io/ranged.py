@@ -1,0 +1,109 @@
+"""Parts of a file, from a path or a URL. Only what is asked for is fetched, and all of it is counted."""
+
+import io
+import os
+from typing import Any
+
+from loaderbench.errors import lacks_descriptors, unreadable
+from loaderbench.io import remote
+from loaderbench.tally import Tally
+
+_LOCAL_BYTES = 8192  # the least that is read at once; it is also what libsndfile asks for
+_LEAST_REQUEST, _MOST_REQUEST = 2**16, 2**22  # from a server, where requests double while the reading is in sequence
+
+
+def read_range(path: str, start: int, size: int, tally: Tally) -> bytes:
+    try:
+        if remote.is_url(path):
+            content = remote.read(path, tally, (start, start + size)) if size else b""
+        else:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                tally.lap("open")
+                content = os.pread(descriptor, size, start)
+                while len(content) < size and (more := os.pread(descriptor, size - len(content), start + len(content))):
+                    content += more
+            finally:
+                os.close(descriptor)
+    except OSError as error:
+        if lacks_descriptors(error):
+            raise
+        raise unreadable(path, error.strerror) from None
+    if len(content) != size:
+        raise unreadable(path, "it has been cut short since it was indexed")
+    tally.bytes_read += size
+    return content
+
+
+class RangedFile(io.RawIOBase):
+    """A seekable file for a decoder. An object's size is looked up once, and kept in ``sizes``.
+
+    A C library would swallow an error in its callback and see the file end, so one is raised on leaving ``with``.
+    """
+
+    def __init__(self, path: str, tally: Tally, sizes: dict[str, int]) -> None:
+        self._path, self._tally, self._descriptor = path, tally, -1
+        self._at, self._block, self._block_start = 0, b"", 0
+        self._error: Exception | None = None
+        if not remote.is_url(path):
+            try:
+                self._descriptor = os.open(path, os.O_RDONLY)
+            except OSError as error:
+                if lacks_descriptors(error):
+                    raise
+                raise unreadable(path, error.strerror) from None
+            self._size = os.fstat(self._descriptor).st_size
+        else:
+            if path not in sizes:
+                if (stamp := remote.stamps([path])[0]) is None:
+                    raise unreadable(path, "there is no such object")
+                sizes[path] = stamp[0]
+            self._size = sizes[path]
+        tally.lap("open")
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        if self._error:
+            raise self._error
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any, /) -> int:
+        start = self._at - self._block_start
+        wanted = max(0, min(len(buffer), self._size - self._at))
+        content = self._block[start : start + wanted] if start >= 0 else b""
+        if len(content) < wanted and not self._error:
+            try:
+                self._fetch(self._at + len(content), wanted - len(content))
+            except Exception as error:
+                self._error = unreadable(self._path, error.strerror) if isinstance(error, OSError) else error
+                return 0
+            content += self._block[: wanted - len(content)]
+        buffer[: len(content)] = content
+        self._at += len(content)
+        self._tally.bytes_used += len(content)
+        return len(content)
+
+    def _fetch(self, start: int, least: int) -> None:
+        self._tally.lap("decode")
+        if self._descriptor >= 0:
+            block = os.pread(self._descriptor, max(least, _LOCAL_BYTES), start)
+        else:
+            follows = start == self._block_start + len(self._block)
+            size = max(least, _LEAST_REQUEST, min(2 * len(self._block), _MOST_REQUEST) if follows else 0)
+            block = remote.read(self._path, self._tally, (start, min(start + size, self._size)))
+        self._block, self._block_start = block, start
+        self._tally.bytes_read += len(block)
+        self._tally.lap("read")

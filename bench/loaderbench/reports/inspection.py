@@ -1,0 +1,95 @@
+"""The report of ``inspect``."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from loaderbench.columns import Array
+from loaderbench.errors import some
+from loaderbench.harness.case import Case
+from loaderbench.reports import snippets, units
+from loaderbench.reports.document import Block, Code, Notes, Table, Verdict
+
+_EDGES = (0, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 60, 300, 1800, np.inf)  # of the histogram, in seconds
+_BAR_WIDTH = 40
+_VALUES_SHOWN = 8
+
+
+@dataclass
+class Inspection:
+    samples: int
+    first: list[dict[str, str]]  # each field in words
+    seconds: Array = field(default_factory=lambda: np.empty(0))  # of all sounds, or of those that were looked at
+    has_all_seconds: bool = False
+    looked_at: int = 0
+    properties: dict[str, Counter[str]] = field(default_factory=dict)  # such as the rates
+    unreadable: int = 0  # of those looked at
+    bad: list[str] | None = None  # if every sample was decoded
+
+
+def _histogram(seconds: Array, title: str) -> Table:
+    counts = np.histogram(seconds, _EDGES)[0]
+    first, last = np.flatnonzero(counts)[[0, -1]]
+    rows = [
+        [
+            f"{_EDGES[at]:g}-{_EDGES[at + 1]:g}" if at + 2 < len(_EDGES) else f"over {_EDGES[at]:g}",
+            f"{counts[at]:,}",
+            "#" * int(np.ceil(_BAR_WIDTH * counts[at] / counts.max())),
+        ]
+        for at in range(first, last + 1)
+    ]
+    return Table(title, ["seconds", "samples", ""], rows)
+
+
+def _total(found: Inspection) -> str:
+    seconds = found.seconds
+    least, most, mean = map(units.number, (seconds.min(), seconds.max(), seconds.mean()))
+    spread = f"A sample lasts {least} to {most} s, {mean} s on average."
+    if found.has_all_seconds:
+        return f"{units.number(seconds.sum() / 3600)} hours in all. {spread}"
+    hours = units.number(seconds.mean() * found.samples / 3600)
+    return f"About {hours} hours in all, projected from {len(seconds):,} samples; --all reads every header. {spread}"
+
+
+def _verdict(found: Inspection, case: Case) -> Verdict:
+    parts: list[str | Code] = [_total(found)] if len(found.seconds) else []
+    if found.bad:
+        parts.append(
+            f"{len(found.bad):,} of {units.counted(found.samples, 'sample')} are bad, as listed above. "
+            "Next, replace those files. Until then, --on-error skip leaves out those that do not load."
+        )
+    elif found.unreadable:
+        command = snippets.dataset_command("inspect", case, "--check")
+        parts += [f"{found.unreadable:,} of the samples looked at cannot be read. Next, list all such:", command]
+    else:
+        checked = "--check decodes every sample." if found.bad is None else "Every sample decodes."
+        parts += [f"{checked} Next, measure it:", snippets.dataset_command("run", case)]
+    return Verdict(parts)
+
+
+def inspection(found: Inspection, case: Case) -> list[Block]:
+    rows = [
+        [sample["key"] if at == 0 else "", *pair]
+        for sample in found.first
+        for at, pair in enumerate(list(sample.items())[1:])
+    ]
+    blocks: list[Block] = [Table("The first samples", ["key", "field", "value"], rows)]
+    if len(found.seconds):
+        of = "" if found.has_all_seconds else f" of {len(found.seconds):,} samples, evenly spread"
+        blocks.append(_histogram(found.seconds, f"Durations{of}"))
+    shares = [
+        [
+            name,
+            some([f"{value} ({count / counts.total():.0%})" for value, count in counts.most_common()], _VALUES_SHOWN),
+        ]
+        for name, counts in found.properties.items()
+        if counts
+    ]
+    if shares:
+        blocks.append(Table(f"The sound of {units.counted(found.looked_at, 'sample')}", ["property", "values"], shares))
+    if found.bad:
+        blocks.append(Code(found.bad))
+    if len(found.properties.get("rate", ())) > 1:
+        blocks.append(Notes(["The rates differ; --sample-rate makes them one."]))
+    return [*blocks, _verdict(found, case)]
