@@ -1,19 +1,27 @@
 """What the benchmark scripts share: scratch corpora, running the command line, and keeping the figures."""
 
 import json
+import mmap
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from loaderbench import load_result
 from loaderbench.harness.measure.environment import cpu_model
 from loaderbench.harness.synth import Recipe, synthesize
+from loaderbench.reports import units
+from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Result, Summary
 
 ROOT = Path(__file__).parent.parent
@@ -49,6 +57,38 @@ def loaderbench(*arguments: object, **options: Any) -> Result:
         if done.returncode:
             raise RuntimeError(done.stdout + done.stderr)
         return load_result(f"{folder}/result.json")
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    kept = work()  # freed after the clock stops
+    ended = time.perf_counter()
+    del kept
+    return ended - began
+
+
+def consume(loader: Iterable[dict[str, Any]]) -> None:
+    """Touch every page, as a copy to a GPU would."""
+    for batch in loader:
+        for value in batch.values():
+            if isinstance(value, torch.Tensor):
+                value.numpy().reshape(-1)[:: mmap.PAGESIZE // value.itemsize].sum()
+
+
+def race(rivals: dict[str, list[Iterable[Any]]], turns: int = 9) -> dict[str, list[float]]:
+    """Whole epochs by a stopwatch, in turns. Each rival has several settings; gives the seconds of its fastest."""
+    best = {}
+    for name, settings in rivals.items():
+        trials = [[seconds(partial(consume, loader)) for loader in settings] for _ in range(3)][1:]
+        best[name] = settings[int(np.argmin(np.min(trials, axis=0)))]
+    times = [[seconds(partial(consume, loader)) for loader in best.values()] for _ in range(turns)]
+    return {name: [turn[at] for turn in times] for at, name in enumerate(best)}
+
+
+def at_least(what: str, floor: float, ours: list[float], theirs: list[float]) -> Figure:
+    """From the seconds of turns that were taken side by side."""
+    gain = stats.ratio(theirs, ours, paired=True)
+    return Figure(what, f"at least {floor:g}x", units.times(gain), gain.value >= floor)
 
 
 def summary(case: CaseResult) -> Summary:

@@ -1,11 +1,9 @@
 """Accuracy, loop overhead, indexing and decoding: python benchmarks/core.py [CHECK ...]"""
 
 import itertools
-import mmap
 import os
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,7 +15,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from common import BOTH, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
+from common import BOTH, SCRATCH, Figure, consume, corpus, loaderbench, run_checks, seconds, summary, tiny_corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
@@ -27,14 +25,6 @@ from loaderbench.results import stats
 from loaderbench.results.summary import rates
 from loaderbench.tally import Delivery, Tally
 from planted import delay
-
-
-def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    kept = work()  # freed after the clock stops
-    ended = time.perf_counter()
-    del kept
-    return ended - began
 
 
 def accuracy() -> Iterator[Figure]:
@@ -165,14 +155,6 @@ def _pad(samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     return {name: pad_sequence([sample[name] for sample in samples], batch_first=True) for name in samples[0]}
 
 
-def _consume(loader: Iterable[dict[str, Any]]) -> None:
-    """Touch every page, as a copy to a GPU would."""
-    for batch in loader:
-        for value in batch.values():
-            if isinstance(value, torch.Tensor):
-                value.numpy().reshape(-1)[:: mmap.PAGESIZE // value.itemsize].sum()
-
-
 def stopwatch() -> Iterator[Figure]:
     root = corpus("wav-npy")
     torch.set_num_threads(1)
@@ -184,7 +166,7 @@ def stopwatch() -> Iterator[Figure]:
         options: dict[str, Any] = {"shuffle": True, "num_workers": workers}
         loaders.append(DataLoader(by_hand, 8, collate_fn=_pad, persistent_workers=workers > 0, **options))
         loaders.append(DirectLoader(dataset, 8, **options))
-    _warm_up, *turns = ([seconds(partial(_consume, loader)) for loader in loaders] for _ in range(6))
+    _warm_up, *turns = ([seconds(partial(consume, loader)) for loader in loaders] for _ in range(6))
     medians = [median(times) for times in zip(*turns, strict=True)]
     truth = min(medians[::2]) / min(medians[1::2])
     measured = f"{reported:.2f}x against {truth:.2f}x ({reported / truth - 1:+.0%})"

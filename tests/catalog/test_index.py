@@ -74,7 +74,7 @@ def test_links_are_followed_and_broken_ones_reported(tmp_path):
         (["x/é.txt", "x/e\u0301.txt"], ["x"], "Unicode form"),
         (["wavs/a.wav"], ["wav_s"], "folders there: wavs. Did you mean 'wavs'"),
         (["x/a.txt", "y/b.txt"], ["x", "y"], "'a' in x, 'b' in y"),
-        (["x/a.m4a"], ["x"], "1 .m4a"),
+        (["x/a.avi"], ["x"], "1 .avi"),
         (["x/a.txt"], ["x", "x"], "Two annotations"),
         (["x/a.txt"], ["x="], r"NAME\[=GLOB\]"),
         (["x/a.txt"], ["x:.bin"], "No decoder"),
@@ -152,7 +152,8 @@ def test_a_part_of_a_catalog_keeps_names_that_are_not_in_nfc(tmp_path):
 @pytest.mark.parametrize(
     ("files", "annotations", "message"),
     [
-        (["x/a.m4a", "x/a.txt"], ["x"], r"1 text files, and leaves out 1 \.m4a files. No decoder"),
+        (["x/a.avi", "x/a.txt"], ["x"], r"1 text files, and leaves out 1 \.avi files. No decoder"),
+        (["x/a.m4a", "x/a.txt"], ["x"], r"1 text files, and leaves out 1 \.m4a files. To load them too"),
         (["x/a.wav", "x/a.txt"], ["x"], r"add the annotation txt=x:\.txt"),
         (["x/a.wav", "x/a.txt"], ["x", "txt=x:.txt"], None),
         (["x/a.wav", "x/a.txt"], ["x:.wav"], None),

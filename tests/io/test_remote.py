@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 
 import object_store
-from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, corpus, has_measured, launch, wait_for
+import shipped
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, corpus, has_measured, launch, noise, wait_for
 from loaderbench import DataError, DirectLoader, GenericDataset
+from loaderbench.catalog.reader import ReadOptions
 from loaderbench.cli import main
 from loaderbench.errors import Refused
 from loaderbench.io import remote, s3
+from loaderbench.loading.opening import open_catalog
 from loaderbench.stores import BACKENDS
 from loaderbench.tally import Tally
 
@@ -292,3 +295,34 @@ def test_a_certificate_of_ones_own_is_trusted_only_when_it_is_named(served, use,
         remote._clients.clear()
         tally = Tally()
         assert remote.read(OBJECT, tally) and not tally.slow_requests and next(remote.listing("s3://bucket/large"))
+
+
+@pytest.mark.filterwarnings("ignore:.*only spot-checked")
+@pytest.mark.parametrize("layout", ["librispeech", "common_voice", "kaldi", "emilia", "hugging_face_parquet"])
+def test_a_corpus_loads_from_a_bucket(layout, served, use):
+    use(served[0])
+    files, name = shipped.LAYOUTS[layout]()
+    object_store.client(served[0]).pipe({f"bucket/{layout}/{path}": body for path, body in files.items()})
+    root = f"s3://bucket/{layout}/{name}".removesuffix("/.")
+    for _ in ("written", "reused"):
+        shipped.assert_holds_the_clips(GenericDataset(root, index="index"))
+    with DirectLoader(GenericDataset(root), 2, shuffle=True, num_workers=2) as loader:
+        shipped.assert_holds_the_clips(shipped.unbatched(loader))
+
+
+def test_a_segment_in_a_bucket_costs_a_small_part_of_its_recording(served, use):
+    use(served[0])
+    files = {"long.flac": audio(noise(16000 * 300), "FLAC"), "m.csv": b"path,start,duration\nlong.flac,200,2\n"}
+    object_store.client(served[0]).pipe({f"bucket/segment/{name}": body for name, body in files.items()})
+    catalog, tally = open_catalog("s3://bucket/segment/m.csv"), Tally()
+    sound = catalog.reader(ReadOptions()).read(0, "", tally)["audio"]
+    assert sound.samples.tolist() == noise(16000 * 300)[16000 * 200 : 16000 * 202, 0].tolist()
+    assert 0 < tally.bytes_read < len(files["long.flac"]) / 10
+
+
+def test_a_store_is_written_to_a_bucket_in_parts(served, use, monkeypatch):
+    use(served[0])
+    monkeypatch.setattr("loaderbench.stores.parts._WORTHWHILE_BYTES", 0)
+    options = ["--backend", "webdataset", "--to", "s3://bucket/parts", "--shard-bytes", "50000", "--verify"]
+    assert main(["convert", str(served[2]), *BOTH, *options]) == 0
+    assert not [name for name in object_store.client(served[0]).find("bucket/parts") if "/." in name]

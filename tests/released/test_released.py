@@ -17,7 +17,7 @@ from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, 
 from loaderbench.catalog.index_file import read_index
 from loaderbench.cli import main
 from loaderbench.codecs.options import Options
-from loaderbench.loading.opening import LAYOUTS
+from loaderbench.loading.opening import layout_named
 from loaderbench.loading.pipeline import Pipeline
 from released import freeze
 
@@ -52,11 +52,11 @@ def test_a_store_gives_every_sample(backend):
 
 
 def test_an_index_gives_every_file():
-    catalog, request = read_index(RELEASE / "corpus.index", LAYOUTS)
+    catalog, request = read_index(RELEASE / "corpus.index", layout_named)
     files = [f"/data/{path.relative_to(RELEASE)}" for path in (RELEASE / "corpus").rglob("*") if path.is_file()]
     assert catalog.keys.tolist() == [sample["key"] for sample in expected_samples()]
     assert sorted(catalog.files(np.arange(6))) == sorted(files) and catalog.annotations["text"].lacking == 1
-    assert request == ("/data/corpus", [(name, None, None) for name in freeze.ANNOTATIONS], "keep")
+    assert request[:3] == ("/data/corpus", [(name, None, None) for name in freeze.ANNOTATIONS], "keep")
     assert catalog.folders == {name: [name] for name in freeze.ANNOTATIONS} and len(catalog.listed) == 12
     moved = dataclasses.replace(catalog, root=str(RELEASE / "corpus"))
     assert_equal(list(Pipeline(moved, Options(channels="keep")).each()), expected_samples())

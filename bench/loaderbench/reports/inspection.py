@@ -42,14 +42,18 @@ def _histogram(seconds: Array, title: str) -> Table:
     return Table(title, ["seconds", "samples", ""], rows)
 
 
+def _hours(seconds: float) -> str:
+    return f"{units.number(seconds / 3600)} hours" if seconds >= 360 else units.duration(seconds)
+
+
 def _total(found: Inspection) -> str:
     seconds = found.seconds
     least, most, mean = map(units.number, (seconds.min(), seconds.max(), seconds.mean()))
     spread = f"A sample lasts {least} to {most} s, {mean} s on average."
     if found.has_all_seconds:
-        return f"{units.number(seconds.sum() / 3600)} hours in all. {spread}"
-    hours = units.number(seconds.mean() * found.samples / 3600)
-    return f"About {hours} hours in all, projected from {len(seconds):,} samples; --all reads every header. {spread}"
+        return f"{_hours(seconds.sum())} in all. {spread}"
+    hours = _hours(seconds.mean() * found.samples)
+    return f"About {hours} in all, projected from {len(seconds):,} samples; --all reads every header. {spread}"
 
 
 def _verdict(found: Inspection, case: Case) -> Verdict:

@@ -17,7 +17,10 @@ from loaderbench.codecs.audio.segment import ALL_CHANNELS, MIXED
 _SOX_OUTPUT = r"(?: -t wav| -b 16| -e signed(?:-integer)?| (?:-r|--rate) (?P<rate>\d+k?)| (?:-c|--channels) (?P<mix>1))"
 _SOX_EFFECT = r"(?: remix (?P<channel>\d{1,2})| rate(?: -[hv])? (?P<rate2>\d+k?)| channels (?P<mix2>1))"
 _FFMPEG_QUIET = r" -(?:nostdin|hide_banner|y|vn)| -(?:v|loglevel|threads) \w+"
-_FFMPEG_OUTPUT = r" -f wav| -(?:acodec|c:a) pcm_s16le| -ab 16| -ar (?P<rate>\d+k?)| -ac (?P<mix>1)"
+_FFMPEG_OUTPUT = (
+    r" -f wav| -(?:acodec|c:a) pcm_s16le| -ab 16| -ar (?P<rate>\d+k?)| -ac (?P<mix>1)"
+    r"| -map_channel 0\.0\.(?P<from_zero>\d{1,2})"
+)
 _DECODERS = {
     "cat": r" FILE",
     "flac": r"(?: -[cds]+| --(?:decode|stdout|silent|totally-silent)| FILE)+",
@@ -25,7 +28,7 @@ _DECODERS = {
     "sox": rf"(?: -q| -V\d?| -t (?:wav|flac|mp3|sph|ogg))* FILE{_SOX_OUTPUT}* -{_SOX_EFFECT}*",
     "ffmpeg": rf"(?:{_FFMPEG_QUIET})* -i FILE(?:{_FFMPEG_QUIET}|{_FFMPEG_OUTPUT})* (?:-|pipe:1?)",
 }
-_FILE = re.compile(r"[^-].*\.\w+", re.DOTALL)
+_FILE = re.compile(r"[^-].*\.[A-Za-z]\w*", re.DOTALL)
 _QUOTED_CHARACTERS = 200
 
 
@@ -47,8 +50,12 @@ def understand(command: str) -> Decoding | None:
     shape = "".join(" FILE" if word in files else f" {word}" for word in words)
     if len(files) != 1 or pattern is None or not (found := re.fullmatch(pattern, shape)):
         return None
+    if shape.count("-map_channel") > 1:
+        return None
     asked = {name.rstrip("2"): value for name, value in found.groupdict().items() if value}
     channel = int(asked.get("channel", MIXED if "mix" in asked else ALL_CHANNELS))
+    if "from_zero" in asked:
+        channel = int(asked["from_zero"]) + 1
     rate = int(asked.get("rate", "0").replace("k", "000")[:9])
     return Decoding(files[0], channel, rate)
 

@@ -102,7 +102,7 @@ def table_of(numbered: Iterator[tuple[int, Record]], path: str, job: Job, unit: 
 
 
 def _by_arrow(content: bytes, path: str, job: Job) -> Table | None:
-    """Several times faster, for the usual manifest: strings and times, and a record on every line."""
+    """Several times faster, for the usual manifest: a record with the same names on every line."""
     first = parse(content[: content.find(b"\n") + 1 or None])
     if not isinstance(first, dict):
         return None
@@ -113,11 +113,13 @@ def _by_arrow(content: bytes, path: str, job: Job) -> Table | None:
     is_time = {name: ROLE_OF.get(normal(name)) in TIMES for name in names}
     if any(is_time[name] and normal(name) in asked_for(job.annotations) for name in names):
         return None  # it is to be delivered, and an integer must stay one
-    schema = pa.schema((name, pa.float64() if is_time[name] else TEXT) for name in names)
+    # A name that the first line lacks may be a wanted one in other letters, so it is an error here.
+    types = {name: pa.float64() if type(value) is int else pa.scalar(value).type for name, value in first.items()}
+    schema = pa.schema(types | {name: pa.float64() if is_time[name] else TEXT for name in names})
     table = pyarrow.json.read_json(
         pa.BufferReader(content),
         pyarrow.json.ReadOptions(block_size=MOST_LINE_BYTES),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
     )
     if len(table) != content.count(b"\n") + (not content.endswith(b"\n")):
         return None
@@ -130,7 +132,9 @@ def _by_arrow(content: bytes, path: str, job: Job) -> Table | None:
 
 def read(content: bytes, path: str, job: Job) -> Table:
     if not is_list(content):
-        with contextlib.suppress(ValueError):  # the slow way will say what is wrong, and where
+        with contextlib.suppress(
+            ValueError, OverflowError, pa.ArrowException
+        ):  # the slow way will say what is wrong, and where
             if (table := _by_arrow(content, path, job)) is not None:
                 return table
     return table_of(records(content, path, job), path, job, "item" if is_list(content) else "line")

@@ -15,8 +15,10 @@ def _window(trace: Trace, settings: LoopSettings) -> slice:
     end = count - count % settings.round
     if end == count and trace.samples[-1] < max(trace.samples):
         end -= settings.round
-    if not trace.cut and end - settings.tail >= settings.lead + 2 * settings.round:
+    if settings.tail and not trace.cut:
         end -= settings.tail
+        if end < settings.lead + 2 * settings.round:
+            return slice(0, 0)
     return slice(settings.lead, end)
 
 
