@@ -10,12 +10,16 @@ import shlex
 import warnings
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shipped
 from helpers import assert_equal, audio, noise, npy, write
 from loaderbench import DataError, GenericDataset
+from loaderbench.catalog.corpus.keys import made_unique
 from shipped import CLIPS, LONG, SPANS, TEXTS, assert_holds_the_clips, lines
 
 ROWS = [("long.wav", *span, text) for span, text in zip(SPANS, TEXTS, strict=True)]
@@ -234,3 +238,17 @@ def test_a_mutated_manifest_gives_what_it_says_or_a_data_error(kind, text, tmp_p
             expected.append((row.get("text", "").strip(), (LONG[start:end] / np.float32(32768)).tobytes()))
         assert sorted((each["text"], each["audio"].numpy().tobytes()) for each in samples) == sorted(expected), content
     assert 25 < loaded < 225
+
+
+@given(st.lists(st.text("ab", max_size=3) | st.text("ab", max_size=2).map(lambda start: start + "x" * 130), max_size=8))
+def test_keys_are_made_unique_only_where_they_come_again(keys):
+    unique, warned = made_unique(pa.array(keys, pa.large_string()))
+    assert [key.partition("#")[0] for key in unique.to_pylist()] == keys
+    assert len(set(unique.to_pylist())) == len(keys) and bool(warned) == (len(set(keys)) < len(keys))
+
+
+def test_samples_keep_their_order_but_a_recordings_segments_go_together(tmp_path):
+    write(tmp_path, {"a.wav": audio(LONG)})
+    assert list(load(tmp_path, "path\nlong.wav\na.wav\n").keys) == ["long", "a"]
+    dataset = load(tmp_path, "path,start,end\nlong.wav,1,2\na.wav,0,1\nlong.wav,0,1\n")
+    assert list(dataset.keys) == ["long@1", "long@0", "a@0"]

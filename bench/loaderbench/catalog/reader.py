@@ -20,6 +20,7 @@ class ReadOptions(NamedTuple):
     cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that it keeps
     workers: int = 1  # of this rank, which share its memory; those of a DataLoader are counted without this
     check_samples: bool = False  # compare each with its checksum, where there are any
+    decoder: str = "fast"  # for segments, which their reader decodes
 
 
 class Announced(NamedTuple):

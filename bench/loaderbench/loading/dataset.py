@@ -150,6 +150,7 @@ class GenericDataset(_ClassByStorage):
 
     def _set_up(self, pipeline: Pipeline) -> None:
         self._catalog, self.options, self.transform, self.on_error, self._stores = pipeline
+        pipeline.prepare()
         self._reader, self._warner = pipeline.reader(), Warner(bool(pipeline.options.sample_rate))
 
     @property

@@ -9,6 +9,8 @@ import numpy as np
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
+from loaderbench.codecs.audio import flac
+from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
@@ -65,7 +67,16 @@ class Pipeline(NamedTuple):
     def reader(self, workers: int = 1) -> Reader:
         """For one of a rank's ``workers``."""
         cache_bytes, _, check_samples = self.stores
-        return self.catalog.reader(ReadOptions(self.options.max_sample_bytes, cache_bytes, workers, check_samples))
+        limit, decoder = self.options.max_sample_bytes, self.options.decoder
+        return self.catalog.reader(ReadOptions(limit, cache_bytes, workers, check_samples, decoder))
+
+    def prepare(self) -> None:
+        """Load the compiled decoders that it may need, so that forked workers do not each load their own."""
+        catalog = self.catalog
+        if not catalog.audio or catalog.decoded or self.options.decoder != "fast":
+            return
+        if not catalog.has_paths or ".flac" in map(last_suffix, catalog.some_files()):
+            flac.load_kernel()
 
     def load(
         self, reader: Reader, rows: list[int], tally: Tally, seeds: SampleSeeds | None = None, finish: bool = True

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderbench.catalog.corpus.names import ROLE_OF, asked_for, is_wanted, normal
-from loaderbench.catalog.corpus.table import JSON, MOST_LINE_BYTES, TEXT, TOO_LONG, Job, Table, as_numpy
+from loaderbench.catalog.corpus.table import MOST_LINE_BYTES, TEXT, TOO_LONG, Job, Table, as_numpy, as_one_string
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 
 def _all_lines(content: bytes, path: str, job: Job) -> Rows:
-    values = pc.split_pattern(pa.array([content], JSON).cast(TEXT), "\n").flatten()
+    values = pc.split_pattern(as_one_string(content), "\n").flatten()
     rows, too_long = Rows(values, np.arange(1, len(values) + 1)), as_numpy(pc.binary_length(values)) > MOST_LINE_BYTES
     for line in rows.lines[too_long].tolist():
         job.broken(path, line, TOO_LONG)

@@ -173,30 +173,33 @@ def _together(parts: list[_Rows]) -> _Rows:
 
 
 def catalog_of(tables: list[Table], job: Job, missing: str, **common: Any) -> ManifestCatalog:
+    """Its samples are in the order of the tables' rows."""
     rows = _together([_Rows(table, job) for table in tables])
-    tables.clear()  # so that a column is freed once it is sorted
-    order = pc.sort_indices(rows.columns["/key"])
-    keys, warnings = made_unique(rows.columns.pop("/key").take(order), are_sorted=True)
-    times = {name: as_numpy(rows.columns.pop(name).take(order)) for name in list(rows.columns) if name[0] == "/"}
+    if rows.cut and "/start" in rows.columns:  # a recording's segments go together, so that a subset has few files
+        recordings = pc.dictionary_encode(rows.columns[rows.cut].fill_null("")).indices
+        order = np.argsort(as_numpy(recordings), kind="stable")
+        rows.columns = {name: column.take(order) for name, column in rows.columns.items()}
+    keys, warnings = made_unique(rows.columns.pop("/key"))
+    times = {name: as_numpy(column) for name, column in rows.columns.items() if name[0] == "/"}
     columns: dict[str, Column] = {}
     lists, summaries, values, shared = {}, {}, {}, False
     present: dict[str, Array] = {}
     for name, column in rows.picked.items():
-        unsorted = rows.columns.pop(name)
-        present[name] = as_numpy(unsorted.is_valid().take(order)) if unsorted.null_count else np.ones(len(keys), bool)
+        cells = rows.columns[name]
+        present[name] = as_numpy(cells.is_valid())
         summaries[name] = AnnotationSummary(
-            rows.kinds[name] or ("array" if unsorted.type == JSON else "text"), [], 0, column=printable(column)
+            rows.kinds[name] or ("array" if cells.type == JSON else "text"), [], 0, column=printable(column)
         )
         if name not in rows.files:
-            values[name] = unsorted.type == JSON
+            values[name] = cells.type == JSON
         if name in rows.files and name in rows.named_by_key and not warnings:
             rows.files[name] = rows.files[name][0], f"{rows.key_suffix}{rows.files[name][1]}"
         elif name == rows.cut and "/start" in times:  # each recording's path is kept once
-            coded = pc.dictionary_encode(unsorted.take(order).fill_null(""))
+            coded = pc.dictionary_encode(cells.fill_null(""))
             columns[name], lists[name] = Buffer(as_numpy(coded.indices)), strings_of(coded.dictionary)
             shared = len(lists[name]) < len(keys)
         else:
-            columns[name] = strings_of(unsorted.take(order))
+            columns[name] = strings_of(cells)
     if "/start" in times:
         columns |= {"/start": Buffer(times["/start"]), "/seconds": Buffer(times["/seconds"])}
     if "/channel" in times or "/rate" in times:

@@ -7,8 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderbench.catalog.corpus.table import TEXT, as_numpy
-from loaderbench.columns import StringArray
+from loaderbench.columns import Array, StringArray
 from loaderbench.errors import printable
+
+_HASHED_BYTES = 128
+_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 def strings_of(column: Any) -> StringArray:
@@ -30,12 +33,26 @@ def without_suffix(paths: Any) -> Any:
     return pc.replace_substring_regex(paths, r"\.[^./]*$", "")
 
 
-def made_unique(keys: Any, are_sorted: bool = False) -> tuple[Any, list[str]]:
+def _hashes(strings: StringArray) -> Array:
+    """Of the last _HASHED_BYTES of each, taken eight at a time from its end."""
+    content, offsets = strings.to_buffers()
+    padded = np.concatenate([np.zeros(8, np.uint8), content])
+    word_before = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))  # for each offset
+    lengths, hashes = np.diff(offsets).astype(np.int64), np.zeros(len(strings), np.uint64)
+    for done in range(0, min(int(lengths.max(initial=0)), _HASHED_BYTES), 8):
+        foreign_bits = (8 * (done + 8 - lengths)).clip(0, 64).astype(np.uint64)  # which belong to the string before
+        hashes ^= word_before[np.maximum(offsets[1:].astype(np.int64) - done, 0)] >> foreign_bits
+        hashes *= _MIXER
+        hashes ^= hashes >> 29
+    return hashes
+
+
+def made_unique(keys: Any) -> tuple[Any, list[str]]:
     """Stores need that. A key that comes again gets "#2" and so on, with a warning."""
-    if are_sorted:
-        again = np.flatnonzero(as_numpy(pc.equal(keys[1:], keys[:-1]))) + 1
-    else:
-        again = np.flatnonzero(as_numpy(pc.index_in(keys, value_set=keys)) != np.arange(len(keys)))
+    hashes = np.sort(_hashes(strings_of(keys)))  # five times faster than the hash table that the exact answer takes
+    if (hashes[1:] != hashes[:-1]).all():
+        return keys, []
+    again = np.flatnonzero(as_numpy(pc.index_in(keys, value_set=keys)) != np.arange(len(keys)))
     if not len(again):
         return keys, []
     names = keys.to_pylist()

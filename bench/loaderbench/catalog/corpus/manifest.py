@@ -39,7 +39,7 @@ class ManifestCatalog(CorpusCatalog):
     has_paths = True
 
     def reader(self, options: ReadOptions) -> Reader:
-        return ManifestReader(self, options.sample_bytes)
+        return ManifestReader(self, options)
 
     @cached_property
     def _files(self) -> dict[str, tuple[str, str]]:
@@ -114,8 +114,9 @@ class ManifestCatalog(CorpusCatalog):
 class ManifestReader(FileReader):
     _catalog: ManifestCatalog
 
-    def __init__(self, catalog: ManifestCatalog, limit: int) -> None:
-        super().__init__(catalog, limit)
+    def __init__(self, catalog: ManifestCatalog, options: ReadOptions) -> None:
+        super().__init__(catalog, options.sample_bytes)
+        self._options = Options(options.decoder, channels="keep", max_sample_bytes=options.sample_bytes)
         self._cut: str | None = catalog.settings["cut"]
         self._sizes: dict[str, int] = {}  # of objects
         self._last: tuple[str, Sound] | None = None  # the recording that last had to be decoded whole
@@ -173,8 +174,9 @@ class ManifestReader(FileReader):
 
     def _decoded(self, file: Encoded, tally: Tally) -> Sound:
         counts = Tally()  # its rate and seconds are counted when the sample is made
-        sound: Sound = AUDIO.load(file, Options(channels="keep", max_sample_bytes=self._limit), counts, finish=False)
-        tally.files.library += 1
+        sound: Sound = AUDIO.load(file, self._options, counts, finish=False)
+        tally.files.fast += counts.files.fast
+        tally.files.library += counts.files.library
         tally.files.repaired += counts.files.repaired
         return Sound(sound.samples[0], sound.rate) if len(sound.samples) == 1 else sound
 
@@ -182,9 +184,8 @@ class ManifestReader(FileReader):
         if (last := self._last) and last[0] == path:
             return segments.cut(last[1], segment)
         with RangedFile(path, tally, self._sizes) as file:
-            sound = segments.seek_and_read(file, segment, self._limit)
+            sound = segments.seek_and_read(file, segment, self._options, tally)
         if sound is not None:
-            tally.files.library += 1
             return sound
         whole = self._decoded(self._read({self._cut or "": path}, {}, tally).popitem()[1], tally)
         self._last = path, whole

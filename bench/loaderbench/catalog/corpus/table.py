@@ -54,7 +54,7 @@ class Job:
         encoding = self.reading.encoding or json.detect_encoding(content)
         try:
             if encoding == "utf-8":
-                pa.array([content], JSON).cast(TEXT)  # which checks it without a copy as a str
+                as_one_string(content).validate(full=True)
             else:
                 content = content.decode(encoding).removeprefix("\ufeff").encode()
         except (UnicodeError, pa.ArrowInvalid):
@@ -72,6 +72,11 @@ class Job:
                 lines[at] = b""
                 self.broken(path, at + 1, f"it is not {encoding} text; if it is another, name that with --encoding")
         return b"\n".join(lines)
+
+
+def as_one_string(content: bytes) -> Any:
+    """An Arrow array with that one item, made without a copy."""
+    return pa.Array.from_buffers(TEXT, 1, [None, pa.py_buffer(np.array([0, len(content)])), pa.py_buffer(content)])
 
 
 def _unpacked(packed: bytes, path: str) -> bytes:

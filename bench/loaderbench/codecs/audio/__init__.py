@@ -7,7 +7,7 @@ import numpy as np
 import soundfile
 import torch
 
-from loaderbench.codecs.audio import ffmpeg, library, wav
+from loaderbench.codecs.audio import ffmpeg, flac, library, wav
 from loaderbench.codecs.audio.sound import Sound, narrowed, resampled, to_float, with_channels
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
@@ -39,9 +39,10 @@ class AudioCodec(Codec):
     def decode(self, file: Encoded, options: Options, tally: Tally) -> Sound:
         if not file.content:
             raise Refused("it is empty")
-        if options.decoder == "fast" and (sound := wav.read_plain(file.content, options.max_sample_bytes)):
-            tally.files.fast += 1
-            return sound
+        for read_plain in (wav.read_plain, flac.read_plain) if options.decoder == "fast" else ():
+            if sound := read_plain(file.content, options.max_sample_bytes):
+                tally.files.fast += 1
+                return sound
         if format := ffmpeg.format_of(file.content):
             sound, is_short = ffmpeg.decode(file.content, format, options.max_sample_bytes)
             tally.files.repaired += int(is_short)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import soundfile
 
-from loaderbench.codecs.audio import ffmpeg
+from loaderbench.codecs.audio import ffmpeg, flac
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound, resampled, with_channels
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused
+from loaderbench.tally import Tally
 
 SLACK_SECONDS = 0.1  # an end this far past the file's is a rounded one
 ALL_CHANNELS, MIXED = 0, -1
@@ -26,24 +27,43 @@ class Segment(NamedTuple):
     rate: int = 0  # to resample to, or 0
 
 
-def seek_and_read(file: Any, segment: Segment, limit: int) -> Sound | None:
+def _span(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
+    first = round(segment.start * rate)
+    return first, frames if math.isnan(segment.seconds) else first + round(segment.seconds * rate)
+
+
+def _of_plain_flac(file: Any, segment: Segment, limit: int) -> Sound | None:
+    if (stream := flac.stream_of(file)) is None:
+        return None
+    first, end = _span(segment, stream.rate, stream.samples)
+    if not first < end <= stream.samples or (end - first) * stream.channels * FLOAT_BYTES > limit:
+        return None
+    return flac.read_stretch(file, stream, first, end)
+
+
+def seek_and_read(file: Any, segment: Segment, options: Options, tally: Tally) -> Sound | None:
     """Decode only the segment. None where that cannot be relied on: the caller then cuts it from the whole."""
     if math.isnan(segment.seconds) and not segment.start:
         return None
+    if options.decoder == "fast" and (stretch := _of_plain_flac(file, segment, options.max_sample_bytes)):
+        tally.files.fast += 1
+        return stretch
+    file.seek(0)
     if ffmpeg.format_of(file.read(_HEAD_BYTES)):  # after a seek, AAC's noise differs and WebM's times are rounded
         return None
     file.seek(0)
     try:
         with soundfile.SoundFile(file) as sound:
-            return _read(sound, segment, limit)
+            stretch = _read(sound, segment, options.max_sample_bytes)
     except soundfile.LibsndfileError:
         return None
+    tally.files.library += stretch is not None
+    return stretch
 
 
 def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
     rate, frames, format, subtype = sound.samplerate, sound.frames, sound.format, sound.subtype
-    first = round(segment.start * rate)
-    end = frames if math.isnan(segment.seconds) else first + round(segment.seconds * rate)
+    first, end = _span(segment, rate, frames)
     if first >= frames or end > frames + SLACK_SECONDS * rate or (end >= frames and format == "MP3"):
         return None  # the header's length may be wrong, and that of an MP3 is often a guess
     end, begin = min(end, frames), first
@@ -66,8 +86,8 @@ def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
 
 
 def cut(whole: Sound, segment: Segment) -> Sound:
-    frames, first = whole.samples.shape[-1], round(segment.start * whole.rate)
-    end = frames if math.isnan(segment.seconds) else first + round(segment.seconds * whole.rate)
+    frames = whole.samples.shape[-1]
+    first, end = _span(segment, whole.rate, frames)
     if (first and first >= frames) or end > frames + SLACK_SECONDS * whole.rate:
         until = "" if math.isnan(segment.seconds) else f" to {segment.start + segment.seconds:g} s"
         raise Refused(

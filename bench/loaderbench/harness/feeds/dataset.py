@@ -54,6 +54,7 @@ class DatasetFeed(Feed):
         super().__init__(job, catalog)
         case = job.case
         self.pipeline = pipeline_for(case, catalog)
+        self.pipeline.prepare()
         self.source = SampleSource(self.pipeline)
         self.plan: Plan = replace(
             self.pipeline.plan(),
