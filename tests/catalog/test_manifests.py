@@ -115,6 +115,7 @@ def replaced(text, number, line):
         (JSONL, '{"path": "long.wav", "text": ' + "[" * 5000 + "]" * 5000 + "}", "nested over 100"),
         (JSONL, '{"path": "long.wav", "text": "' + "x" * 2**22 + '"}', "4 MiB"),
         (JSONL, '{"path": "long.wav", "text": "\\ud800"}', "surrogate"),
+        (CSV, "long.wav,,1,x", "not a stretch"),
         (CSV, "long.wav,1", "2 of 4 fields"),
         (CSV, "long.wav,1,1,one, two", "5 of 4 fields"),
         (CSV, 'long.wav,1,1,"one" two', "quotes"),
@@ -122,7 +123,7 @@ def replaced(text, number, line):
         (TSV, "long.wav\t1\t1\tcaf\udce9", "--encoding"),
         (TSV, "rm -rf x.wav |\t1\t1\tx", "'rm -rf x.wav |' is a command"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_broken_line_is_named_or_skipped(text, line, cause, tmp_path):
     content = replaced(text, 3, line).encode(errors="surrogateescape")
@@ -136,6 +137,7 @@ def test_a_broken_line_is_named_or_skipped(text, line, cause, tmp_path):
     ("content", "message"),
     [
         (b"", "is empty"),
+        (f"// exported\n{JSONL}", "line 1: it is not JSON"),
         (b"path,text\n", "has no sample"),
         (b"a,b\n1,2\n", "columns are a, b.*-a audio=COLUMN"),
         (b"path,text,Text\nlong.wav,a,b\n", "two columns are called 'text'"),
@@ -143,7 +145,7 @@ def test_a_broken_line_is_named_or_skipped(text, line, cause, tmp_path):
         (gzip.compress(bytes(2**23)), "line of over 4 MiB"),
         (b"path\ngone.wav\n", "gone.wav.*--rebase"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_manifest_that_cannot_be_used(content, message, tmp_path):
     with pytest.raises(DataError, match=message):

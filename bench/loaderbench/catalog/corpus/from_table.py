@@ -52,7 +52,9 @@ def _times(table: Table, job: Job) -> Table:
     if np.isnan(start).all() and np.isnan(end).all():
         is_usable = (seconds > 0) & (seconds < _MOST_SECONDS)
         return replace(table, columns=table.columns | {"/seconds": pa.array(np.where(is_usable, seconds, np.nan))})
-    if table.layout != "Lhotse cuts":  # which leaves it out for a whole file
+    if table.layout in ("CSV manifest", "TSV manifest") and not np.isnan(start).all():
+        start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), np.inf, start)  # a cell was lost
+    elif table.layout != "Lhotse cuts":  # which leaves it out for a whole file
         start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), 0, start)
     with np.errstate(invalid="ignore"):  # infinity less infinity
         seconds = np.where(np.isnan(end), seconds, np.where(end == _TO_THE_END, np.nan, end - start))

@@ -25,7 +25,7 @@ _HEAD_BYTES = 2**16
 def manifest(path: str, job: Job) -> Table:
     content = job.read(path)
     head = content[:_HEAD_BYTES].lstrip()
-    if not re.match(rb"\[\s*[{\]]|\{", head):
+    if not re.match(rb'\[\s*[{\]]|\{|[^\n]*\n\{"', head):  # in the last case, its first line is a broken one
         return delimited.read(content, path, job)
     if re.search(rb'"(supervisions|tracks)"\s*:\s*\[|"type"\s*:\s*"\w*Cut"', head):
         return lhotse.read(content, path, job)
