@@ -14,6 +14,7 @@ class FileCounts(msgspec.Struct):
     library: int = 0
     repaired: int = 0  # sounds of which REPAIRED can be said
     rates: dict[int, int] = {}  # sounds by their sample rate
+    image_channels: dict[str, int] = {}  # those that an annotation's images have had: bit n is set for n channels
 
     def add(self, other: "FileCounts") -> None:
         self.fast += other.fast
@@ -21,6 +22,8 @@ class FileCounts(msgspec.Struct):
         self.repaired += other.repaired
         for rate, count in other.rates.items():
             self.rates[rate] = self.rates.get(rate, 0) + count
+        for name, bits in other.image_channels.items():
+            self.image_channels[name] = self.image_channels.get(name, 0) | bits
 
 
 class Tally(msgspec.Struct):

@@ -5,6 +5,7 @@ import pickle
 import re
 import shlex
 
+import fsspec
 import pytest
 
 import shipped
@@ -120,3 +121,14 @@ def test_an_index_notices_an_edited_transcript(layout, name, old, new, tmp_path)
     os.utime(file, (0, file.stat().st_mtime + 1))
     with pytest.warns(UserWarning, match="stale"):
         assert GenericDataset(root, index="index")[5]["text"] == "last two"
+
+
+@pytest.mark.parametrize("said", ["The word, text, is here", "Text"])
+def test_a_first_transcript_is_not_taken_for_a_header(said, tmp_path):
+    write(tmp_path, {"wavs/a.wav": shipped.wav(0), "metadata.csv": f"a|{said}|{said}\n".encode()})
+    assert GenericDataset(tmp_path)[0]["text"] == said
+
+
+def test_a_url_that_looks_like_a_pattern_is_a_folder_if_it_exists():
+    fsspec.filesystem("memory").pipe("/b/data[v1]/x/a.txt", b"hello")
+    assert GenericDataset("memory://b/data[v1]", ["x"])[0]["x"] == "hello"

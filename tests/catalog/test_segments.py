@@ -5,7 +5,7 @@ import pytest
 import soundfile
 import torch
 
-from helpers import corpus, write
+from helpers import audio, corpus, noise, write
 from loaderbench import DataError, GenericDataset, load_tensor
 from loaderbench.catalog.reader import ReadOptions
 from loaderbench.loading.opening import open_catalog
@@ -79,3 +79,17 @@ def test_a_segment_of_a_recording_that_was_cut_short_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(DataError, match=r"0000000\.flac"):
         GenericDataset(manifest(tmp_path, path, [(30, 1)]))[0]
+
+
+@pytest.mark.parametrize("decoder", ["fast", "stock"])
+@pytest.mark.parametrize("seconds", [20, 15])
+def test_a_segment_of_joined_recordings_is_refused(decoder, seconds, tmp_path):
+    write(tmp_path, {"a.flac": audio(noise(16000 * 20), "FLAC") + audio(noise(16000 * seconds, seed=1), "FLAC")})
+    with pytest.raises(DataError, match="joined"):
+        GenericDataset(manifest(tmp_path, "a.flac", [(14, 1)]), decoder=decoder)[0]
+
+
+def test_a_second_audio_column_that_is_not_cut_gets_a_warning(tmp_path):
+    write(tmp_path, {"a.wav": audio(noise(16000)), "m.csv": b"audio,clean,start,end\na.wav,a.wav,0.5,1\n"})
+    with pytest.warns(UserWarning, match="'clean' is loaded whole"):
+        GenericDataset("m.csv", ["audio", "clean"])

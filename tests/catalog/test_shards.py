@@ -6,6 +6,7 @@ import random
 import tarfile
 import warnings
 
+import pyarrow as pa
 import pytest
 import torch
 
@@ -46,6 +47,25 @@ def test_fields_and_json_keys_can_be_picked(tmp_path):
 def test_a_shard_that_cannot_be_used(name, content, message, tmp_path):
     with pytest.raises(DataError, match=message):
         GenericDataset(write(tmp_path, {name: content}) / name)
+
+
+def test_no_member_is_left_out_without_a_word(tmp_path):
+    sound = shipped.wav(1)
+    write(
+        tmp_path, {"a.tar": tar({"x.wav": sound, "z.1.wav": sound}), "b.tar": tar({"x.wav": sound, "z.b.wav": sound})}
+    )
+    assert list(GenericDataset("a.tar").keys) == ["x", "z.1"]
+    with pytest.warns(UserWarning, match=r"left out, such as z\.b\.wav"):
+        GenericDataset("b.tar")
+
+
+def test_a_later_parquet_shard_may_be_the_first_with_bytes(tmp_path):
+    for number, content in enumerate([None, shipped.wav(0)]):
+        sounds = pa.array([{"bytes": content, "path": "x.wav"}], pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+        write(tmp_path, {f"{number}.parquet": parquet({"id": [number], "audio": sounds, "text": [7], "start": [1.0]})})
+    with pytest.warns(UserWarning, match="'start' is not used"):
+        samples = list(GenericDataset(write(tmp_path, {"x.wav": shipped.wav(1)})))
+    assert [(len(each["audio"]), each["text"]) for each in samples] == [(2000, "7"), (4000, "7")]
 
 
 def test_a_pattern_with_a_gap_is_refused(tmp_path):

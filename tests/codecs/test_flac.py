@@ -2,6 +2,8 @@
 
 import io
 import random
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -98,3 +100,10 @@ def test_a_changed_frame_is_declined_or_equals_the_librarys_even_with_a_right_ch
             np.testing.assert_array_equal(sound.samples.T, soundfile.read(io.BytesIO(content), dtype="int16")[0])
             taken += 1
     assert 0 < taken < 1500
+
+
+def test_the_library_decodes_where_numba_is_switched_off(tmp_path, monkeypatch):
+    (tmp_path / "a.flac").write_bytes(audio(signal("tones", 99, 1, 0), "FLAC"))
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    program = "import loaderbench; print(len(loaderbench.load_tensor('a.flac')))"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"99\n"

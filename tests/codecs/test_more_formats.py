@@ -112,3 +112,9 @@ def test_the_users_own_decoder(tmp_path, run):
     command = ("d", "-a", "clips", "--codec", ".avi=mine.py:frames", "--epochs", "1", "--num-workers", "1")
     status, result, output = run(*command, "--backend", "files", "memmap", "lmdb")
     assert status == 0 and [case["status"] for case in result["cases"]] == ["ok"] * 3, output
+
+
+def test_images_whose_channels_differ_get_a_warning(tmp_path):
+    write(tmp_path, {"x/a.png": image(PIXELS[..., :3]), "x/b.png": image(PIXELS[..., 0])})
+    with pytest.warns(UserWarning, match="'x' mix grey, colour"):
+        list(DirectLoader(GenericDataset(tmp_path, ["x"]), 2, num_workers=1))

@@ -62,7 +62,7 @@ def test_inspect_shows_the_layout_the_samples_and_the_sound(tmp_path, capsys):
 def test_inspect_check_lists_every_bad_file(tmp_path, capsys):
     root = write(lay_out("ljspeech", tmp_path), {"wavs/LJ-2.wav": b"<html>", "wavs/LJ-4.wav": shipped.wav(4)[:9000]})
     status, output = inspect(capsys, root, "--check")
-    assert status == 1 and "LJ-2.wav" in output and "LJ-4.wav" in output and "2 of 6 samples are bad" in output
+    assert status == 1 and "LJ-2.wav" in output and "LJ-4.wav" in output and "above: 2 of 6" in output
 
 
 def test_durations_are_read_from_headers_once_and_kept_in_the_index(tmp_path, capsys):

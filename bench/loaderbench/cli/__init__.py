@@ -83,7 +83,8 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     parsed, unknown = parser.parse_known_args(arguments[1:] if named else arguments)
     if unknown:
         flags = [flag for action in parser._actions for flag in action.option_strings]
-        raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or ' See --help-all.'}")
+        way = " If the shell expanded a pattern, quote that." if os.path.exists(unknown[0]) else " See --help-all."
+        raise UsageError(f"Unknown argument '{unknown[0]}'.{suggestion(unknown[0], flags) or way}")
     parsed.command, parsed.arguments = command, arguments
     return command, parsed
 

@@ -32,6 +32,8 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
     def measure(session: Any, cases: Any) -> None:
         from loaderbench.harness.studies.compare import compare
 
+        if len({case.data for case in cases if case.data.endswith((".tar", ".parquet"))}) > 1:
+            session.warn("Each shard is measured as a dataset of its own. For one of them all, quote the pattern.")
         compare(session, cases)
 
     return study.conduct(parsed, cases, measure)

@@ -33,12 +33,19 @@ class Warner:
     def __init__(self, resampling: bool) -> None:
         self._resampling = resampling
         self._rates: set[int] = set()
+        self._image_channels: dict[str, int] = {}
 
     def __call__(self, tally: Tally) -> None:
         for problem in tally.unreadable:
             warnings.warn(problem, stacklevel=3)
         if tally.files.repaired:
             warnings.warn(f"An audio file {REPAIRED}", stacklevel=3)
+        for name, bits in tally.files.image_channels.items():
+            seen = self._image_channels.get(name, 0)
+            self._image_channels[name] = seen | bits
+            if seen.bit_count() < 2 <= (seen | bits).bit_count():
+                advice = "A batch pads the channels that one lacks with zeros; make them alike in a transform."
+                warnings.warn(f"The images of '{name}' mix grey, colour or alpha. {advice}", stacklevel=3)
         rates = tally.files.rates.keys()
         if not rates <= self._rates and not self._resampling:
             self._rates |= rates

@@ -64,7 +64,7 @@ def _any_layout(request: Request, tick: Tick) -> Catalog:
             if corpus := _corpus(request, tick):
                 return corpus
         except (NoColumn, finding.Ambiguous) as error:
-            raise DataError(f"{no_folder} Read as a corpus: {error}") from None
+            raise DataError(f"{no_folder} ... Read as a corpus instead: {error}") from None
         raise
 
 

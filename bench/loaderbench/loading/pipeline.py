@@ -73,7 +73,7 @@ class Pipeline(NamedTuple):
     def prepare(self) -> None:
         """Load the compiled decoders that it may need, so that forked workers do not each load their own."""
         catalog = self.catalog
-        if not catalog.audio or catalog.decoded or self.options.decoder != "fast":
+        if not catalog.audio or catalog.decoded or (self.options.decoder == "stock" and not catalog.shared_files):
             return
         if not catalog.has_paths or ".flac" in map(last_suffix, catalog.some_files()):
             flac.load_kernel()
@@ -123,6 +123,8 @@ class Pipeline(NamedTuple):
             sample[name] = (
                 codec.load(fields[name], self.options, tally, key, finish) if name in fields else codec.empty()
             )
+            if codec.kind == "image" and name in fields:
+                tally.files.image_channels[name] = tally.files.image_channels.get(name, 0) | 1 << len(sample[name])
             tally.lap("decode")
         return sample
 

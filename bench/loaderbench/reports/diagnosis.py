@@ -112,8 +112,8 @@ def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str 
     best, case = helping[0], result.cases[helping[0].case]
     sentence = f"The largest gain measured is {units.number(best.gain)}x, from {best.name}. Next, "
     if case.config.engine == "direct":
-        repack = [snippets.convert(case)] if snippets.is_repacked(case) else []
-        return [f"{sentence}put that in your training script:", *repack, snippets.direct_loader(case)]
+        sentence += "put that in your training script:"
+        return [sentence, snippets.direct_loader(case), *snippets.convert_first(case)]
     if case.config.backend != given.config.backend and snippets.is_repacked(case):
         return [f"{sentence}repack the dataset:", snippets.convert(case)]
     return [f"{sentence}use {best.how}." if best.how.startswith("--") else f"{sentence}{best.how}."]

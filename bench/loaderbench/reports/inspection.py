@@ -60,7 +60,7 @@ def _verdict(found: Inspection, case: Case) -> Verdict:
     parts: list[str | Code] = [_total(found)] if len(found.seconds) else []
     if found.bad:
         parts.append(
-            f"{len(found.bad):,} of {units.counted(found.samples, 'sample')} are bad, as listed above. "
+            f"Bad samples, as listed above: {len(found.bad):,} of {found.samples:,}. "
             "Next, replace those files. Until then, --on-error skip leaves out those that do not load."
         )
     elif found.unreadable:

@@ -6,6 +6,8 @@ from loaderbench.reports import units
 from loaderbench.reports.document import Block, Lines, Notes, Point, Table, Verdict
 from loaderbench.results.schema import MemoryStudy
 
+_TELLING_BYTES = 2**20
+
 
 def _processes(study: MemoryStudy) -> Table:
     rows = []
@@ -46,6 +48,8 @@ def _verdict(study: MemoryStudy) -> Verdict:
         f"goes on to {units.size(dicts.projected_persistent_bytes)} or more."
     )
     step = "Next, if your own dataset keeps its samples in a list, put them in a loaderbench.DictArray instead."
+    if dicts.worker_growth_bytes < max(columnar.worker_growth_bytes, _TELLING_BYTES):
+        step = "That is too little to tell them apart. Next, try --samples 1000000 in place of the dataset."
     return Verdict([growth, projection, step])
 
 

@@ -74,10 +74,8 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
             )
     readers = (config.ranks or 1) * max(config.num_workers or 0, 1)
     if storage.shards is not None and storage.shards < (needed := max(_LEAST_SHARDS, _SHARDS_A_READER * readers)):
-        yield (
-            f"Under {needed} shards is too little data to judge a shard format by. "
-            "Measure more samples, or lower --shard-bytes."
-        )
+        way = "Measure more samples, or lower --shard-bytes." if storage.copy else "Measure more of them."
+        yield f"Under {needed} shards is too little data to judge a shard format by. {way}"
 
 
 def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:

@@ -79,6 +79,11 @@ def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch
     return Code([*imports, "", *body])
 
 
+def convert_first(case: CaseResult) -> list[str | Code]:
+    """To follow a script that reads a store, if that has yet to be made."""
+    return ["It reads a store, which this command makes:", convert(case)] if is_repacked(case) else []
+
+
 def direct_loader(record: CaseResult) -> Code:
     case = record.config
     keywords = {"shuffle": case.shuffle, **_workers(case), **_unusual(case, "seed", "bucket"), "equal_steps": True}

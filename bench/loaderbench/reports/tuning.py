@@ -105,9 +105,8 @@ def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
 def _to_paste(case: CaseResult) -> list[str | Code]:
     if case.config.is_users_loader:
         return ["Next, give your DataLoader these arguments:", snippets.arguments_to_change(case.config)]
-    repack = [snippets.convert(case)] if snippets.is_repacked(case) else []
     loader = snippets.direct_loader(case) if case.config.engine == "direct" else snippets.data_loader(case)
-    return ["Next, put it in your training script:", *repack, loader]
+    return ["Next, put it in your training script:", loader, *snippets.convert_first(case)]
 
 
 def tuning(result: Result) -> list[Block]:

@@ -103,8 +103,8 @@ def _next_step(best: Row) -> list[str | Code]:
         command = snippets.command("tune" if case.loader else "diagnose", case)
         return [f"At best the device is busy {utilization:.0%} of the time. Next, find out what would help:", command]
     if case.engine == "direct":
-        repack = [snippets.convert(best.case)] if snippets.is_repacked(best.case) else []
-        return ["Next, put the direct engine in your training script:", *repack, snippets.direct_loader(best.case)]
+        sentence = "Next, put the direct engine in your training script:"
+        return [sentence, snippets.direct_loader(best.case), *snippets.convert_first(best.case)]
     if utilization is not None:
         return ["That keeps up with the step. Next, find the fewest workers that do:", snippets.command("tune", case)]
     advice = "Next, set the workers. Add --step-time with the seconds that your training step takes:"

@@ -15,7 +15,7 @@ from loaderbench.codecs.audio.segment import ALL_CHANNELS, MIXED
 
 # What may follow each program's name, once the file is replaced by FILE.
 _SOX_OUTPUT = r"(?: -t wav| -b 16| -e signed(?:-integer)?| (?:-r|--rate) (?P<rate>\d+k?)| (?:-c|--channels) (?P<mix>1))"
-_SOX_EFFECT = r"(?: remix (?P<channel>\d{1,2})| rate(?: -[hv])? (?P<rate2>\d+k?)| channels (?P<mix2>1))"
+_SOX_EFFECT = r"(?: remix (?P<channel>[1-9]\d?)| rate(?: -[hv])? (?P<rate2>\d+k?)| channels (?P<mix2>1))"
 _FFMPEG_QUIET = r" -(?:nostdin|hide_banner|y|vn)| -(?:v|loglevel|threads) \w+"
 _FFMPEG_OUTPUT = (
     r" -f wav| -(?:acodec|c:a) pcm_s16le| -ab 16| -ar (?P<rate>\d+k?)| -ac (?P<mix>1)"

@@ -16,6 +16,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable
 
 _SEPARATORS = "\t|;,"
+_LABEL = re.compile(r"[A-Za-z0-9_-]{1,20}")
 _LINES_SEARCHED = 10  # for the header, below any title
 
 
@@ -50,7 +51,7 @@ def _columns(rows: Rows, names: Sequence[str], path: str, job: Job, least: int |
     for row in np.flatnonzero(counts > len(names)).tolist():  # a spreadsheet may add empty ones
         bad[row] = any(field.strip() for field in rows.values[row].as_py()[len(names) :])
     for row in np.flatnonzero(bad).tolist():
-        job.broken(path, int(rows.lines[row]), f"it has {counts[row]} of {len(names)} fields")
+        job.broken(path, int(rows.lines[row]), f"it has {counts[row]} fields in place of {len(names)}")
     rows, counts = rows.where(~bad), counts[~bad]
     fields, starts = rows.values.flatten(), np.cumsum(counts) - counts
     columns = {
@@ -63,7 +64,9 @@ def _columns(rows: Rows, names: Sequence[str], path: str, job: Job, least: int |
 
 def _table(path: str, columns: dict[str, Any], names: Sequence[str], layout: str) -> Table:
     lines = columns.pop("")
-    return Table(path, columns, lines, [name for name in names if name and name not in columns], layout)
+    return Table(
+        path, columns, lines, [name for name in names if name and name not in columns], layout, empty_start=np.inf
+    )
 
 
 def spaced(path: str, names: Sequence[str], job: Job, least: int | None = None) -> Table:
@@ -79,6 +82,8 @@ def _is_quoted(rows: Rows, header: str, separator: str) -> bool:
 
     They enclose there only if they all can, and some field shows it by a doubled quote or a separator inside.
     """
+    if separator == "\t" and "client_id" in header:
+        return False
     with_quotes = rows.values.filter(pc.match_substring(rows.values, '"'))
     if not len(with_quotes) or separator in ",;" or '"' in header:
         return bool(len(with_quotes))
@@ -114,11 +119,14 @@ def _names_in(line: str, separator: str) -> list[str]:
 
 def _header(head: list[str], job: Job) -> tuple[int, str] | None:
     """The line that has most of the names that we know, and its separator."""
-    known = {name for name, role in ROLE_OF.items() if role in ("audio", "text")} | asked_for(job.annotations)
+    needed = {name for name, role in ROLE_OF.items() if role == "audio"} | asked_for(job.annotations)
+    known = needed | {name for name, role in ROLE_OF.items() if role == "text"}
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
         names = _names_in(head[candidate[0]], candidate[1])
-        if any(codec_for(name) for name in names):  # a row, whose transcript may happen to be "text"
+        if any(map(codec_for, names)) or needed.isdisjoint(
+            map(normal, names)
+        ):  # a row, whose transcript may happen to be "text"
             return 0, 0
         return len(known & set(map(normal, names))), len(names)
 
@@ -127,6 +135,13 @@ def _header(head: list[str], job: Job) -> tuple[int, str] | None:
         best[1] in line and line.count(best[1]) == head[best[0]].count(best[1]) for line in head[: best[0]]
     )
     return best if score(best)[0] > (1 if follows_rows else 0) else None
+
+
+def _text_column(head: list[list[str]]) -> int:
+    """The last, as LJSpeech has it, but for columns of speakers or languages, which VITS puts after the text."""
+    columns = list(zip(*head, strict=False))
+    wordy = [at for at in range(1, len(columns)) if not all(_LABEL.fullmatch(cell.strip()) for cell in columns[at])]
+    return wordy[-1] if wordy else len(head[0]) - 1
 
 
 def _without_header(rows: Rows, head: list[str], path: str, job: Job) -> Table:
@@ -145,8 +160,10 @@ def _without_header(rows: Rows, head: list[str], path: str, job: Job) -> Table:
     for separator in "|\t":
         first = head[0].split(separator)
         if len(first) > 1 and (separator == "|" or codec_for(first[0].strip())):
-            middle = [f"column_{number}" for number in range(2, len(first))]
-            return split(rows, separator, ["audio", *middle, "text"], "LJSpeech manifest")
+            names = ["audio", *(f"column_{number}" for number in range(2, len(first) + 1))]
+            text = _text_column([line.split(separator) for line in head])
+            names[text] = "text"
+            return split(rows, separator, names, f"table without a header, text in column {text + 1}")
     if codec_for(head[0].strip()):
         return Table(path, {"audio": rows.values}, rows.lines, layout="list of files")
     separator = max(_SEPARATORS, key=head[0].count)

@@ -29,6 +29,7 @@ _SPLIT = re.compile(r"(?i)train|test|dev|val|eval")
 _NAMES_AUDIO = re.compile(
     rf"(?im)(^|[\t|;,\"])({'|'.join(ROLES['audio'].split())})($|[\t|;,\"\r])|\.(wav|flac|mp3|opus|ogg|m4a|sph|tar)\b"
 )
+_NO_MANIFESTS = ("clip_durations.tsv", "dataset_info.json", "state.json")  # of Common Voice, and of datasets
 _MOST_FILES = 1_000_000
 _HEAD_BYTES = 2**14
 _DEPTH, _FOLDERS_SEARCHED, _ENTRIES_SEARCHED = 2, 50, 2000  # how far a corpus is looked for below the folder named
@@ -45,7 +46,8 @@ class Ambiguous(DataError):
 
 
 def is_pattern(root: str) -> bool:
-    return bool(_PATTERN.search(root)) and not os.path.exists(root)
+    """Not if a file or a folder has that very name."""
+    return bool(_PATTERN.search(root)) and not (_entries(root, 1) if remote.is_url(root) else os.path.exists(root))
 
 
 def names_files(root: str) -> bool:
@@ -118,6 +120,8 @@ def _head(path: str) -> str:
 
 def _is_manifest(path: str) -> bool:
     head = _head(path)
+    if posixpath.basename(path) in _NO_MANIFESTS:
+        return False
     lists_recordings = '"sources"' in head and '"recording"' not in head  # Lhotse's, beside its cuts
     return bool(_NAMES_AUDIO.search(head)) and not lists_recordings
 

@@ -1,5 +1,6 @@
 """Tables to a catalog: picking their columns, checking their times, and giving each row a key."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from loaderbench.errors import DataError, printable
 
 _VALUES_LOOKED_AT = 20  # to tell a column of paths from one of words
 _MOST_SECONDS = 1e7  # four months
+_LEAST_RATE = 500  # of times that count frames or milliseconds
+_PART_OF_A_FILE = re.compile(r"(start|begin|offset)_\w+|channels?(_id|_selector)?")
 _TO_THE_END = -1  # as Kaldi writes it
 
 
@@ -29,6 +32,11 @@ def _file_kind(table: Table, name: str, column: str, job: Job) -> str | None:
     role, values = ROLE_OF.get(normal(column)), table.columns[column]
     if (role in ("text", "id", *TIMES) and column not in table.path_columns) or values.type == pa.float64():
         return None
+    if values.type == JSON and "audio" in (role, name) and (values[0].as_py() or b"").startswith((b"[", b"{")):
+        raise DataError(
+            printable(f"The column '{column}' of {table.path} holds lists or records, not the names of audio files. ")
+            + "From Lhotse, give cuts; from datasets, cast it to Audio and save Parquet."
+        )
     if values.type == JSON and role != "audio":
         return None
     some = [text.strip() for text in as_text(values.drop_null()[:_VALUES_LOOKED_AT]).to_pylist()]
@@ -44,21 +52,21 @@ def _as_paths(column: Any) -> Any:
     return pc.if_else(is_empty, None, names) if pc.any(is_empty).as_py() else names
 
 
-def _times(table: Table, job: Job) -> Table:
+def _times(table: Table, durations_bind: bool, job: Job) -> Table:
     """Add /seconds, and /start if rows are stretches. A start of NaN is a whole file; such seconds run to the end."""
     named = {role: column for role in TIMES if (column := with_role(role, table.columns))}
     times = {role: as_seconds(table.columns[column]) for role, column in named.items()}
     start, seconds, end = (times.get(role, np.full(len(table), np.nan)) for role in TIMES)
     if np.isnan(start).all() and np.isnan(end).all():
         is_usable = (seconds > 0) & (seconds < _MOST_SECONDS)
-        return replace(table, columns=table.columns | {"/seconds": pa.array(np.where(is_usable, seconds, np.nan))})
-    if table.layout in ("CSV manifest", "TSV manifest") and not np.isnan(start).all():
-        start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), np.inf, start)  # a cell was lost
-    elif table.layout != "Lhotse cuts":  # which leaves it out for a whole file
-        start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), 0, start)
+        table = replace(table, columns=table.columns | {"/seconds": pa.array(np.where(is_usable, seconds, np.nan))})
+        return table.without(np.isinf(seconds) & durations_bind, lambda row: "its duration is no number", job)
+    empty_start = 0.0 if np.isnan(start).all() else table.empty_start
+    start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), empty_start, start)
     with np.errstate(invalid="ignore"):  # infinity less infinity
+        in_frames = (seconds > 0) & (end - start > _LEAST_RATE * seconds)  # as SpeechBrain has them
         seconds = np.where(np.isnan(end), seconds, np.where(end == _TO_THE_END, np.nan, end - start))
-    bad = (start < 0) | (start > _MOST_SECONDS) | (seconds <= 0) | (seconds > _MOST_SECONDS)
+    bad = in_frames | (start < 0) | (start > _MOST_SECONDS) | (seconds <= 0) | (seconds > _MOST_SECONDS)
     table = replace(table, columns=table.columns | {"/start": pa.array(start), "/seconds": pa.array(seconds)})
 
     def cause(row: int) -> str:
@@ -102,9 +110,20 @@ class _Rows:
         files = [self.picked[name] for name, kind in self.kinds.items() if kind]
         sounds = [self.picked[name] for name, kind in self.kinds.items() if kind == "audio"]
         main = with_role("audio", table.columns) or next(iter(sounds + files), None)  # which times and keys refer to
+        self.durations_bind = main is not None and normal(main) == "audio_filepath"  # as NeMo has it
         table = self._checked(table, main, files, job)
         self.cut = next((name for name in self.picked if self.picked[name] == main and main in sounds), None)
-        self.durations_bind = main is not None and normal(main) == "audio_filepath"
+        if with_role("start", table.columns):
+            whole = [column for column in sounds if column != main]
+            job.remarks += [
+                f"The times are taken for those of '{main}', so '{each}' is loaded whole." for each in whole
+            ]
+        if self.cut and not with_role("start", table.columns):
+            job.remarks += [
+                f"The column '{each}' is not used: whole files are loaded. For segments, give start and end in seconds."
+                for each in table.names
+                if _PART_OF_A_FILE.fullmatch(normal(each))
+            ][:1]
         keys, self.key_suffix = _keys(table, main)
         self.named_by_key = [name for name, column in self.picked.items() if column == main and self.key_suffix]
         self.columns: dict[str, Any] = {"/key": keys}
@@ -126,7 +145,7 @@ class _Rows:
         if main in files:
             if not table.may_lack_audio:
                 table = table.without(as_numpy(table.columns[main].is_null()), lambda row: f"it has no {main}", job)
-            table = _times(commands.resolved(table, main, job), job)
+            table = _times(commands.resolved(table, main, job), self.durations_bind, job)
         if not len(table):
             raise DataError(f"{printable(table.path)} has no sample. {' '.join(job.warnings())}")
         return table

@@ -64,4 +64,4 @@ def read(content: bytes, path: str, job: Job) -> Table:
                 yield number, row
 
     table = jsonl.table_of(rows(), path, job, unit)
-    return replace(table, layout="Lhotse cuts", channels=np.array(channels, np.int16))
+    return replace(table, layout="Lhotse cuts", empty_start=np.nan, channels=np.array(channels, np.int16))

@@ -12,6 +12,7 @@ from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.file_reader import FileReader
 from loaderbench.catalog.reader import Announced, Fields, Reader, ReadOptions
 from loaderbench.codecs.audio import CODEC as AUDIO
+from loaderbench.codecs.audio import flac
 from loaderbench.codecs.audio import segment as segments
 from loaderbench.codecs.audio.header import stated_seconds
 from loaderbench.codecs.audio.segment import SLACK_SECONDS, Segment
@@ -119,6 +120,7 @@ class ManifestReader(FileReader):
         self._options = Options(options.decoder, channels="keep", max_sample_bytes=options.sample_bytes)
         self._cut: str | None = catalog.settings["cut"]
         self._sizes: dict[str, int] = {}  # of objects
+        self._can_seek: dict[str, bool] = {}
         self._last: tuple[str, Sound] | None = None  # the recording that last had to be decoded whole
 
     def __getstate__(self) -> dict[str, object]:
@@ -184,7 +186,9 @@ class ManifestReader(FileReader):
         if (last := self._last) and last[0] == path:
             return segments.cut(last[1], segment)
         with RangedFile(path, tally, self._sizes) as file:
-            sound = segments.seek_and_read(file, segment, self._options, tally)
+            if path not in self._can_seek:
+                self._can_seek[path] = not flac.is_out_of_order(file)
+            sound = segments.seek_and_read(file, segment, self._options, tally) if self._can_seek[path] else None
         if sound is not None:
             return sound
         whole = self._decoded(self._read({self._cut or "": path}, {}, tally).popitem()[1], tally)

@@ -23,7 +23,7 @@ def open_corpus(sources: list[finding.Source], request: Request, tick: Tick) -> 
     catalog: CorpusCatalog
     if layouts == {"tar"}:
         catalog = tars.catalog_of(paths, job, request.missing, **common)
-    elif layouts == {"parquet"} and parquet.holds_files(paths[0], job):
+    elif layouts == {"parquet"} and any(parquet.holds_files(path, job) for path in paths):
         catalog = parquet.catalog_of(paths, job, request.missing, **common)
     else:
         read = parquet.as_manifest if layouts == {"parquet"} else TABLES[sources[0].layout]

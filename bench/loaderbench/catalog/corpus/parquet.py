@@ -16,7 +16,7 @@ from loaderbench.catalog.base import Footprint
 from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
-from loaderbench.catalog.corpus.names import is_wanted, pick, with_role
+from loaderbench.catalog.corpus.names import ROLE_OF, is_wanted, normal, pick, with_role
 from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, column_of
 from loaderbench.catalog.reader import Fields, Reader, ReadOptions
 from loaderbench.catalog.summary import AnnotationSummary
@@ -118,9 +118,11 @@ def _kinds(path: str, job: Job) -> tuple[dict[str, str], dict[str, str]]:
     """The column and the kind of each annotation, by the first file."""
     with _opened(path) as file:
         picked, kinds = pick(file.schema_arrow.names, job.annotations, path), {}
+        if start := with_role("start", file.schema_arrow.names):
+            job.remarks.append(f"Audio inside Parquet is taken to be cut already, so the column '{start}' is not used.")
         for name, column in picked.items():
             type = file.schema_arrow.field(column).type
-            kinds[name] = "text" if _is_text(type) else "array"
+            kinds[name] = "text" if _is_text(type) or ROLE_OF.get(normal(column)) == "text" else "array"
             if _is_file(type):
                 values = (batch[0][0].as_py() for batch in file.iter_batches(1, columns=[column]))
                 value = next(filter(None, values), b"")
@@ -234,6 +236,8 @@ class ParquetReader(Reader):
             if catalog.has(name, row):
                 cell = self._held[1][column][catalog.numbers("/row").item(row)]
                 fields[name] = self._value(cell, catalog.shard(block), f"{name}/{key}", tally)
+                if catalog.annotations[name].kind == "text" and isinstance(fields[name], int | float):
+                    fields[name] = str(fields[name])
         return fields
 
     def _value(self, cell: Any, shard: str, label: str, tally: Tally) -> Any:
@@ -284,4 +288,4 @@ def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> Parqu
     )
     catalog.lists["shards"] = StringArray(path.removeprefix(f"{catalog.folder}/") for path in paths)
     present = {name: np.concatenate([shard.present[name] for shard in shards]) for name in picked}
-    return catalog.completed(present, missing, warnings)
+    return catalog.completed(present, missing, job.warnings() + warnings)

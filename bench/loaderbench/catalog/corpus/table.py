@@ -30,6 +30,7 @@ class Job:
     def __init__(self, request: Request, tick: Callable[[int], object]) -> None:
         self.annotations, self.reading, self.tick = request.annotations, request.reading, tick
         self.skipped, self._first = 0, ""
+        self.remarks: list[str] = []  # for the user
         self.files: list[str] = []  # all that the catalog was made from
 
     def broken(self, path: str, line: int, cause: str, unit: str = "line") -> None:
@@ -39,7 +40,8 @@ class Job:
         self.skipped, self._first = self.skipped + 1, self._first or message
 
     def warnings(self) -> list[str]:
-        return [f"Broken lines skipped: {self.skipped:,}. The first is {self._first}"] if self.skipped else []
+        skipped = [f"Broken lines skipped: {self.skipped:,}. The first is {self._first}"] if self.skipped else []
+        return skipped + [printable(remark) for remark in dict.fromkeys(self.remarks)]
 
     def read(self, path: str) -> bytes:
         """A text file as UTF-8 with Unix line ends, however it was saved."""
@@ -139,6 +141,7 @@ class Table:
     unit: str = "line"
     path_columns: tuple[str, ...] = ()  # that hold paths whatever their names
     may_lack_audio: bool = False  # a row without audio is an incomplete sample, not a broken line
+    empty_start: float = 0.0  # for a row without one: NaN makes it a whole file, and infinity a broken line
     # What the manifest asks to be done to each row's audio; see Segment.
     channels: Array | None = None
     rates: Array | None = None

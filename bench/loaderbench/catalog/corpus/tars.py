@@ -33,6 +33,7 @@ from loaderbench.tally import Tally
 _REQUEST_BYTES = 4 * 2**20  # headers are all through a tar, so from a server it is read from front to back
 _MOST_PADDING = 2**20
 _MOST_FIELDS = 50  # with more, the dots in the names are part of the keys
+_JSON_LOOKED_AT = 20  # members, for the keys that they have
 _WORTH_SKIPPING = 2**14  # members of a sample that lie closer together are fetched as one range
 
 
@@ -102,7 +103,8 @@ def _splits_at_last_dot(members: list[Member], job: Job) -> bool:
         return False
     stems = [_split(member.name, True)[0] for member in members]
     fields = {_split(member.name, False)[1] for member in members}
-    return 2 * len(set(stems)) <= len(stems) or len(fields) > _MOST_FIELDS
+    are_numbered = any(field[:1].isdigit() and "." in field for field in fields)  # as in rec.1.wav
+    return 2 * len(set(stems)) <= len(stems) or len(fields) > _MOST_FIELDS or are_numbered
 
 
 class _Choice(NamedTuple):
@@ -122,18 +124,18 @@ class _Choice(NamedTuple):
 
 def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> dict[str, _Choice]:
     """By the first shard. The columns are its fields, those without their suffixes, and the keys in its JSON."""
-    examples = {_split(member.name, at_last_dot)[1]: member for member in reversed(members)}
+    fields = sorted({_split(member.name, at_last_dot)[1] for member in members})
     columns: dict[str, _Choice] = {}
-    for field in sorted(examples):
+    for field in fields:
         if codec := codec_for(f".{field}", job.reading.own_suffixes):
             stem = field.rpartition(".")[0]
             columns[field] = _Choice(field, codec.kind, field)
             if stem or codec.kind in ("audio", "image"):
                 any_suffix = _Choice(field, codec.kind, f"{stem}*" if codec.kind != "text" else field)
                 columns.setdefault(stem or codec.kind, any_suffix)
-    if "json" in examples:
+    for member in [each for each in members if _split(each.name, at_last_dot)[1] == "json"][:_JSON_LOOKED_AT]:
         with contextlib.suppress(ValueError, AttributeError):
-            for key, value in jsonl.parse(read_range(path, *examples["json"][1:], Tally())).items():
+            for key, value in jsonl.parse(read_range(path, member.start, member.size, Tally())).items():
                 if ROLE_OF.get(normal(key)) != "audio":  # which names where the sound came from
                     is_text = isinstance(value, str) or ROLE_OF.get(normal(key)) == "text"
                     columns.setdefault(key, _Choice(f"{key} in json", "text" if is_text else "array", "json", key))
@@ -143,7 +145,7 @@ def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> d
     try:
         return {name: columns[column] for name, column in pick(columns, job.annotations, path).items()}
     except NoColumn as error:
-        if unknown := [field for field in examples if field and field not in columns]:
+        if unknown := [field for field in fields if field and field not in columns]:
             raise NoColumn(f"{error} No decoder reads its {some(unknown)} members: give one with --codec.") from None
         raise
 
@@ -255,6 +257,10 @@ def _samples(
             if (other := samples.setdefault(key, {}).setdefault(name, member)) is not member:
                 both = f"{other.name} and {member.name}"
                 raise DataError(printable(f"{path} has both {both}. Pick one, as in -a {name}={field}"))
+    others = [each.name for each in members if _split(each.name, at_last_dot)[0] not in samples]
+    kinds = {each.kind for each in choices.values()}
+    if not job.remarks and (lost := [name for name in others if (codec := codec_for(name)) and codec.kind in kinds]):
+        job.remarks.append(f"Some members belong to no sample and are left out, such as {lost[0]} in {path}.")
     return samples
 
 
@@ -293,4 +299,6 @@ def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> TarCa
         settings={"suffixes": list(suffixes), "json_keys": {name: each.json_key for name, each in choices.items()}},
     )
     catalog.lists["shards"] = StringArray(path.removeprefix(f"{catalog.folder}/") for path in paths)
-    return catalog.completed({name: catalog.numbers(f"{name}/size") >= 0 for name in choices}, missing, warnings)
+    return catalog.completed(
+        {name: catalog.numbers(f"{name}/size") >= 0 for name in choices}, missing, job.warnings() + warnings
+    )

@@ -16,7 +16,8 @@ SLACK_SECONDS = 0.1  # an end this far past the file's is a rounded one
 ALL_CHANNELS, MIXED = 0, -1
 
 _HEAD_BYTES = 1024
-_LEAD_SECONDS = 0.5  # a lossy decoder gives other values until it has run for a while
+# A lossy decoder gives other values until it has run for a while. Opus at a low rate needs over a second.
+_LEAD_SECONDS, _OPUS_LEAD_SECONDS = 0.5, 3
 _VORBIS_PAGE_FRAMES = 255 * 2048  # the most; libsndfile lands in the wrong place if it seeks into the last page
 
 
@@ -70,7 +71,7 @@ def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
     if end - first > limit // (FLOAT_BYTES * sound.channels):
         return None
     if format in ("MP3", "OGG"):
-        begin -= round(_LEAD_SECONDS * rate)
+        begin -= round((_OPUS_LEAD_SECONDS if subtype == "OPUS" else _LEAD_SECONDS) * rate)
     if subtype == "VORBIS":
         begin = min(begin, frames - _VORBIS_PAGE_FRAMES)
     if (begin := max(begin, 0)) and sound.seek(begin) != begin:

@@ -5,7 +5,6 @@ Each function gives None for any other file, which is then libsndfile's to decod
 
 import functools
 import io
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +20,12 @@ _MOST_PROBES = 40
 
 
 @functools.cache
-def load_kernel() -> ModuleType:
-    """Importing numba takes half a second, and the first import ever compiles. Forked workers inherit both."""
+def load_kernel() -> Any:
+    """It takes a second, and the first time ever it compiles; forked workers inherit both. None if numba is off."""
+    import numba
+
+    if numba.config.DISABLE_JIT:
+        return None
     from loaderbench.codecs.audio.flac import kernel
 
     return kernel
@@ -45,7 +48,7 @@ class Stream(NamedTuple):
 def stream_of(file: Any) -> Stream | None:
     """From the metadata of a seekable file."""
     file.seek(0)
-    if len(info := file.read(_INFO_BYTES)) < _INFO_BYTES or not info.startswith(_START):
+    if len(info := file.read(_INFO_BYTES)) < _INFO_BYTES or not info.startswith(_START) or not load_kernel():
         return None
     start, is_last = _INFO_BYTES, info[4]
     for _ in range(_MOST_METADATA_BLOCKS):
@@ -89,6 +92,20 @@ def _probe(file: Any, stream: Stream, wanted: int, start: int, size: int) -> _Ma
     file.seek(start)
     at, frame = load_kernel().find_frame(_padded(file.read(size)), wanted, stream.rate, stream.channels)
     return None if at < 0 else _Mark(start + at, frame)
+
+
+def is_out_of_order(file: Any) -> bool:
+    """Whether a few frames show that it is cut short, or is several recordings, in which a seek could land anywhere."""
+    if (stream := stream_of(file)) is None:
+        return False
+    size = stream.most_frame_bytes + _MOST_HEADER_BYTES
+    if (length := stream.end - stream.start) < 8 * size:  # too short to probe, and quickly decoded whole
+        return True
+    starts = (stream.start + length // 3, stream.start + 2 * length // 3, stream.end - size)
+    first, second, last = (_probe(file, stream, stream.frames, start, size) for start in starts)
+    if not (first and second):
+        return True
+    return first.frame >= second.frame or (last is not None and last.frame != stream.frames - 1)
 
 
 def _seek(file: Any, stream: Stream, wanted: int) -> int | None:

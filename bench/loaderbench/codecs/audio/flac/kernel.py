@@ -263,8 +263,15 @@ _BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 
 def _entry(signature: Any) -> Callable[[F], F]:
     """Compiled on import, or read from the disk."""
-    decorator: Callable[[F], F] = numba.njit(signature, nogil=True, cache=True, error_model="numpy")
-    return decorator
+
+    def compile(function: F) -> F:
+        try:
+            compiled: F = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
+        except (RuntimeError, OSError):  # there is no folder that numba may write to
+            compiled = numba.njit(signature, nogil=True, error_model="numpy")(function)
+        return compiled
+
+    return compile
 
 
 @_entry(int64(_BYTES, int64, int64, int64, int64, numba.int16[:, ::1]))
