@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel; librosa.load
 
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,12 +15,12 @@ demo: install
 install: $(VENV)/installed
 
 # compileall uses every core, where pip would use one; some packages ship files that do not compile.
-# The last step lets librosa compile its kernels now rather than during the first run.
+# The last step compiles librosa's kernels and ours now rather than during the first run.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
-	$(BIN)/python -c 'import librosa; librosa.load'
+	$(BIN)/python -c '$(KERNELS)'
 	touch $@
 
 lint: install
@@ -39,7 +40,7 @@ CORE_TESTS := tests/catalog tests/codecs tests/columns tests/system tests/loadin
 $(NEWEST)/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) -c conda-forge python=3.14 'pytorch=*=cpu_generic*' pip
 	$(NEWEST)/bin/pip install --quiet --no-compile --editable '.[av,backends]' hypothesis pytest pytest-xdist
-	$(NEWEST)/bin/python -c 'import librosa; librosa.load'
+	$(NEWEST)/bin/python -c '$(KERNELS)'
 	touch $@
 
 test-newest: $(NEWEST)/installed

@@ -15,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that import large libraries go last, since those make every later fork slow."""
+    last = ("test_peers.py", "test_libraries.py", "test_report.py")
+    items.sort(key=lambda item: (item.path.name in last, item.path.parent.name in ("catalog", "codecs")))
+
+
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path, monkeypatch):
     """Keep results and conversions out of the checkout and the home folder."""

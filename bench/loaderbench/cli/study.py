@@ -1,6 +1,7 @@
 """What every measuring command does around its study: start the ranks, run it, print and save."""
 
 import argparse
+import gc
 import os
 import secrets
 import sys
@@ -88,11 +89,13 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
 
+    gc.disable()  # collections take a fifth of the time that importing torch does
     from loaderbench.harness.measure.ranks import Failure, RankLost, join
     from loaderbench.harness.measure.watchdog import Stalled, abandon
     from loaderbench.harness.runner.resume import resume
     from loaderbench.harness.runner.session import Session
 
+    gc.enable()
     session = None
     try:
         ranks = join(cases[0].device, cases[0].timeout)
