@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from loaderbench.columns import DictArray, IntsArray, NamedTupleArray, StringArray
     from loaderbench.errors import DataError
     from loaderbench.harness.studies.benchmark import benchmark
+    from loaderbench.harness.watch.watched import watch
     from loaderbench.loading.collate import autocollate, pad_or_trim
     from loaderbench.loading.dataset import GenericDataset
     from loaderbench.loading.direct.loader import DirectLoader
@@ -32,6 +33,7 @@ __all__ = [
     "load_result",
     "load_tensor",
     "pad_or_trim",
+    "watch",
 ]
 
 _HOMES = {
@@ -47,6 +49,7 @@ _HOMES = {
     "load_result": "results.storage",
     "load_tensor": "codecs.file",
     "pad_or_trim": "loading.collate",
+    "watch": "harness.watch.watched",
 }
 
 

@@ -15,6 +15,7 @@ from loaderbench.harness.case import Case
 
 COMMANDS = {
     "run": "benchmark a dataset (the default command)",
+    "watch": "run your training script, and say why it waits",
     "tune": "find num_workers, prefetch_factor and the limits that they need",
     "diagnose": "say why loading is slow, and measure the remedies",
     "inspect": "show what would be read, and find bad files",
@@ -76,7 +77,12 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     parser.add_argument("--version", action="version", version=f"loaderbench {loaderbench.__version__}")
     parser.add_argument("--help-all", action="help", help="show every option")
     module.declare(parser)
-    if "--help-all" not in arguments and command not in ("convert", "inspect", "synth"):  # those have few options
+    if "--help-all" not in arguments and command not in (
+        "convert",
+        "inspect",
+        "synth",
+        "watch",
+    ):  # those have few options
         for action in parser._actions:
             if action.dest in _RARE:
                 action.help = argparse.SUPPRESS

@@ -10,13 +10,15 @@ from pathlib import Path
 from loaderbench.cli import complain
 from loaderbench.errors import UsageError
 from loaderbench.io.files import write_atomically
-from loaderbench.reports import csv, markdown, terminal
+from loaderbench.reports import csv, markdown, terminal, trace
 from loaderbench.reports.compare import Named, regressions
 from loaderbench.reports.report import full_document
+from loaderbench.results import merging
+from loaderbench.results.schema import Result
 from loaderbench.results.storage import load_result
 
 USAGE = "A.json [B.json ...] [options]"
-_FORMATS = ("table", "md", "csv", "html")
+_FORMATS = ("table", "md", "csv", "html", "trace")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +34,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str:
     if format == "csv":
         return csv.render(results)
+    if format == "trace":
+        return trace.render(results[0].result)
     blocks = full_document(results, wide or format == "html", verdict_first=format == "html")
     if format == "html":
         from loaderbench.reports import html
@@ -44,6 +48,16 @@ def _render(results: list[Named], format: str, wide: bool, to_file: bool) -> str
     )
 
 
+def _loaded(names: list[str], paths: list[str]) -> list[Named]:
+    """The files of one watched launch become one result, with those of its ranks that lie beside them."""
+    launches: dict[int, list[Result]] = {}  # by the place of its first file
+    for at, path in enumerate(paths):
+        result = load_result(path)
+        first = next((other for other, each in launches.items() if merging.of_one_launch(each[0], result)), at)
+        launches.setdefault(first, []).extend([result, *merging.neighbours(result, Path(path)).values()])
+    return [Named(names[at], merging.merge(each) if each[1:] else each[0]) for at, each in launches.items()]
+
+
 def execute(parsed: argparse.Namespace) -> int:
     output, floor = parsed.output, parsed.fail_below
     if floor is not None and (len(parsed.results) < 2 or not floor > 0):
@@ -52,7 +66,7 @@ def execute(parsed: argparse.Namespace) -> int:
         raise UsageError("--significant goes with --fail-below. For any significant drop, add --fail-below 1.")
     short = [os.path.basename(path) for path in parsed.results]
     names = short if len(set(short)) == len(short) else parsed.results
-    results = [Named(name, load_result(path)) for name, path in zip(names, parsed.results, strict=True)]
+    results = _loaded(names, parsed.results)
     if output and output.exists() and any(output.samefile(path) for path in parsed.results):
         raise UsageError(f"{output} is one of the results. Give -o another file.")
     by_suffix = output.suffix[1:].lower() if output else ""

@@ -40,6 +40,10 @@ def _output(given: Path | None, cases: list[Case]) -> Path:
         in_dataset = any(Path.cwd().is_relative_to(os.path.realpath(case.data)) for case in cases if case.data)
         folder = Path(tempfile.mkdtemp(prefix="loaderbench-")) if in_dataset else Path("results")
         path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}.json"  # jobs start together
+    return writable(path)
+
+
+def writable(path: Path) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir():

@@ -38,6 +38,17 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
             for sample in samples
             for number, each in enumerate([sample.main, *sample.workers])
         ]
+    if named.result.command == "watch" and (watch := named.result.watch):
+        return [
+            {"result": named.name, "loader": loader.name, "role": loader.role}
+            | {
+                name: value
+                for name, value in msgspec.structs.asdict(rank).items()
+                if isinstance(value, int | float | None)
+            }
+            for loader in watch.loaders
+            for rank in loader.ranks
+        ]
     rows = rows_of(named.result)
     against = {id(pair.after): pair.ratio for pair in pairs(baseline, named)} if baseline else {}
     lines = []

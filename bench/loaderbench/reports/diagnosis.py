@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 
 from loaderbench.reports import snippets, tables, units
+from loaderbench.reports.breakdown import breakdown, finding, next_step, short
 from loaderbench.reports.charts import throughput_bars
 from loaderbench.reports.document import Bars, Block, Code, Notes, Point, Table, Verdict, tabulate
 from loaderbench.reports.notes import notes
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Diagnosis, Remedy, Result, Stage
+from loaderbench.results.waiting import lost_share, slowest
+from loaderbench.results.watched import LoaderWatch
 
 _FINDINGS = {
     "storage": "opening and reading files",
@@ -70,18 +73,20 @@ def _helps(remedy: Remedy) -> bool:
 
 def _remedies(found: Diagnosis) -> Table:
     def effect(remedy: Remedy) -> str:
+        if not remedy.measured:
+            return "projected"
         if not stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1):
             return "none detectable"
         return "helps" if remedy.gain > 1 else "slower"
 
     return tabulate(
-        "Remedies, measured",
+        "Remedies, measured" + ("" if all(remedy.measured for remedy in found.remedies) else " or projected"),
         found.remedies,
         {
             "remedy": lambda remedy: remedy.name,
             "gain (95% interval)": lambda remedy: units.times(stats.Estimate(remedy.gain, remedy.gain_ci95)),
             "effect": effect,
-            "how": lambda remedy: remedy.how,
+            "how": lambda remedy: short(remedy.how),
         },
     )
 
@@ -119,11 +124,32 @@ def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str 
     return [f"{sentence}use {best.how}." if best.how.startswith("--") else f"{sentence}{best.how}."]
 
 
+def _of_users_loader(found: Diagnosis, loader: LoaderWatch, rows: list[tables.Row], result: Result) -> list[Block]:
+    rank = slowest(loader)
+    if found.bottleneck == "none":
+        parts = [f"Bottleneck: none. The step waits {units.percent(lost_share(rank))} of the time."]
+    else:
+        helping = [remedy for remedy in found.remedies if _helps(remedy) or not remedy.measured]
+        where = "" if loader.slowest_rank is None else f"Rank {rank.rank} holds the others up. "
+        parts = [where + finding(found, rank), next_step(helping[0]) if helping else "No remedy helped detectably."]
+    without_step = [] if rows[0].case.config.step_time else ["With no --step-time, gains are those of loading alone."]
+    return [
+        tables.throughput(rows),
+        *breakdown(rank),
+        _remedies(found),
+        *throughput_bars(rows),
+        Notes([*notes(rows, result), *without_step]),
+        Verdict(list(parts)),
+    ]
+
+
 def diagnosis(result: Result) -> list[Block]:
     found = result.diagnosis
     rows = [tables.Row("no loading" if case.role == "ceiling" else case.stage, case) for case in result.cases]
     if found is None:
         return [tables.throughput(rows), Notes(notes(rows, result))]
+    if result.watch:
+        return _of_users_loader(found, result.watch.loaders[0], rows, result)
     given = next(case for case in result.cases if case.role == "given")
     runs = [row for row in rows if row.case.role in ("given", "other cache", "ceiling")]
     shown = [row for row in rows if row.case.role in ("given", "other cache", "remedy") or not row.case.summary]

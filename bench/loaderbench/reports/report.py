@@ -12,6 +12,7 @@ from loaderbench.reports.memory import memory
 from loaderbench.reports.notes import notes
 from loaderbench.reports.tuning import tuning
 from loaderbench.reports.verdict import verdict
+from loaderbench.reports.watch import watch_report
 from loaderbench.results.schema import DatasetInfo, Machine, Result
 
 
@@ -39,9 +40,10 @@ def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
     def listed(values: list[int]) -> str:
         return "/".join(map(str, dict.fromkeys(values)))
 
+    asked = "the loader is asked for " if all(config.is_users_loader for config in configs) else ""
     return (
         f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
-        f"batch size {listed([c.batch_size for c in configs])} a rank, "
+        f"{asked}batch size {listed([c.batch_size for c in configs])} a rank, "
         f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total"
     )
 
@@ -67,6 +69,8 @@ def _sweep(result: Result, wide: bool) -> list[Block]:
 
 
 def _blocks(result: Result, wide: bool) -> list[Block]:
+    if result.watch and result.command == "watch":
+        return watch_report(result, result.watch)
     if result.memory:
         return memory(result.memory)
     if result.command not in ("tune", "diagnose"):

@@ -10,12 +10,13 @@ from msgspec import Struct, field
 
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.harness.case import Case
+from loaderbench.results.watched import Watch
 from loaderbench.tally import FileCounts
 
 SCHEMA_VERSION = 2
 
 Interval = tuple[float, float]
-Bottleneck = Literal["storage", "decode", "transform", "collate", "transfer", "none"]
+Bottleneck = Literal["storage", "decode", "transform", "collate", "transfer", "dataset", "sampler", "restart", "none"]
 Role = Literal[
     "compared",  # run: a row of the sweep
     "search",  # tune: a short probe
@@ -235,6 +236,17 @@ class Remedy(Struct):
     gain: float
     gain_ci95: Interval | None
     case: int = 0  # the place in `cases` of the runs that measured it
+    measured: bool = True  # if not, it is projected, and has no case
+
+
+class HotSpot(Struct):
+    """A function of the user's, with the library calls that it makes."""
+
+    function: str
+    file: str
+    line: int  # its costliest
+    share: float  # of all the work on a batch
+    stage: str
 
 
 class Diagnosis(Struct, kw_only=True):
@@ -248,6 +260,7 @@ class Diagnosis(Struct, kw_only=True):
     fetch_stall_seconds: float | None
     remedies: list[Remedy]
     gpus_projected: float | None
+    hot_spots: list[HotSpot] = []  # the costliest first
 
     @property
     def stages_in_process(self) -> list[Stage]:
@@ -298,4 +311,5 @@ class Result(Struct, kw_only=True):
     recommendation: Recommendation | None = None
     diagnosis: Diagnosis | None = None
     memory: MemoryStudy | None = None
+    watch: Watch | None = None
     warnings: list[str] = []

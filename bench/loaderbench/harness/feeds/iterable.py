@@ -29,18 +29,18 @@ class IterableFeed(Feed):
     """Its workers cannot be held, so all that they may prefetch is left untimed at both ends of the epoch."""
 
     rounds_ahead = 0  # that a wrapper around the loader fetches
-    _loader: Any = None
+    loader: Any = None
     _iterator: Iterator[Any] = iter(())
 
     @abstractmethod
     def build(self) -> Any: ...
 
     def prepare(self) -> None:
-        if self._loader is not None:
+        if self.loader is not None:
             return
         case, before = self.job.case, _children()
         with many_workers_allowed():
-            loader = self._loader = self.build()
+            loader = self.loader = self.build()
         of_samples = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
         if of_samples or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise UsageError(
@@ -57,8 +57,8 @@ class IterableFeed(Feed):
         self._pids = _children() - before
 
     def set_epoch(self, epoch: int) -> None:
-        parts = [getattr(self._loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
-        for part in (self._loader, *parts):
+        parts = [getattr(self.loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+        for part in (self.loader, *parts):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
@@ -66,8 +66,8 @@ class IterableFeed(Feed):
         self.prepare()
         self.set_epoch(epoch)
         before, began = _children(), time.perf_counter()
-        with many_workers_allowed(), forks_watched(self._loader):
-            self._iterator = iter(self._loader)
+        with many_workers_allowed(), forks_watched(self.loader):
+            self._iterator = iter(self.loader)
         self.first.extend(islice(self._iterator, 1))
         seconds = time.perf_counter() - began
         now = _children()
@@ -82,17 +82,17 @@ class IterableFeed(Feed):
 
     def stop(self) -> None:
         super().stop()
-        if isinstance(self._loader, Iterator):  # it can be gone through only once
-            self._loader = None
+        if isinstance(self.loader, Iterator):  # it can be gone through only once
+            self.loader = None
         self._iterator = iter(())
         gc.collect(1)  # an iterator in a reference cycle would keep its workers running and its files mapped
 
     def close(self) -> None:
         super().close()
-        self._loader, self._iterator = None, iter(())
+        self.loader, self._iterator = None, iter(())
 
 
-def _named_loader(job: Job) -> Any:
+def named_loader(job: Job) -> Any:
     function = Plugin(job.case.loader or "").function
     try:
         inspect.signature(function).bind(*job)
@@ -106,7 +106,7 @@ class UserFeed(IterableFeed):
 
     def __init__(self, job: Job, catalog: Catalog | None, build: Callable[[Job], Any] | None = None) -> None:
         super().__init__(job, catalog)
-        self._build = build or _named_loader
+        self._build = build or named_loader
 
     def build(self) -> Any:
         return self._build(self.job)

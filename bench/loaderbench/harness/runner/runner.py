@@ -215,6 +215,10 @@ class Runner:
             record.epochs = epochs
         self.session.save()
 
+    def skip(self, record: CaseResult, reason: str) -> None:
+        with self._recording(record):
+            raise Skipped(reason)
+
     def rest(self, record: CaseResult) -> None:
         """End a case's workers. It can still run again."""
         if trial := self._trials.get(id(record)):

@@ -13,11 +13,11 @@ from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
+from loaderbench.harness.studies.budget import Budget, measured_remedy
 from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
-from loaderbench.results import stats
-from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Remedy, Stage
-from loaderbench.results.summary import UTILIZATION_MARK, rates
+from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Stage
+from loaderbench.results.summary import UTILIZATION_MARK
 
 _CAUSES: dict[str, Bottleneck] = {
     "open": "storage",
@@ -140,8 +140,9 @@ def _gpus(session: Session, given: CaseResult, flat_out: list[CaseResult], cause
     return supply / hosts / (case.batch_size / case.step_time)
 
 
-def diagnose(session: Session, case: Case) -> None:
+def diagnose(session: Session, case: Case, seconds: float) -> None:
     catalog, cases = session.data(case).catalog, [case]
+    budget = Budget(session, seconds)
     if not catalog.origin:
         repack.refuse_inside(repack.work_dir(case), catalog, "--work-dir")
         cases.append(changed(case, backend=_store_for(case)))  # which keeps the subset small enough to be copied
@@ -167,7 +168,7 @@ def diagnose(session: Session, case: Case) -> None:
             many = min(max(_FLAT_OUT_WORKERS, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
             flat_out = [runner.add(changed(bare, num_workers=many), "probe", "many workers")]
         staged.epochs.clear()
-        runner.interleave([given, *remedies.values(), *other_cache, replayed, staged, plain, hop, *flat_out])
+        budget.measure(runner, [given, *remedies.values(), *other_cache, replayed, staged, plain, hop, *flat_out])
     if not given.summary or not staged.summary:
         return
     stages = _stages(staged.timed, hop)
@@ -179,16 +180,7 @@ def diagnose(session: Session, case: Case) -> None:
         for record in remedies.values()
         if record.config != case and changed(record.config, num_workers=case.num_workers) == case
     ]
-    gains = [
-        Remedy(
-            record.stage,
-            how,
-            *stats.ratio(rates(record), rates(given), paired=True),
-            case=session.result.cases.index(record),
-        )
-        for how, record in remedies.items()
-        if record.summary
-    ]
+    gains = [measured_remedy(session, record, given, how) for how, record in remedies.items() if record.summary]
     session.result.diagnosis = Diagnosis(
         bottleneck=cause,
         stages=stages,

@@ -1,0 +1,52 @@
+"""A fault in watching must never reach the training: it gives one warning, and all watching stops."""
+
+import contextlib
+import functools
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from loaderbench.errors import describe_briefly, printable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+has_failed = False
+
+
+def say(message: str) -> None:
+    """Not by ``warnings``, which the script may have turned into errors."""
+    with contextlib.suppress(OSError, ValueError):
+        print(f"loaderbench: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def give_up(cause: str) -> None:
+    global has_failed
+    if not has_failed:
+        has_failed = True
+        say(f"Warning: watching has stopped ({cause}). The script goes on.")
+
+
+def safe(function: Callable[P, T]) -> Callable[P, T | None]:
+    """It gives None if it fails, or once anything has."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: P.args, **keywords: P.kwargs) -> T | None:
+        try:
+            return None if has_failed else function(*arguments, **keywords)
+        except Exception as error:
+            # An error from the script's own signal handler, such as torch's for a dead worker, is the script's to see.
+            if _came_from_a_handler(error):
+                raise
+            give_up(describe_briefly(error))
+            return None
+
+    return guarded
+
+
+def _came_from_a_handler(error: Exception) -> bool:
+    handlers = [signal.getsignal(number) for number in signal.valid_signals() if number != signal.SIGURG]
+    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

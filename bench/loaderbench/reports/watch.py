@@ -1,0 +1,161 @@
+"""The report of ``watch``. Unlike the others it starts with its verdict, since it follows the script's own output."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from loaderbench.errors import some
+from loaderbench.reports import units
+from loaderbench.reports.breakdown import breakdown, finding, next_step, short
+from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
+from loaderbench.results import costs
+from loaderbench.results.schema import Diagnosis, Result
+from loaderbench.results.waiting import lost_share, slowest
+from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
+
+_RANKS_SHOWN = 16  # of more, those that wait most
+_FEW_BATCHES = 20
+_GROWTH_BYTES = 100e6
+_CROWDED = 0.2  # of the time that is spent waiting for a CPU
+_SHM_ROOM = 1.25
+
+
+def loader_names(watch: Watch) -> list[str]:
+    seen: Counter[str] = Counter()
+    names = []
+    for loader in watch.loaders:
+        seen[name := f"{loader.role} {loader.name}".strip()] += 1
+        names.append(name if seen[name] == 1 else f"{name} {seen[name]}")
+    return names
+
+
+def _loops(watch: Watch, several_ranks: bool) -> Table:
+    rows = []
+    for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
+        worst = sorted(loader.ranks, key=lost_share)[-_RANKS_SHOWN:]
+        rows += [(name, loader, rank) for rank in sorted(worst, key=lambda rank: rank.rank)]
+
+    def percentiles(rank: RankWatch) -> str:
+        return f"{units.milliseconds(rank.wait_p50)}/{units.milliseconds(rank.wait_p99)}" if rank.waits else units.NONE
+
+    return tabulate(
+        "The loops",
+        rows,
+        {
+            "loader": lambda row: row[0],
+            "rank": lambda row: str(row[2].rank) if several_ranks else units.NONE,
+            "workers": lambda row: str(row[1].num_workers),
+            "batches": lambda row: f"{row[2].batches:,}",
+            "waiting": lambda row: units.percent(row[2].wait_share),
+            "GPU\nidle": lambda row: units.percent(row[2].gpu_idle_share),
+            "step": lambda row: units.duration(row[2].step_seconds),
+            "wait, ms\np50/p99": lambda row: percentiles(row[2]),
+            "stall at\nan epoch": lambda row: units.duration(
+                row[2].stall_seconds / row[2].stalls if row[2].stalls else None
+            ),
+            "start-up": lambda row: units.duration(row[2].startup_seconds),
+        },
+    )
+
+
+def _timelines(watch: Watch) -> Iterator[Lines]:
+    for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
+        series = {
+            f"rank {rank.rank}": [Point(when - watch.began, 100 * share) for when, share in rank.timeline]
+            for rank in loader.ranks
+            if rank.timeline
+        }
+        if series:
+            yield Lines(f"Waiting over time: {name}", "seconds since the launch", "% of the loop", series)
+
+
+def _remedies(found: Diagnosis, loader: LoaderWatch) -> Table:
+    rows = [[each.name, f"{units.number(each.gain)}x", "projected", short(each.how)] for each in found.remedies]
+    rank = slowest(loader)
+    if replayed := max(each.replayed_step_seconds or 0.0 for each in loader.ranks):
+        gain = (rank.wait_seconds / rank.waits + (rank.step_seconds or 0)) / replayed
+        rows.insert(0, ["no loading at all", f"{units.number(gain)}x", "measured", "the ceiling, from --replay"])
+    return Table(
+        "Remedies, by how much faster this loop would go", ["remedy", "gain", "basis", "how"] if rows else [], rows
+    )
+
+
+def _limits(result: Result, watch: Watch) -> tuple[Table, list[str]]:
+    """The table, and a line to paste for each limit that is too low."""
+    machines, used = result.environment.ranks, [rank.resources for loader in watch.loaders for rank in loader.ranks]
+    on_a_host = max(Counter(machine.host for machine in machines).values())
+    files, shm = max(each.open_files_needed for each in used), on_a_host * max(each.shm_bytes_needed for each in used)
+    file_limit = min(machine.open_files_soft for machine in machines)
+    shm_limit = min((machine.shm_bytes for machine in machines if machine.shm_bytes is not None), default=None)
+    growth, threads = max(each.worker_growth_bytes for each in used), max(each.worker_threads for each in used)
+    memory = on_a_host * max(each.pss_bytes for each in used)
+    rows = [
+        ["open files, a process", f"{max(each.open_files for each in used):,}", f"{files:,}", f"{file_limit:,}"],
+        ["/dev/shm, a host", *map(units.size, (on_a_host * max(each.shm_bytes for each in used), shm, shm_limit))],
+        ["memory, a host", units.size(memory), units.NONE, units.size(min(each.memory_bytes for each in machines))],
+    ]
+    if threads:
+        rows.append(["a worker's growth", units.size(growth), units.NONE, units.NONE])
+        own = max(each.torch_threads for each in used)
+        cpus = f"CPUs a rank: {min(machine.cpus for machine in machines):.3g}"
+        rows.append(["threads: torch's, and a worker's", f"{own}, {threads}", units.NONE, cpus])
+    lines = [f"ulimit -n {files}"] if files > file_limit else []
+    if shm_limit is not None and _SHM_ROOM * shm > shm_limit:
+        lines.append(f"docker run --shm-size={int(_SHM_ROOM * shm) // 2**20 + 1}m ...")
+    return Table("Limits", ["what", "seen", "worst case", "you have"], rows), lines
+
+
+def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
+    rank, present = slowest(loader), {machine.rank for machine in result.environment.ranks}
+    if absent := [str(each) for each in range(result.environment.world_size) if each not in present]:
+        yield f"Ranks not included: {some(absent, 8)}. Give loaderbench report their .rankN.json files too."
+    if rank.waits < _FEW_BATCHES:
+        yield f"Only {rank.batches} batches were seen, so the figures are rough."
+    if rank.in_thread:
+        yield "A background thread iterates this loader, so its waits need not be the training loop's."
+    if (growth := max(each.resources.worker_growth_bytes for each in loader.ranks)) > _GROWTH_BYTES:
+        yield f"A worker has grown by {units.size(growth)}. If the dataset holds Python lists, see loaderbench memory."
+    making = [part for part in costs.stages(rank) if part.stage in ("dataset", "collate")]
+    queued, working = sum(part.queued for part in making), sum(part.seconds for part in making)
+    in_step = rank.step_spent.queued / (rank.step_spent.wall or 1)
+    in_loading = queued / (queued + working) if queued > _CROWDED * (rank.step_seconds or 0) else 0
+    if max(in_step, in_loading) > _CROWDED:
+        yield (
+            f"The CPUs are oversubscribed: {units.percent(in_step)} of a step and {units.percent(in_loading)} of "
+            "loading go by waiting for one. Use fewer workers, or lower OMP_NUM_THREADS."
+        )
+
+
+def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, too_low: list[str]) -> Verdict:
+    rank = slowest(loader)
+    share = units.percent(lost_share(rank))
+    waits = f"The GPU stands idle {share} of the time" if rank.gpu_steps else f"The loop waits {share} of the time"
+    parts: list[str | Code] = []
+    if found.bottleneck == "none":
+        parts.append(f"{waits} for {name}. Bottleneck: none; loading keeps up.")
+    else:
+        holds_up = "" if loader.slowest_rank is None else f" That is on rank {rank.rank}, which holds the others up."
+        parts.append(f"{waits} for {name}.{holds_up} {finding(found, rank)}")
+        parts.append(next_step(found.remedies[0]) if found.remedies else "Next, try loaderbench.DirectLoader.")
+    if too_low:
+        parts += ["A limit is too low for the worst case. Raise it:", Code(too_low)]
+    return Verdict(parts)
+
+
+def watch_report(result: Result, watch: Watch) -> list[Block]:
+    loops = _loops(watch, result.environment.world_size > 1)
+    if result.diagnosis is None or watch.diagnosed is None:
+        return [Verdict(["Too few batches were seen to say anything: it takes three from one loader."]), loops]
+    found, name, loader = result.diagnosis, loader_names(watch)[watch.diagnosed], watch.loaders[watch.diagnosed]
+    rank, (limits, too_low) = slowest(loader), _limits(result, watch)
+    of_what = (f", for {name}" if len(watch.loaders) > 1 else "") + (
+        f", on rank {rank.rank}" if loader.ranks[1:] else ""
+    )
+    return [
+        _verdict(found, name, loader, too_low),
+        loops,
+        *_timelines(watch),
+        *breakdown(rank, of_what),
+        _remedies(found, loader),
+        limits,
+        Notes(list(_notes(result, watch, loader))),
+    ]

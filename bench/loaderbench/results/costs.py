@@ -1,0 +1,85 @@
+"""What a batch of a watched loader costs on one rank: by stage, and by function."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from loaderbench.results.watched import RankWatch, Site, Work
+
+_SETTLED_SHARE = 0.25  # of the workers' batches that must be later ones, for their first ones to be left out
+
+
+class Part(NamedTuple):
+    """Seconds a batch."""
+
+    stage: str
+    in_workers: bool
+    cpu: float
+    blocked: float
+    queued: float = 0.0
+    site: Site | None = None  # where it is one function's share of the stage: that function's costliest line
+
+    @property
+    def seconds(self) -> float:
+        """On a machine with a CPU to spare."""
+        return self.cpu + self.blocked
+
+
+def _of_workers(rank: RankWatch) -> Work:
+    """A worker's first batch also pays for imports and for opening files."""
+    if rank.workers.batches > _SETTLED_SHARE * (rank.workers.batches + rank.new_workers.batches):
+        return rank.workers
+    both = Work()
+    both.add(rank.workers)
+    both.add(rank.new_workers)
+    return both
+
+
+def _stages(work: Work, in_workers: bool) -> list[Part]:
+    # While the dataset waits for its own threads or programs to compute, it is not waiting for storage.
+    blocked = work.spent("dataset").blocked + work.spent("collate").blocked
+    helped = min(1.0, work.helper_cpu / blocked) if blocked else 0.0
+    parts = []
+    for stage, spent in work.stages.items() if work.batches else ():
+        moved = spent.blocked * helped if stage in ("dataset", "collate") else 0.0
+        cpu, idle, queued = (total / work.batches for total in (spent.cpu + moved, spent.blocked - moved, spent.queued))
+        parts.append(Part(stage, in_workers, cpu, idle, queued))
+    return parts
+
+
+def stages(rank: RankWatch) -> list[Part]:
+    """Receiving is all that counts of "waiting": the rest of that is the workers' time, seen from outside."""
+    main = [part for part in _stages(rank.main, False) if part.stage != "restart"]
+    main = [part._replace(stage="receive", blocked=0.0) if part.stage == "waiting" else part for part in main]
+    return main + _stages(_of_workers(rank), True)
+
+
+def functions(rank: RankWatch) -> list[Part]:
+    """The costliest first. The stopwatch has the seconds of each stage, and the profiler how they divide."""
+    parts = []
+    for stage in stages(rank):
+        work = _of_workers(rank) if stage.in_workers else rank.main
+        sites = [site for site in work.sites if site.stage == stage.stage]
+        cpu, blocked = sum(site.cpu for site in sites), sum(site.blocked for site in sites)
+        on_cpu = work.spent(stage.stage).cpu / work.batches
+        helped = max(0.0, stage.cpu - on_cpu)  # which the profiler saw as blocked
+        lines = defaultdict(list)
+        for site in sites:
+            cpu_share, blocked_share = site.cpu / cpu if cpu else 0, site.blocked / blocked if blocked else 0
+            own = on_cpu * cpu_share + helped * blocked_share, stage.blocked * blocked_share
+            lines[site.function, site.file].append(Part(stage.stage, stage.in_workers, *own, site=site))
+        for found in lines.values():
+            cpu, blocked = sum(each.cpu for each in found), sum(each.blocked for each in found)
+            parts.append(max(found, key=lambda each: each.seconds)._replace(cpu=cpu, blocked=blocked))
+    return sorted(parts, key=lambda part: -part.seconds)
+
+
+def work_seconds(rank: RankWatch) -> float:
+    return sum(part.seconds for part in stages(rank))
+
+
+def restart_seconds(rank: RankWatch) -> float:
+    """What an epoch's stall has beyond the sampler and the making of one batch."""
+    if not rank.stalls:
+        return 0.0
+    making = sum(part.seconds for part in stages(rank) if part.stage in ("dataset", "collate"))
+    return max(0.0, (rank.stall_seconds - rank.stall_sampler_seconds) / rank.stalls - making)

@@ -1,0 +1,140 @@
+"""What each remedy would gain, projected from a watched loader's costs. docs/method.md explains the model."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from loaderbench.results import costs
+from loaderbench.results.costs import Part
+from loaderbench.results.schema import Remedy
+from loaderbench.results.watched import LoaderWatch, RankWatch
+
+_WORTHWHILE = 1.03
+_WORTH_LOSING_WORKERS = 1.08  # without them, worker_init_fn does not run and random numbers differ
+_MOST_WORKERS = 64
+_FUNCTIONS_TRIED = 3
+_RECEIVING_SECONDS = 0.001  # for a loader that has no workers yet: about what a batch of two tensors takes
+_MAKING = ("dataset", "collate")
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """Seconds a batch."""
+
+    rank: RankWatch
+    parts: list[Part]
+    workers: int
+    restart: float  # an epoch
+
+    def seconds(self, in_workers: bool) -> float:
+        return sum(part.seconds for part in self.parts if part.in_workers == in_workers)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    ranks: list[_Rank]
+    step: float  # on the host
+    gpu_step: float
+    step_cpu: float
+    cpus: float  # of each rank
+
+    def _period_of(self, rank: _Rank) -> float:
+        starts = rank.rank.stalls / rank.rank.waits  # of epochs, for each batch
+        own, work = max(self.step + rank.seconds(False), self.gpu_step), rank.seconds(True)
+        if not rank.workers:
+            return own + starts * rank.restart
+        busy = min(rank.workers, 1 / starts) if starts else rank.workers
+        # An epoch waits for its first batch, and ends with the steps on its last round of batches.
+        return max(own + starts * work, work / busy + starts * busy * own) + starts * rank.restart
+
+    def period(self) -> float:
+        """Every rank goes at the pace of the slowest, and together they cannot use more CPUs than there are."""
+        cpu = self.step_cpu + fmean(sum(part.cpu for part in rank.parts) for rank in self.ranks)
+        return max(cpu / self.cpus, *map(self._period_of, self.ranks))
+
+    def each(self, change: Callable[[_Rank], _Rank]) -> "_Loop":
+        return replace(self, ranks=list(map(change, self.ranks)))
+
+    def work(self) -> float:
+        return max(rank.seconds(True) for rank in self.ranks)
+
+
+def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _Loop:
+    """The others' steps hold their wait for the slowest rank, so the shortest is the true one."""
+    quickest = min(ranks, key=lambda rank: rank.step_seconds or 0)
+    spent, steps = quickest.step_spent, quickest.steps
+    gpu_step = min((rank.gpu_busy_seconds / rank.gpu_steps for rank in ranks if rank.gpu_steps), default=0.0)
+
+    def of(rank: RankWatch) -> _Rank:
+        # Pinning has a thread of its own, and a copy to a GPU blocks for as long as the step before it runs.
+        beside = ("device",) * bool(gpu_step) + ("pin",) * bool(loader.num_workers)
+        parts = [part for part in costs.stages(rank) if part.stage not in beside]
+        return _Rank(rank, parts, loader.num_workers, costs.restart_seconds(rank))
+
+    step = max(0.0, spent.wall - spent.queued) / steps
+    return _Loop(list(map(of, ranks)), step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
+
+
+def _with_workers(rank: _Rank, count: int) -> _Rank:
+    if not count:
+        kept = [part._replace(in_workers=False) for part in rank.parts if part.stage not in ("send", "receive")]
+        return replace(rank, workers=0, restart=0.0, parts=kept)
+    if rank.workers:
+        return replace(rank, workers=count)
+    parts = [part._replace(in_workers=part.stage in _MAKING) for part in rank.parts]
+    return replace(rank, workers=count, parts=[*parts, Part("receive", False, _RECEIVING_SECONDS, 0)])
+
+
+def _without(rank: _Rank, function: str, file: str) -> _Rank:
+    own = [
+        part
+        for part in costs.functions(rank.rank)
+        if part.site and (part.site.function, part.site.file) == (function, file)
+    ]
+    return replace(rank, parts=[*rank.parts, *(part._replace(cpu=-part.cpu, blocked=-part.blocked) for part in own)])
+
+
+def _changes(loader: LoaderWatch, slowest: RankWatch, now: _Loop) -> Iterator[tuple[str, str, _Loop]]:
+    """Each remedy's name, how to adopt it, and the loop after it."""
+    sites = [part.site for part in costs.functions(slowest) if part.site]
+    for site in list({(site.function, site.file): site for site in reversed(sites)}.values())[::-1][:_FUNCTIONS_TRIED]:
+        how = f"{site.file}:{site.line}; the gain is that of its taking no time"
+        yield (
+            f"mend {site.function}",
+            how,
+            replace(now, ranks=[_without(r, site.function, site.file) for r in now.ranks]),
+        )
+    if loader.kind == "iterable":
+        return
+    counts = range(loader.num_workers + 1, max(_MOST_WORKERS, math.ceil(now.cpus)) + 1)
+    if loops := {count: replace(now, ranks=[_with_workers(rank, count) for rank in now.ranks]) for count in counts}:
+        best = min(loop.period() for loop in loops.values())
+        count = next(count for count, loop in loops.items() if loop.period() <= _WORTHWHILE * best)
+        how = f"num_workers={count}" + ("" if loader.num_workers else ", persistent_workers=True")
+        yield (
+            "more workers",
+            how + (", if the dataset splits itself among them" if loader.is_stream else ""),
+            loops[count],
+        )
+    if not loader.num_workers:
+        return
+    kept, none = now.each(lambda rank: replace(rank, restart=0.0)), now.each(lambda rank: _with_workers(rank, 0))
+    if not loader.persistent_workers:
+        yield "keep the workers", "persistent_workers=True", kept
+    if none.period() * _WORTH_LOSING_WORKERS < kept.period():
+        yield "no workers", "num_workers=0", none
+
+
+def remedies(loader: LoaderWatch, slowest: RankWatch, cpus: float) -> list[Remedy]:
+    """Those that are worth having, the largest first."""
+    now = _loop(loader, [rank for rank in loader.ranks if rank.wait_share is not None], cpus)
+    measured = slowest.wait_seconds / slowest.waits + slowest.step_spent.wall / slowest.steps
+    unexplained, found = max(0.0, measured - now.period()), []
+    for name, how, after in _changes(loader, slowest, now):
+        # What the model misses is mostly batches of uneven cost, and workers too busy to hand theirs over.
+        remains = unexplained * (min(1.0, after.work() / now.work()) if now.work() else 1)
+        gain = max(measured, now.period()) / max(after.period() + remains, 1e-9)
+        if gain >= _WORTHWHILE:
+            found.append(Remedy(name, how, gain, None, measured=False))
+    return sorted(found, key=lambda remedy: -remedy.gain)

@@ -1,0 +1,122 @@
+"""From what ``watch`` recorded to its figures and its diagnosis."""
+
+from collections import defaultdict
+from statistics import median
+
+from loaderbench.results import costs, projection, stats
+from loaderbench.results.costs import Part
+from loaderbench.results.schema import Bottleneck, Diagnosis, HotSpot, Result, Stage
+from loaderbench.results.summary import UTILIZATION_MARK
+from loaderbench.results.watched import LoaderWatch, RankWatch
+
+_HOLDS_UP = 0.1  # how much more of the loop than the others a rank must wait
+_BUSY_WORKERS = 0.3  # of their time; if idler ones are awaited, it is for the passing of their batches
+_HOT_SPOTS, _LEAST_SHARE = 10, 0.01
+
+
+def lost_share(rank: RankWatch) -> float:
+    """Of the loop: what the GPU stood idle, or without one, what the host waited."""
+    return (rank.wait_share or 0.0) if rank.gpu_idle_share is None else rank.gpu_idle_share
+
+
+def slowest(loader: LoaderWatch) -> RankWatch:
+    return max(loader.ranks, key=lambda rank: (rank.wait_share is not None, lost_share(rank)))
+
+
+def _summarize_rank(rank: RankWatch) -> None:
+    """An epoch's last step is not always seen to end, so the share is of the means."""
+    if rank.waits and rank.steps:
+        wait, rank.step_seconds = rank.wait_seconds / rank.waits, rank.step_spent.wall / rank.steps
+        rank.wait_share = wait / (wait + rank.step_seconds)
+        rank.wait_p50, rank.wait_p99 = (stats.percentile([rank.wait_histogram], share) for share in (0.5, 0.99))
+    if rank.gpu_busy_seconds:
+        rank.gpu_idle_share = rank.gpu_idle_seconds / (rank.gpu_idle_seconds + rank.gpu_busy_seconds)
+
+
+def _summarize(loader: LoaderWatch, is_any_training: bool) -> None:
+    for rank in loader.ranks:
+        _summarize_rank(rank)
+    timed, worst = [rank for rank in loader.ranks if rank.wait_share is not None], slowest(loader)
+    loader.batches = max(rank.batches for rank in loader.ranks)
+    loader.wait_share = max((rank.wait_share or 0.0 for rank in timed), default=None)
+    others = [lost_share(rank) for rank in timed if rank is not worst]
+    loader.slowest_rank = worst.rank if others and lost_share(worst) > median(others) + _HOLDS_UP else None
+    if any(rank.training_steps for rank in loader.ranks):
+        loader.role = "training"
+    else:
+        loader.role = "validation" if is_any_training else ""
+
+
+def _by_cause(parts: list[Part]) -> dict[Bottleneck, float]:
+    seconds: dict[Bottleneck, float] = defaultdict(float)
+    for part in parts:
+        if part.stage == "dataset":
+            seconds["dataset"] += part.cpu
+            seconds["storage"] += part.blocked
+        elif part.stage == "collate":
+            seconds["collate"] += part.seconds
+        else:
+            seconds["sampler" if part.stage == "sampler" else "transfer"] += part.seconds
+    return seconds
+
+
+def cause(loader: LoaderWatch, rank: RankWatch, wait: float, step: float) -> Bottleneck:
+    """What takes most of the ``wait`` for a batch."""
+    parts = costs.stages(rank)
+    beside = ("pin",) * bool(loader.num_workers) + ("device",) * bool(rank.gpu_steps)
+    seconds = _by_cause([part for part in parts if not part.in_workers and part.stage not in beside])
+    if loader.num_workers and not loader.persistent_workers:
+        seconds["restart"] = costs.restart_seconds(rank) * rank.stalls / rank.waits
+    if in_workers := _by_cause([part for part in parts if part.in_workers]):
+        work = sum(part.seconds + part.queued for part in parts if part.in_workers)
+        each_epoch = rank.stalls / rank.waits * work  # its first batch is awaited however idle the workers are
+        are_busy = max(work / max(loader.num_workers, 1), each_epoch) > _BUSY_WORKERS * (wait + step)
+        blamed = max(in_workers, key=lambda name: in_workers[name]) if are_busy else "transfer"
+        seconds[blamed] += wait - sum(seconds.values())
+    return max(seconds, key=lambda name: seconds[name], default="dataset")
+
+
+def diagnosis_of(loader: LoaderWatch, rank: RankWatch, bottleneck: Bottleneck) -> Diagnosis:
+    """With no remedies yet."""
+    samples, total = loader.batch_size or 1, costs.work_seconds(rank)
+    spots = [
+        HotSpot(part.site.function, part.site.file, part.site.line, part.seconds / total, part.stage)
+        for part in costs.functions(rank)
+        if part.site and part.site.is_users and part.seconds > _LEAST_SHARE * total
+    ]
+    return Diagnosis(
+        bottleneck=bottleneck,
+        stages=[Stage(part.stage, "", part.seconds / samples) for part in costs.stages(rank)],
+        measured_seconds=None,
+        ceiling_samples_per_s=None,
+        preparation_stall_seconds=None,
+        fetch_stall_seconds=None,
+        remedies=[],
+        gpus_projected=None,
+        hot_spots=spots[:_HOT_SPOTS],
+    )
+
+
+def _seconds_lost(loader: LoaderWatch) -> float:
+    rank = slowest(loader)
+    return lost_share(rank) * (rank.wait_seconds + rank.step_spent.wall)
+
+
+def conclude(result: Result) -> None:
+    """Fill in the figures, and diagnose the loader that has lost most time."""
+    if (watch := result.watch) is None:
+        return
+    is_any_training = any(rank.training_steps for loader in watch.loaders for rank in loader.ranks)
+    for loader in watch.loaders:
+        _summarize(loader, is_any_training)
+    watch.loaders.sort(key=lambda loader: loader.role != "training")
+    if not (timed := [loader for loader in watch.loaders if loader.wait_share is not None]):
+        return
+    loader = max(timed, key=_seconds_lost)
+    watch.diagnosed, rank = [each is loader for each in watch.loaders].index(True), slowest(loader)
+    keeps_up = lost_share(rank) <= 1 - UTILIZATION_MARK
+    bottleneck = "none" if keeps_up else cause(loader, rank, rank.wait_seconds / rank.waits, rank.step_seconds or 0)
+    found = result.diagnosis = diagnosis_of(loader, rank, bottleneck)
+    found.remedies = projection.remedies(loader, rank, min(machine.cpus for machine in result.environment.ranks))
+    if replayed := max(each.replayed_step_seconds or 0.0 for each in loader.ranks):
+        found.ceiling_samples_per_s = (loader.batch_size or 1) * result.environment.world_size / replayed

@@ -1,0 +1,127 @@
+"""What ``watch`` records. It is part of the saved schema, and workers import it, so it stays light."""
+
+from msgspec import Struct, field
+
+_MOST_SITES = 500
+
+
+class Spent(Struct):
+    """Seconds in a stage, less those of the stages inside it."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    queued: float = 0.0  # ready to run, with no CPU free
+
+    @property
+    def blocked(self) -> float:
+        return max(0.0, self.wall - self.cpu - self.queued)
+
+
+class Site(Struct):
+    """A line at which the profiler found a stage. Its weights count only against the others of that stage."""
+
+    stage: str
+    function: str
+    file: str
+    line: int
+    is_users: bool  # False for a library's function that no function of the user's had called
+    cpu: float = 0.0
+    blocked: float = 0.0
+
+
+class Work(Struct, kw_only=True):
+    """What some batches took. The stages are listed in harness/watch/stopwatch.py."""
+
+    batches: int = 0
+    stages: dict[str, Spent] = {}
+    sites: list[Site] = []
+    helper_cpu: float = 0.0  # of the threads and programs that a worker's dataset or collate_fn started
+
+    def spent(self, stage: str) -> Spent:
+        return self.stages.get(stage) or Spent()
+
+    def add(self, other: "Work") -> None:
+        self.batches += other.batches
+        self.helper_cpu += other.helper_cpu
+        for name, spent in other.stages.items():
+            own = self.spent(name)
+            self.stages[name] = Spent(own.wall + spent.wall, own.cpu + spent.cpu, own.queued + spent.queued)
+        merged: dict[tuple[str, str, str, int], Site] = {}
+        for site in (*self.sites, *other.sites):
+            place = site.stage, site.function, site.file, site.line
+            total = merged.setdefault(place, Site(*place, site.is_users))
+            total.cpu += site.cpu
+            total.blocked += site.blocked
+        self.sites = sorted(merged.values(), key=lambda site: -site.cpu - site.blocked)[:_MOST_SITES]
+
+
+class Resources(Struct, kw_only=True):
+    """The most seen, in looks that are seconds apart."""
+
+    open_files: int = 0  # in one process
+    shm_bytes: int = 0  # of this rank
+    open_files_needed: int = 0  # at worst, by the model in harness/measure/limits.py, with room to spare
+    shm_bytes_needed: int = 0
+    pss_bytes: int = 0  # workers included
+    worker_growth_bytes: int = 0  # of one worker's own memory, since it was first looked at
+    worker_threads: int = 0
+    torch_threads: int = 0  # of the training process
+
+
+class RankWatch(Struct, kw_only=True):
+    """One loader on one rank. Start-up, which is its very first wait and step, is in no other figure."""
+
+    rank: int = 0
+    batches: int = 0
+    epochs: int = 0
+    startup_seconds: float = 0.0
+    waits: int = 0
+    wait_seconds: float = 0.0
+    wait_histogram: dict[int, int] = {}  # as in RankEpoch
+    stalls: int = 0  # the waits that began an epoch
+    stall_seconds: float = 0.0
+    stall_sampler_seconds: float = 0.0
+    steps: int = 0  # from receiving a batch to asking for the next
+    step_spent: Spent = field(default_factory=Spent)  # its CPU time is that of all threads
+    training_steps: int = 0  # that built an autograd graph
+    gpu_idle_seconds: float = 0.0  # between the end of one step's work on the GPU and the arrival of the next batch
+    gpu_busy_seconds: float = 0.0
+    gpu_steps: int = 0
+    replayed_step_seconds: float | None = None
+    in_thread: bool = False  # it was iterated outside the main thread
+    main: Work = field(default_factory=Work)  # in the training process
+    workers: Work = field(default_factory=Work)
+    new_workers: Work = field(default_factory=Work)  # each worker's first batch
+    resources: Resources = field(default_factory=Resources)
+    timeline: list[tuple[float, float]] = []  # (time since the epoch of 1970, the wait share around then)
+    last_batches: list[tuple[float, float, float]] = []  # (when it was asked for, its wait, its step)
+    last_fetches: list[tuple[int, float, float]] = []  # (the worker's pid, when it began a batch, how long it took)
+    # These follow from the above. They are None until there is a wait and a step.
+    wait_share: float | None = None
+    gpu_idle_share: float | None = None
+    step_seconds: float | None = None
+    wait_p50: float | None = None
+    wait_p99: float | None = None
+
+
+class LoaderWatch(Struct, kw_only=True):
+    name: str  # the class of its dataset, or its own
+    kind: str  # "DataLoader", "DirectLoader" or "iterable"
+    role: str = ""  # "training", "validation", or "" if no loader's steps built a graph
+    batch_size: int | None = None
+    num_workers: int = 0
+    prefetch_factor: int = 0
+    persistent_workers: bool = False
+    is_stream: bool = False  # its dataset is an IterableDataset
+    ranks: list[RankWatch] = []
+    batches: int = 0  # of the rank that has most
+    wait_share: float | None = None  # of the rank that waits most, since that one sets the pace
+    slowest_rank: int | None = None  # if it holds the others up
+
+
+class Watch(Struct, kw_only=True):
+    run: str  # the same on the ranks of one launch
+    began: float  # these two are times since the epoch of 1970
+    saved: float
+    loaders: list[LoaderWatch] = []
+    diagnosed: int | None = None  # the place in `loaders` of the one that the diagnosis is about

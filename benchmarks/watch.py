@@ -1,0 +1,173 @@
+"""watch against planted faults, and what it costs: python benchmarks/watch.py [CHECK ...]"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import loaderbench
+from common import BOTH, ROOT, Figure, run_checks, seconds, tiny_corpus
+from common import loaderbench as command
+from loaderbench.reports import units
+from loaderbench.results import stats
+from loaderbench.results.schema import Diagnosis, Watch
+
+_TWO_RANKS = ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/configs/accelerate/two-cpu-ranks.yaml"]
+_CAUSES = {
+    "collate": ("collate", "tokenise"),
+    "getitem": ("dataset", "augment"),
+    "storage": ("storage", "read_clip"),
+    "sampler": ("sampler", "BalancedSampler.__iter__"),
+    "rank": ("storage", "read_clip"),
+    "restart": ("restart", None),
+    "none": ("none", None),
+}
+_STEPS = 64
+
+
+class Run(NamedTuple):
+    period: float  # by the script's own clock
+    losses: str
+    watch: Watch | None
+    diagnosis: Diagnosis | None
+
+
+def _run(script: str, fault: str, *flags: str, watched: bool = False) -> Run:
+    launcher = _TWO_RANKS if script == "accelerate" else []
+    with tempfile.TemporaryDirectory() as folder:
+        watch = ["-m", "loaderbench", "watch", "-o", f"{folder}/w.json"] if watched else []
+        words = [
+            *launcher,
+            *watch,
+            f"{ROOT}/examples/train_{script}.py",
+            "--slow",
+            fault,
+            "--steps",
+            str(_STEPS),
+            *flags,
+        ]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        done = subprocess.run([sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode or not (said := re.search(r"([\d.]+) ms a step; losses (\w+)", done.stdout)):
+            raise RuntimeError(done.stdout + done.stderr)
+        result = loaderbench.load_result(f"{folder}/w.json") if watched else None
+    return Run(float(said[1]) / 1e3, said[2], result and result.watch, result and result.diagnosis)
+
+
+def _applied(how: str, fault: str) -> list[str]:
+    """The example's fault and flags once a remedy is adopted."""
+    if how == "persistent_workers=True":
+        return [fault, "--persistent"]
+    return [fault, "--workers", found[1]] if (found := re.match(r"num_workers=(\d+)", how)) else ["none"]
+
+
+def _planted(script: str, faults: list[str]) -> Iterator[Figure]:
+    """The truth is from unwatched runs: one with the fault, and one whose batches are all made beforehand."""
+    ready, mended = _run(script, "none", "--ready"), _run(script, "none")
+    named, share_errors, gain_errors, same = 0, [], [], 0
+    for fault in faults:
+        plain, seen = mended if fault == "none" else _run(script, fault), _run(script, fault, watched=True)
+        if not (seen.watch and seen.diagnosis):
+            raise RuntimeError(f"{script} with {fault} has no diagnosis")
+        loader, found, (cause, function) = seen.watch.loaders[0], seen.diagnosis, _CAUSES[fault]
+        is_named = found.bottleneck == cause and (not function or found.hot_spots[0].function == function)
+        named += is_named and loader.slowest_rank == (1 if fault == "rank" else None)
+        share_errors.append((loader.wait_share or 0) - (1 - ready.period / plain.period))
+        same += seen.losses == plain.losses
+        if fault != "none":
+            applied = _applied(found.remedies[0].how, fault)
+            after = mended if applied == ["none"] else _run(script, *applied)
+            gain_errors.append(found.remedies[0].gain / (plain.period / after.period) - 1)
+        print(f"  {fault}: {found.bottleneck}, {share_errors[-1]:+.1%}, {gain_errors[-1]:+.1%}", flush=True)
+    share, gain, count = max(share_errors, key=abs), max(gain_errors, key=abs), len(faults)
+    yield Figure(f"{script}: the cause, function and rank are named", "all", f"{named} of {count}", named == count)
+    yield Figure(f"{script}: the wait share's worst error", "2 points", f"{100 * share:+.1f}", abs(share) <= 0.02)
+    yield Figure(f"{script}: the first remedy's worst error", "15%", f"{gain:+.0%}", abs(gain) <= 0.15)
+    yield Figure(f"{script}: losses are bit-identical", "all", f"{same} of {count}", same == count)
+
+
+_ON_ONE_RANK = [fault for fault in _CAUSES if fault != "rank"]
+
+
+def plain() -> Iterator[Figure]:
+    return _planted("plain", _ON_ONE_RANK)
+
+
+def accelerate() -> Iterator[Figure]:
+    return _planted("accelerate", list(_CAUSES))
+
+
+def lightning() -> Iterator[Figure]:
+    return _planted("lightning", _ON_ONE_RANK)
+
+
+def trainer() -> Iterator[Figure]:
+    return _planted("trainer", _ON_ONE_RANK)
+
+
+class _Sums(Dataset[torch.Tensor]):
+    """A fixed amount of Python's work for each sample, so that anything beside it makes it take longer."""
+
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+
+    def __len__(self) -> int:
+        return 10**6
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        return torch.tensor(sum(sum(range(100)) for _ in range(self._rounds)))
+
+
+def _slowdown(rounds: int, workers: int, step: float, batches: int) -> stats.Estimate:
+    """Short turns of a loader that is watched and one that is not, each with workers of its own."""
+    loaders: list[Any] = [DataLoader(_Sums(rounds), 8, num_workers=workers) for _ in range(2)]
+    iterators = [
+        iter(loaders[0]),
+        iter(loaderbench.watch(loaders[1], output=f"{tempfile.gettempdir()}/watch-cost.json", quiet=True)),
+    ]
+
+    def turn(iterator: Iterator[Any], count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            next(iterator)
+            time.sleep(step)
+        return time.perf_counter() - began
+
+    times: list[list[float]] = [[], []]
+    for number in range(60):
+        for at in (number % 2, 1 - number % 2):
+            turn(iterators[at], 3)  # which were made ahead
+            times[at].append(turn(iterators[at], batches))
+    return stats.ratio(times[1], times[0], paired=True)
+
+
+def cost() -> Iterator[Figure]:
+    for what, most, arguments in (
+        ("a loop of 20 ms steps, with a worker", 0.01, (1, 1, 0.02, 12)),
+        ("the same without workers", 0.01, (1, 0, 0.02, 12)),
+        ("a worker that is bound by the CPU, at about 20 ms a batch", 0.03, (1500, 1, 0.0, 16)),
+    ):
+        ratio = _slowdown(*arguments)
+        low, high = ratio.interval or (0, 0)
+        measured = f"{ratio.value - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
+        yield Figure(f"What watching costs {what}", f"under {most:.0%}", measured, ratio.value - 1 < most)
+
+
+def budget() -> Iterator[Figure]:
+    for samples in (200, 20_000):
+        took = seconds(partial(command, "diagnose", tiny_corpus(samples), *BOTH))
+        what = f"`diagnose` on {samples:,} tiny samples, start to exit"
+        yield Figure(what, "45 s", units.duration(took), took < 45)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    sys.exit(run_checks("watch", [plain, accelerate, lightning, trainer, cost, budget]))
