@@ -18,7 +18,8 @@ from common import BOTH, ROOT, Figure, run_checks, seconds, tiny_corpus
 from common import loaderbench as command
 from loaderbench.reports import units
 from loaderbench.results import stats
-from loaderbench.results.schema import Diagnosis, Watch
+from loaderbench.results.schema import Diagnosis
+from loaderbench.results.watched import Watch
 
 _TWO_RANKS = ["-m", "accelerate.commands.launch", "--config_file", f"{ROOT}/configs/accelerate/two-cpu-ranks.yaml"]
 _CAUSES = {
@@ -59,7 +60,7 @@ def _run(script: str, fault: str, *flags: str, watched: bool = False) -> Run:
         if done.returncode or not (said := re.search(r"([\d.]+) ms a step; losses (\w+)", done.stdout)):
             raise RuntimeError(done.stdout + done.stderr)
         result = loaderbench.load_result(f"{folder}/w.json") if watched else None
-    return Run(float(said[1]) / 1e3, said[2], result and result.watch, result and result.diagnosis)
+    return Run(float(said[1]) / 1e3, said[2], *((result.watch, result.diagnosis) if result else (None, None)))
 
 
 def _applied(how: str, fault: str) -> list[str]:

@@ -9,13 +9,14 @@ from loaderbench.reports.breakdown import breakdown, finding, next_step, short
 from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
 from loaderbench.results import costs
 from loaderbench.results.schema import Diagnosis, Result
-from loaderbench.results.waiting import lost_share, slowest
+from loaderbench.results.waiting import loader_share, lost_share, slowest
 from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
 
 _RANKS_SHOWN = 16  # of more, those that wait most
 _FEW_BATCHES = 20
 _GROWTH_BYTES = 100e6
 _CROWDED = 0.2  # of the time that is spent waiting for a CPU
+_NOTABLE_SHARE = 0.03
 _SHM_ROOM = 1.25
 
 
@@ -110,6 +111,8 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
         yield f"Ranks not included: {some(absent, 8)}. Give loaderbench report their .rankN.json files too."
     if rank.waits < _FEW_BATCHES:
         yield f"Only {rank.batches} batches were seen, so the figures are rough."
+    if loader_share(loader) > lost_share(rank) + _NOTABLE_SHARE:
+        yield "The ranks wait at different steps, and each waits for the others, so together they lose more than any one."
     if rank.in_thread:
         yield "A background thread iterates this loader, so its waits need not be the training loop's."
     if (growth := max(each.resources.worker_growth_bytes for each in loader.ranks)) > _GROWTH_BYTES:
@@ -127,7 +130,7 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
 
 def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, too_low: list[str]) -> Verdict:
     rank = slowest(loader)
-    share = units.percent(lost_share(rank))
+    share = units.percent(loader_share(loader))
     waits = f"The GPU stands idle {share} of the time" if rank.gpu_steps else f"The loop waits {share} of the time"
     parts: list[str | Code] = []
     if found.bottleneck == "none":

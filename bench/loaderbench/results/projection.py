@@ -72,7 +72,8 @@ def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _Loop:
         parts = [part for part in costs.stages(rank) if part.stage not in beside]
         return _Rank(rank, parts, loader.num_workers, costs.restart_seconds(rank))
 
-    step = max(0.0, spent.wall - spent.queued) / steps
+    period = quickest.wait_seconds / quickest.waits + spent.wall / steps
+    step = min(max(0.0, spent.wall - spent.queued) / steps, period * (1 - (loader.wait_share or 0)))
     return _Loop(list(map(of, ranks)), step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from statistics import median
 
+import numpy as np
+
 from loaderbench.results import costs, projection, stats
 from loaderbench.results.costs import Part
 from loaderbench.results.schema import Bottleneck, Diagnosis, HotSpot, Result, Stage
@@ -10,6 +12,8 @@ from loaderbench.results.summary import UTILIZATION_MARK
 from loaderbench.results.watched import LoaderWatch, RankWatch
 
 _HOLDS_UP = 0.1  # how much more of the loop than the others a rank must wait
+_COSTS_MORE = 1.25
+_LEAST_COMMON_STEPS = 10
 _BUSY_WORKERS = 0.3  # of their time; if idler ones are awaited, it is for the passing of their batches
 _HOT_SPOTS, _LEAST_SHARE = 10, 0.01
 
@@ -33,14 +37,47 @@ def _summarize_rank(rank: RankWatch) -> None:
         rank.gpu_idle_share = rank.gpu_idle_seconds / (rank.gpu_idle_seconds + rank.gpu_busy_seconds)
 
 
+def _share_together(ranks: list[RankWatch]) -> float:
+    """Ranks that wait at different steps lose all of those waits, since each step ends together.
+
+    In the last steps that all have kept, that is the longest wait of each; but no more than what the shortest steps
+    leave of the time, since ranks that accumulate gradients do not meet at every step.
+    """
+    end = min(rank.steps for rank in ranks)
+    count = min(end, *(len(rank.last_batches) - (rank.steps - end) for rank in ranks))
+    if len(ranks) < 2 or count < _LEAST_COMMON_STEPS:
+        return 0.0
+    common = [rank.last_batches[: len(rank.last_batches) - (rank.steps - end)][-count:] for rank in ranks]
+    _, waits, steps = np.array(common).T  # each is [step, rank]
+    total = (waits + steps).sum(axis=0).max()
+    return float(min(waits.max(axis=1).sum(), total - steps.min(axis=1).sum()) / total)
+
+
+def _holds_up(rank: RankWatch, others: list[RankWatch]) -> bool:
+    """Of ranks that are all about as slow, the slowest does most of the waiting too. So its batches must cost more."""
+
+    def cost(each: RankWatch) -> float:
+        restarts = costs.restart_seconds(each) * each.stalls / each.waits
+        return restarts + sum(part.seconds + part.queued for part in costs.stages(each))
+
+    waits_more = lost_share(rank) > median(map(lost_share, others)) + _HOLDS_UP
+    return waits_more and cost(rank) > _COSTS_MORE * median(map(cost, others))
+
+
+def loader_share(loader: LoaderWatch) -> float:
+    """``lost_share``, for all ranks together."""
+    rank = slowest(loader)
+    return lost_share(rank) if rank.gpu_steps else loader.wait_share or 0.0
+
+
 def _summarize(loader: LoaderWatch, is_any_training: bool) -> None:
     for rank in loader.ranks:
         _summarize_rank(rank)
     timed, worst = [rank for rank in loader.ranks if rank.wait_share is not None], slowest(loader)
     loader.batches = max(rank.batches for rank in loader.ranks)
-    loader.wait_share = max((rank.wait_share or 0.0 for rank in timed), default=None)
-    others = [lost_share(rank) for rank in timed if rank is not worst]
-    loader.slowest_rank = worst.rank if others and lost_share(worst) > median(others) + _HOLDS_UP else None
+    loader.wait_share = max(_share_together(timed), *(rank.wait_share or 0.0 for rank in timed)) if timed else None
+    others = [rank for rank in timed if rank is not worst]
+    loader.slowest_rank = worst.rank if others and _holds_up(worst, others) else None
     if any(rank.training_steps for rank in loader.ranks):
         loader.role = "training"
     else:
@@ -99,7 +136,7 @@ def diagnosis_of(loader: LoaderWatch, rank: RankWatch, bottleneck: Bottleneck) -
 
 def _seconds_lost(loader: LoaderWatch) -> float:
     rank = slowest(loader)
-    return lost_share(rank) * (rank.wait_seconds + rank.step_spent.wall)
+    return loader_share(loader) * (rank.wait_seconds + rank.step_spent.wall)
 
 
 def conclude(result: Result) -> None:
@@ -114,7 +151,7 @@ def conclude(result: Result) -> None:
         return
     loader = max(timed, key=_seconds_lost)
     watch.diagnosed, rank = [each is loader for each in watch.loaders].index(True), slowest(loader)
-    keeps_up = lost_share(rank) <= 1 - UTILIZATION_MARK
+    keeps_up = loader_share(loader) <= 1 - UTILIZATION_MARK
     bottleneck = "none" if keeps_up else cause(loader, rank, rank.wait_seconds / rank.waits, rank.step_seconds or 0)
     found = result.diagnosis = diagnosis_of(loader, rank, bottleneck)
     found.remedies = projection.remedies(loader, rank, min(machine.cpus for machine in result.environment.ranks))

@@ -115,7 +115,7 @@ class LoaderWatch(Struct, kw_only=True):
     is_stream: bool = False  # its dataset is an IterableDataset
     ranks: list[RankWatch] = []
     batches: int = 0  # of the rank that has most
-    wait_share: float | None = None  # of the rank that waits most, since that one sets the pace
+    wait_share: float | None = None  # with the time in which ranks wait for another that waits
     slowest_rank: int | None = None  # if it holds the others up
 
 

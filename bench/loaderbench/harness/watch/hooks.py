@@ -61,7 +61,7 @@ def _make_batch(original: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _fetch(original: Callable[..., Any], fetcher: Any, *arguments: Any) -> Any:
-    if this_thread.stopwatch is None or not hasattr(fetcher, "collate_fn"):
+    if this_thread.stopwatch is None or not this_thread.stopwatch.weight or not hasattr(fetcher, "collate_fn"):
         return original(fetcher, *arguments)
     collate = fetcher.collate_fn
     fetcher.collate_fn = functools.partial(timed, "collate", collate)

@@ -27,7 +27,7 @@ from loaderbench.system.libc import ThreadTimer
 _SIGNAL = signal.SIGURG  # which is ignored by default, so one that comes late does no harm
 _CPU_PERIOD = 0.01
 _BLOCKED_PERIOD, _STILL_SECONDS = 0.04, 0.0002
-_GOLDEN_RATIO = 0.618034  # its multiples vary the period, so that it cannot keep step with the batches
+GOLDEN_RATIO = 0.618034  # its multiples vary the period, so that it cannot keep step with the batches
 _LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(loaderbench.__file__) + "/", "<frozen")
 
 
@@ -115,7 +115,7 @@ class Profiler:
     @safe
     def _look_for_blocks(self, thread: int, clock: int) -> None:
         for number in itertools.count():
-            time.sleep(_BLOCKED_PERIOD * (0.5 + number * _GOLDEN_RATIO % 1))
+            time.sleep(_BLOCKED_PERIOD * (0.5 + number * GOLDEN_RATIO % 1))
             if (target := self._target) and (place := self._place(sys._current_frames().get(thread))):
                 before = time.clock_gettime(clock)
                 time.sleep(_STILL_SECONDS)

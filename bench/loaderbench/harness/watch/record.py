@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from loaderbench.harness.measure.consume import arrays_in
 from loaderbench.harness.watch import gpu, safety
+from loaderbench.harness.watch.profiler import GOLDEN_RATIO
 from loaderbench.harness.watch.replay import Replay
 from loaderbench.harness.watch.resources import ResourceWatch
 from loaderbench.harness.watch.safety import safe, say
@@ -27,6 +28,8 @@ from loaderbench.results import stats
 from loaderbench.results.watched import LoaderWatch, RankWatch
 
 _BATCHES_TRACED = 500
+# Timing a batch's stages takes up to 0.3 ms. In a loop quicker than this, after so many batches, one in eight is timed.
+_QUICK_SECONDS, _BATCHES_ALL_TIMED, _THINNING = 0.05, 64, 8
 
 
 def description_of(loader: Any) -> LoaderWatch:
@@ -50,6 +53,7 @@ class _Step(NamedTuple):
     epoch: int
     wait: float
     began: float
+    weight: int  # as for the stopwatch
     cpu: float
     queued: float
     graph_nodes: int
@@ -114,6 +118,7 @@ class Record:
     def ask(self, epoch: int) -> None:
         now, step, figures = time.perf_counter(), self._step, self.figures
         self._step, self._asked, self._asked_mark = None, now, gpu.mark()
+        self._stopwatch.weight = 1
         if step is None or step.epoch != epoch:  # who knows what else has happened since an epoch was left
             return
         seconds = max(0.0, now - step.began - self._others_seconds)
@@ -126,8 +131,11 @@ class Record:
         own_share = seconds / (now - step.began)
         figures.steps += 1
         figures.step_spent.wall += seconds
-        figures.step_spent.cpu += (time.process_time() - step.cpu) * own_share
-        figures.step_spent.queued += (queued_seconds() - step.queued) * own_share
+        if step.weight:
+            figures.step_spent.cpu += (time.process_time() - step.cpu) * own_share * step.weight
+            figures.step_spent.queued += (queued_seconds() - step.queued) * own_share * step.weight
+        if figures.batches > _BATCHES_ALL_TIMED and step.wait + seconds < _QUICK_SECONDS:
+            self._stopwatch.weight = _THINNING if figures.batches * GOLDEN_RATIO % 1 < 1 / _THINNING else 0
         self._timeline.add(time.time(), step.wait, seconds)
         if self._others_seconds < seconds:
             self._gpu.add(*step.marks, self._asked_mark)
@@ -146,8 +154,8 @@ class Record:
         figures.batches += 1
         if figures.batches.bit_count() == 1:
             self.resources.note_batch([array.nbytes for array in arrays_in(batch)])
-        cpu, queued, mark = time.process_time(), queued_seconds(), gpu.mark()
-        now = time.perf_counter()
+        cpu, queued = (time.process_time(), queued_seconds()) if stopwatch.weight else (0.0, 0.0)
+        mark, now = gpu.mark(), time.perf_counter()
         wait = now - self._asked
         self._exclude_from_others(self._asked, wait)
         begins_epoch, self._epoch_of_last_batch = (
@@ -167,7 +175,9 @@ class Record:
         else:
             self._count(wait, begins_epoch)
         self._restart_clock, self._others_seconds = stopwatch.seconds("restart"), 0.0
-        self._step = _Step(epoch, wait, now, cpu, queued, _get_sequence_nr(), (self._asked_mark, mark))
+        self._step = _Step(
+            epoch, wait, now, stopwatch.weight, cpu, queued, _get_sequence_nr(), (self._asked_mark, mark)
+        )
 
     def _count(self, wait: float, begins_epoch: bool) -> None:
         figures, bucket = self.figures, stats.bucket(wait)

@@ -48,6 +48,7 @@ class Stopwatch:
 
     def __init__(self, owner: Any = None) -> None:
         self.owner, self.stack = owner, list[str]()
+        self.weight = 1  # how many batches the present one stands for; with 0, only restarts are timed
         self._clocks = (0.0, 0.0, 0.0)
         self.reset()
 
@@ -66,10 +67,11 @@ class Stopwatch:
         wall, cpu, queued = time.perf_counter(), time.thread_time(), queued_seconds() if asks else 0.0
         if old is not None:
             spent = self.stages.get(old) or self.stages.setdefault(old, Spent())
-            spent.wall += wall - self._clocks[0]
-            spent.cpu += cpu - self._clocks[1]
+            weight = 1 if old == "restart" else self.weight
+            spent.wall += weight * (wall - self._clocks[0])
+            spent.cpu += weight * (cpu - self._clocks[1])
             if old in ("dataset", "collate"):
-                spent.queued += queued - self._clocks[2]
+                spent.queued += weight * (queued - self._clocks[2])
         self._clocks = wall, cpu, queued
         profiler = this_thread.profiler
         if profiler is None and new in PROFILED and threading.current_thread() is threading.main_thread():
@@ -93,7 +95,7 @@ class Stopwatch:
 
 def timed(stage: str, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
     """Call a function, as a stage if this thread is inside a loader that is watched."""
-    if (stopwatch := this_thread.stopwatch) is None:
+    if (stopwatch := this_thread.stopwatch) is None or not (stopwatch.weight or stage == "restart"):
         return function(*arguments, **keywords)
     stopwatch.enter(stage)
     try:

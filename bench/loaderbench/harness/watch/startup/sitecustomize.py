@@ -3,9 +3,18 @@
 It imports neither NumPy nor torch, since the script may yet set the variables that those read on import.
 """
 
+import atexit
 import importlib.util
+import json
 import os
 import sys
+
+
+def _say_if_nothing_was_seen(pid: int) -> None:
+    output = json.loads(os.environ.get("LOADERBENCH_WATCH", '[""]'))[0]
+    if pid == os.getpid() and "loaderbench.harness.watch.recorder" not in sys.modules and not os.path.exists(output):
+        way = "For another kind of loader, wrap it in loaderbench.watch(loader)."
+        print(f"loaderbench: The script iterated no DataLoader, so there is no report. {way}", file=sys.stderr)
 
 
 def _start() -> None:
@@ -17,6 +26,8 @@ def _start() -> None:
         from loaderbench.harness.watch import hooks
 
         hooks.install(every_loader=True)
+        if os.environ.get("LOADERBENCH_WATCH_PID") == str(os.getpid()):
+            atexit.register(_say_if_nothing_was_seen, os.getpid())
     ours = sys.modules.pop("sitecustomize")
     if importlib.util.find_spec("sitecustomize"):  # the one that this file hides
         importlib.import_module("sitecustomize")
