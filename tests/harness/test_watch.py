@@ -141,8 +141,8 @@ def test_running_figures_are_since_the_last_call(watch):
         time.sleep(0.05 if number < 5 else 0)
         if number in (5, 11):
             logged.append(loader.figures())
-    assert logged[0]["step_seconds"] >= 0.05 > logged[1]["step_seconds"] and loader.figures()["wait_share"] <= 1
-    assert loader.figures() == {}
+    assert logged[0]["step_seconds"] >= 0.05 > logged[1]["step_seconds"]
+    assert logged[0]["wait_share"] < 0.5 and loader.figures() == {}
 
 
 def test_it_holds_no_batch_and_no_loader(watch):

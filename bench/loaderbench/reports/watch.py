@@ -112,7 +112,7 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
     if rank.waits < _FEW_BATCHES:
         yield f"Only {rank.batches} batches were seen, so the figures are rough."
     if loader_share(loader) > lost_share(rank) + _NOTABLE_SHARE:
-        yield "The ranks wait at different steps, and each waits for the others, so together they lose more than any one."
+        yield "The ranks wait at different steps, and then for each other, so together they lose more than any one."
     if rank.in_thread:
         yield "A background thread iterates this loader, so its waits need not be the training loop's."
     if (growth := max(each.resources.worker_growth_bytes for each in loader.ranks)) > _GROWTH_BYTES:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import multiprocessing.util
 import os
+import random
 import select
 import socket
 import sys
@@ -27,7 +28,7 @@ from loaderbench.harness.watch.safety import safe, say
 from loaderbench.harness.watch.settings import Settings
 from loaderbench.harness.watch.worker import MOST_REPORT_BYTES, Report
 from loaderbench.io.files import write_atomically
-from loaderbench.reports import terminal, trace
+from loaderbench.reports import trace
 from loaderbench.reports.report import document
 from loaderbench.results import merging
 from loaderbench.results.schema import Result
@@ -69,6 +70,15 @@ def _reference(loader: Any) -> Callable[[], Any]:
         return weakref.ref(loader)
     except TypeError:  # such as a list, which is then known by its likeness alone
         return lambda: None
+
+
+def as_text(result: Result) -> str:
+    """rich draws from Python's random numbers as it is imported, and those are the script's. So it comes late."""
+    state = random.getstate()
+    from loaderbench.reports import terminal
+
+    random.setstate(state)
+    return terminal.render(document(result))
 
 
 class Recorder:
@@ -199,7 +209,7 @@ class Recorder:
         if self._size > 1 and self._saved_to:
             result = self._with_other_ranks(result, self._saved_to)
         if not self.settings.quiet:
-            print("\n" + terminal.render(document(result)), end="", file=sys.stderr, flush=True)
+            print("\n" + as_text(result), end="", file=sys.stderr, flush=True)
         if self._saved_to and self._saved_to.is_file():
             write_atomically(self._saved_to.with_suffix(".trace"), trace.render(result).encode())
             if not self.settings.quiet:

@@ -9,13 +9,11 @@ from torch.utils.data import DataLoader
 
 from loaderbench.harness.watch import hooks
 from loaderbench.harness.watch.record import Record
-from loaderbench.harness.watch.recorder import Recorder, the_recorder
+from loaderbench.harness.watch.recorder import Recorder, as_text, the_recorder
 from loaderbench.harness.watch.safety import safe
 from loaderbench.harness.watch.settings import Settings, default_output
 from loaderbench.harness.watch.stopwatch import this_thread
 from loaderbench.loading.direct.loader import DirectLoader
-from loaderbench.reports import terminal
-from loaderbench.reports.report import document
 from loaderbench.results.schema import Result
 
 
@@ -57,7 +55,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_recorder.result()
 
     def report(self) -> str:
-        return terminal.render(document(self.result()))
+        return as_text(self.result())
 
 
 def watch(loader: Iterable[Any], *, output: str | os.PathLike[str] | None = None, quiet: bool = False) -> Any:
