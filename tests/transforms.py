@@ -25,6 +25,12 @@ def slow(sample):
     return sample
 
 
+def slower(sample):
+    """For batches of one, since passing a batch from a worker can itself take 10 ms."""
+    time.sleep(0.03)
+    return sample
+
+
 def slow_on_rank_one(sample):
     time.sleep(0.02 if _rank() == 1 else 0.001)
     return sample
@@ -75,7 +81,7 @@ _leaked = []
 
 
 def leak(sample):
-    _leaked.append(b"x" * 2**21)
+    _leaked.append(b"x" * 2**22)
     return sample
 
 

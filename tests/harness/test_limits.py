@@ -27,7 +27,7 @@ def test_a_low_hard_limit_gives_the_remedy_and_exactly_that_limit_is_enough(tmp_
 
 def test_what_tune_advises_is_enough_for_a_lagging_worker(tmp_path):
     flags = (corpus(tmp_path / "d", 80, max_seconds=0.06), *QUICK, "--batch-size", 1, "--max-seconds", 0.1)
-    tuned = launch(*LOADERBENCH, "tune", *flags, "--transform", "transforms:slow", "--max-workers", 4)[1]
+    tuned = launch(*LOADERBENCH, "tune", *flags, "--transform", "transforms:slower", "--max-workers", 2)[1]
     advice = tuned["recommendation"]
     searched = {(c["config"]["num_workers"], c["config"]["prefetch_factor"]): c for c in tuned["cases"][::-1]}
     alone = searched[advice["num_workers"], advice["prefetch_factor"]]

@@ -97,7 +97,7 @@ def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
         monkeypatch.setattr(
             os, "open", lambda *arguments, real=os.open, **k: real(*arguments, **k) if k else slow_open(*arguments)
         )
-    status, result, output = run("diagnose", data, *SHORT, "--num-workers", 0, *flags)
+    status, result, output = run("diagnose", data, *SHORT, "--epochs", 1, "--num-workers", 0, *flags)
     assert status == 0 and result["diagnosis"]["bottleneck"] == cause and f"Bottleneck: {cause}" in output
     if cause == "storage":  # where more workers help, one process's rate is not the machine's
         best = max(case["summary"]["samples_per_s"] for case in result["cases"] if "worker" in case["stage"])
@@ -110,7 +110,7 @@ def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):
         tmp_path / "d", 32, annotations={"wavs": "flac", "speech_tokens": "npy"}, min_seconds=8, max_seconds=9
     )
     flags = ("--decoder", "stock", "--sample-rate", 12000, "--ranks", 2, "--work-dir", "work", "--num-workers", 0)
-    status, result, output = launch(*LOADERBENCH, "diagnose", data, *SHORT, *flags)
+    status, result, output = launch(*LOADERBENCH, "diagnose", data, *SHORT, *flags, "--epochs", 1, "--budget", 999)
     found = result["diagnosis"]
     assert status == 0 and found["bottleneck"] == "decode", output
     assert {"fast decoder", "repacking", "storing WAV", "storing at 12000 Hz"} < {r["name"] for r in found["remedies"]}

@@ -145,7 +145,7 @@ def test_tune_and_diagnose(served, use, run):
         use(port)
         flags = ("s3://bucket/small", *BOTH, "--batch-size", 1, "--epochs", 1, "--max-seconds", 0.1)
         assert run("tune", *flags, "--max-workers", 2, "--step-time", 0.05)[1]["recommendation"]["num_workers"] == 2
-        assert run("diagnose", *flags)[1]["diagnosis"]["bottleneck"] == "storage"
+        assert run("diagnose", *flags, "--budget", 5, "--max-samples", 12)[1]["diagnosis"]["bottleneck"] == "storage"
 
 
 def test_the_server_going_away_fails_the_case_even_when_errors_are_skipped(served):

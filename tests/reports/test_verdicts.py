@@ -25,14 +25,14 @@ def commands_in(output):
 
 
 def test_each_engine_gets_its_best_workers_and_the_row_shows_them(run, tmp_path):
-    flags = (corpus(tmp_path / "d", 100), *BOTH, "--batch-size", 1, "--epochs", 2, "--max-seconds", 0.1)
-    _, result, output = run(*flags, "--transform", "transforms:slow")
+    flags = (corpus(tmp_path / "d", 40), *BOTH, "--batch-size", 1, "--epochs", 2, "--max-seconds", 0.1)
+    _, result, output = run(*flags, "--transform", "transforms:slower")
     for name, case in zip(("stock", "fast", "direct"), result["cases"], strict=True):
         workers = case["config"]["num_workers"]
         assert workers >= 2 and case["worker_probes"][str(workers)] > 1.5 * case["worker_probes"]["0"]
         assert re.search(rf"^{name} +{workers} ", output, re.M)
     assert "Zero workers" not in output and "\nNext, " in output
-    assert main([*map(str, flags), "--transform", "transforms:slow", "-o", "result.json", "--resume"]) == 0
+    assert main([*map(str, flags), "--transform", "transforms:slower", "-o", "result.json", "--resume"]) == 0
     assert json.loads(Path("result.json").read_text())["cases"] == result["cases"]
 
 
