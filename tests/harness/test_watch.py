@@ -1,10 +1,14 @@
 """``loaderbench.watch`` and its recorder, in this process. Times come from sleeps, and are held only to wide bounds."""
 
+import copy
 import gc
 import json
+import pickle
+import signal
 import sys
 import time
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -263,3 +267,50 @@ def test_ranks_that_wait_at_different_steps_lose_all_of_those_waits_if_they_meet
         loader.ranks.append(RankWatch(rank=rank, batches=21, last_batches=batches, **totals))
     conclude(result)
     assert loader.wait_share == pytest.approx(share) and loader.slowest_rank is None
+
+
+def slow_numbers(count, seconds):
+    for number in range(count):
+        time.sleep(seconds)
+        yield number
+
+
+def test_zipped_loaders_share_the_loop_and_a_validation_iterator_that_lives_on_is_not_training(watch):
+    first, second, held_out = watch(slow_numbers(9, 0.03)), watch(slow_numbers(9, 0.03)), watch(slow_numbers(9, 0.001))
+    for number, _ in zip(first, second, strict=True):
+        (torch.ones(1, requires_grad=True) * 2).sum().backward()
+        time.sleep(0.03)
+        if number % 3 == 2:
+            next(held_out), next(held_out)
+    result = first.result()
+    assert [each.role for each in result.watch.loaders] == ["training", "training", "validation"]
+    assert result.watch.diagnosed < 2 and all(0.2 < each.wait_share < 0.45 for each in result.watch.loaders[:2])
+
+
+class SlowToStart(IterableDataset):
+    def __iter__(self):
+        time.sleep(0.3)
+        return iter(range(5))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_is_slow_to_start_is_named(workers, watch):
+    found = train(watch(DataLoader(SlowToStart(), num_workers=workers)), epochs=3).diagnosis
+    assert (found.bottleneck, found.hot_spots[0].function) == ("sampler", "SlowToStart.__iter__")
+
+
+def test_a_watched_loader_can_be_copied_and_take_sparse_batches_and_outlives_a_failure(watch):
+    loader = watch([torch.eye(2).to_sparse()] * 3)
+    assert [len(list(each)) for each in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader)))] == [3, 3]
+    assert not safety.has_failed
+    safety.give_up("a test")
+    assert list(loader := watch(range(2))) == [0, 1] and loader.figures() == {} and "stopped" in loader.report()
+
+
+def test_an_error_from_the_scripts_signal_handler_is_not_swallowed():
+    previous = signal.signal(signal.SIGUSR1, partial(lambda divisor, *_: 1 / divisor, 0))
+    try:
+        with pytest.raises(ZeroDivisionError):
+            safety.safe(signal.raise_signal)(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -110,6 +110,15 @@ def test_a_killed_script_with_spawned_workers_leaves_a_report_and_ranks_are_merg
     assert len(re.findall(r"^training Clips +[01] ", capsys.readouterr().out, re.M)) == 2
 
 
+def test_a_script_that_dies_of_ctrl_c_still_does_and_one_that_restarts_for_each_batch_is_told():
+    Path("a.py").write_text(
+        "import time, torch\nloader = torch.utils.data.DataLoader(range(9), num_workers=1)\n"
+        "for _ in range(6): next(iter(loader))\nraise KeyboardInterrupt"
+    )
+    done = finished(sys.executable, *WATCH, "a.py")
+    assert done.returncode == -signal.SIGINT and "Bottleneck: restart" in done.stderr, done.stderr
+
+
 def test_a_script_that_iterates_no_loader_is_told_so():
     Path("idle.py").write_text("print('hello')")
     done = finished(*LOADERBENCH, "watch", "idle.py")

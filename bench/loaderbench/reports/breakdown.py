@@ -13,7 +13,7 @@ FINDINGS = {
     "storage": "the dataset is blocked, as on a disk or a server",
     "dataset": "the dataset's own work on the CPU",
     "collate": "collate_fn",
-    "sampler": "the sampler, which runs in the training process",
+    "sampler": "the sampler, or the start of a stream",
     "transfer": "passing batches between processes or to the device",
     "restart": "the workers are started anew for each epoch",
 }
@@ -65,14 +65,18 @@ def breakdown(rank: RankWatch, of_what: str = "") -> list[Block]:
     def place(part: Part) -> str:
         return f"{short(part.site.file)}:{part.site.line}" if part.site else ""
 
+    def name(part: Part) -> str:
+        has_workers = any(each.in_workers for each in stages)
+        return "the loader itself" if part.stage == "receive" and not has_workers else _STAGES[part.stage]
+
     times = {
         "share": lambda part: units.percent(part.seconds / total),
         "on the CPU": lambda part: time(part.cpu),
         "blocked": lambda part: time(part.blocked),
     }
-    where = {"stage": lambda part: _STAGES[part.stage], "in": lambda part: "workers" if part.in_workers else "main"}
+    where = {"stage": name, "in": lambda part: "workers" if part.in_workers else "main"}
     what = {"function": lambda part: part.site.function, "costliest line": place, "stage": lambda part: part.stage}
-    bars = [(_STAGES[part.stage], Point(0, part.seconds * 1e3)) for part in stages]
+    bars = [(name(part), Point(0, part.seconds * 1e3)) for part in stages]
     return [
         tabulate(
             f"What a batch takes{of_what}", stages, where | times | {"no CPU free": lambda part: time(part.queued)}

@@ -9,7 +9,7 @@ from loaderbench.reports.breakdown import breakdown, finding, next_step, short
 from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
 from loaderbench.results import costs
 from loaderbench.results.schema import Diagnosis, Result
-from loaderbench.results.waiting import loader_share, lost_share, slowest
+from loaderbench.results.waiting import loader_share, loop_seconds, lost_share, slowest
 from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
 
 _RANKS_SHOWN = 16  # of more, those that wait most
@@ -17,6 +17,7 @@ _FEW_BATCHES = 20
 _GROWTH_BYTES = 100e6
 _CROWDED = 0.2  # of the time that is spent waiting for a CPU
 _NOTABLE_SHARE = 0.03
+_COVERED, _LEAST_SECONDS = 0.5, 2
 _SHM_ROOM = 1.25
 
 
@@ -113,8 +114,6 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
         yield f"Only {rank.batches} batches were seen, so the figures are rough."
     if loader_share(loader) > lost_share(rank) + _NOTABLE_SHARE:
         yield "The ranks wait at different steps, and then for each other, so together they lose more than any one."
-    if rank.in_thread:
-        yield "A background thread iterates this loader, so its waits need not be the training loop's."
     if (growth := max(each.resources.worker_growth_bytes for each in loader.ranks)) > _GROWTH_BYTES:
         yield f"A worker has grown by {units.size(growth)}. If the dataset holds Python lists, see loaderbench memory."
     making = [part for part in costs.stages(rank) if part.stage in ("dataset", "collate")]
@@ -128,7 +127,19 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
         )
 
 
-def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, too_low: list[str]) -> Verdict:
+def _doubts(watch: Watch, rank: RankWatch) -> Iterator[str]:
+    """Reasons why this loop may not be the training's."""
+    if rank.in_thread:
+        yield (
+            "But a background thread iterates this loader, so training may not wait at all. "
+            "To see whether it does, wrap what the training loop iterates in loaderbench.watch()."
+        )
+    since = watch.saved - rank.timeline[0][0] if rank.timeline else 0
+    if since > _LEAST_SECONDS and (covered := sum(map(loop_seconds, watch.loaders)) / since) < _COVERED:
+        yield f"But loops over loaders were only {units.percent(covered)} of the time since this one began."
+
+
+def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, doubts: list[str], too_low: list[str]) -> Verdict:
     rank = slowest(loader)
     share = units.percent(loader_share(loader))
     waits = f"The GPU stands idle {share} of the time" if rank.gpu_steps else f"The loop waits {share} of the time"
@@ -138,6 +149,7 @@ def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, too_low: list[str
     else:
         holds_up = "" if loader.slowest_rank is None else f" That is on rank {rank.rank}, which holds the others up."
         parts.append(f"{waits} for {name}.{holds_up} {finding(found, rank)}")
+        parts += doubts
         parts.append(next_step(found.remedies[0]) if found.remedies else "Next, try loaderbench.DirectLoader.")
     if too_low:
         parts += ["A limit is too low for the worst case. Raise it:", Code(too_low)]
@@ -154,7 +166,7 @@ def watch_report(result: Result, watch: Watch) -> list[Block]:
         f", on rank {rank.rank}" if loader.ranks[1:] else ""
     )
     return [
-        _verdict(found, name, loader, too_low),
+        _verdict(found, name, loader, list(_doubts(watch, rank)), too_low),
         loops,
         *_timelines(watch),
         *breakdown(rank, of_what),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from loaderbench.results.watched import RankWatch, Site, Work
+from loaderbench.results.watched import LoaderWatch, RankWatch, Site, Spent, Work
 
 _SETTLED_SHARE = 0.25  # of the workers' batches that must be later ones, for their first ones to be left out
 
@@ -26,11 +26,15 @@ class Part(NamedTuple):
 
 def _of_workers(rank: RankWatch) -> Work:
     """A worker's first batch also pays for imports and for opening files."""
+    new = rank.new_workers
     if rank.workers.batches > _SETTLED_SHARE * (rank.workers.batches + rank.new_workers.batches):
-        return rank.workers
+        new = Work(sites=[site for site in new.sites if site.stage == "sampler"])
+        if rank.stalls and (start := rank.new_workers.stages.get("sampler")):  # a stream's, which each epoch pays
+            share = rank.stalls / rank.epochs
+            new.stages["sampler"] = Spent(start.wall * share, start.cpu * share, start.queued * share)
     both = Work()
     both.add(rank.workers)
-    both.add(rank.new_workers)
+    both.add(new)
     return both
 
 
@@ -51,6 +55,12 @@ def stages(rank: RankWatch) -> list[Part]:
     main = [part for part in _stages(rank.main, False) if part.stage != "restart"]
     main = [part._replace(stage="receive", blocked=0.0) if part.stage == "waiting" else part for part in main]
     return main + _stages(_of_workers(rank), True)
+
+
+def in_the_way(loader: LoaderWatch, rank: RankWatch) -> list[Part]:
+    """With workers, pinning has a thread of its own. A copy to a GPU blocks for as long as the step before it runs."""
+    beside = {"pin": loader.num_workers > 0, "device": rank.gpu_steps > 0}
+    return [part for part in stages(rank) if not beside.get(part.stage)]
 
 
 def functions(rank: RankWatch) -> list[Part]:
@@ -82,4 +92,5 @@ def restart_seconds(rank: RankWatch) -> float:
     if not rank.stalls:
         return 0.0
     making = sum(part.seconds for part in stages(rank) if part.stage in ("dataset", "collate"))
+    making += rank.new_workers.spent("sampler").wall / max(rank.new_workers.batches, 1)
     return max(0.0, (rank.stall_seconds - rank.stall_sampler_seconds) / rank.stalls - making)

@@ -52,6 +52,8 @@ def merge(results: list[Result]) -> Result:
             ranks = {each.rank: each for each in (*merged.ranks, *loader.ranks)}
             merged.ranks = [ranks[rank] for rank in sorted(ranks)]
     watch, last = watches[-1]
+    cpu_sets = {rank: cpus for each, _ in watches for rank, cpus in each.cpu_sets.items()}
+    watch = msgspec.structs.replace(watch, cpu_sets=cpu_sets)
     result = msgspec.structs.replace(
         last,
         complete=all(each.complete for each in results),

@@ -66,15 +66,12 @@ def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _Loop:
     spent, steps = quickest.step_spent, quickest.steps
     gpu_step = min((rank.gpu_busy_seconds / rank.gpu_steps for rank in ranks if rank.gpu_steps), default=0.0)
 
-    def of(rank: RankWatch) -> _Rank:
-        # Pinning has a thread of its own, and a copy to a GPU blocks for as long as the step before it runs.
-        beside = ("device",) * bool(gpu_step) + ("pin",) * bool(loader.num_workers)
-        parts = [part for part in costs.stages(rank) if part.stage not in beside]
-        return _Rank(rank, parts, loader.num_workers, costs.restart_seconds(rank))
-
+    ranks_now = [
+        _Rank(each, costs.in_the_way(loader, each), loader.num_workers, costs.restart_seconds(each)) for each in ranks
+    ]
     period = quickest.wait_seconds / quickest.waits + spent.wall / steps
     step = min(max(0.0, spent.wall - spent.queued) / steps, period * (1 - (loader.wait_share or 0)))
-    return _Loop(list(map(of, ranks)), step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
+    return _Loop(ranks_now, step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
 
 
 def _with_workers(rank: _Rank, count: int) -> _Rank:
@@ -136,6 +133,7 @@ def remedies(loader: LoaderWatch, slowest: RankWatch, cpus: float) -> list[Remed
         # What the model misses is mostly batches of uneven cost, and workers too busy to hand theirs over.
         remains = unexplained * (min(1.0, after.work() / now.work()) if now.work() else 1)
         gain = max(measured, now.period()) / max(after.period() + remains, 1e-9)
+        gain = min(gain, measured / max(now.step, now.gpu_step, 1e-9))
         if gain >= _WORTHWHILE:
             found.append(Remedy(name, how, gain, None, measured=False))
     return sorted(found, key=lambda remedy: -remedy.gain)

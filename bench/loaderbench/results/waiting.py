@@ -1,5 +1,6 @@
 """From what ``watch`` recorded to its figures and its diagnosis."""
 
+import math
 from collections import defaultdict
 from statistics import median
 
@@ -9,7 +10,8 @@ from loaderbench.results import costs, projection, stats
 from loaderbench.results.costs import Part
 from loaderbench.results.schema import Bottleneck, Diagnosis, HotSpot, Result, Stage
 from loaderbench.results.summary import UTILIZATION_MARK
-from loaderbench.results.watched import LoaderWatch, RankWatch
+from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
+from loaderbench.system.machine import cpu_share
 
 _HOLDS_UP = 0.1  # how much more of the loop than the others a rank must wait
 _COSTS_MORE = 1.25
@@ -37,7 +39,7 @@ def _summarize_rank(rank: RankWatch) -> None:
         rank.gpu_idle_share = rank.gpu_idle_seconds / (rank.gpu_idle_seconds + rank.gpu_busy_seconds)
 
 
-def _share_together(ranks: list[RankWatch]) -> float:
+def _share_beyond_the_worst(ranks: list[RankWatch]) -> float:
     """Ranks that wait at different steps lose all of those waits, since each step ends together.
 
     In the last steps that all have kept, that is the longest wait of each; but no more than what the shortest steps
@@ -50,7 +52,8 @@ def _share_together(ranks: list[RankWatch]) -> float:
     common = [rank.last_batches[: len(rank.last_batches) - (rank.steps - end)][-count:] for rank in ranks]
     _, waits, steps = np.array(common).T  # each is [step, rank]
     total = (waits + steps).sum(axis=0).max()
-    return float(min(waits.max(axis=1).sum(), total - steps.min(axis=1).sum()) / total)
+    together = min(waits.max(axis=1).sum(), total - steps.min(axis=1).sum())
+    return max(0.0, float((together - waits.sum(axis=0).max()) / total))
 
 
 def _holds_up(rank: RankWatch, others: list[RankWatch]) -> bool:
@@ -75,7 +78,8 @@ def _summarize(loader: LoaderWatch, is_any_training: bool) -> None:
         _summarize_rank(rank)
     timed, worst = [rank for rank in loader.ranks if rank.wait_share is not None], slowest(loader)
     loader.batches = max(rank.batches for rank in loader.ranks)
-    loader.wait_share = max(_share_together(timed), *(rank.wait_share or 0.0 for rank in timed)) if timed else None
+    if timed:
+        loader.wait_share = min(1.0, max(rank.wait_share or 0.0 for rank in timed) + _share_beyond_the_worst(timed))
     others = [rank for rank in timed if rank is not worst]
     loader.slowest_rank = worst.rank if others and _holds_up(worst, others) else None
     if any(rank.training_steps for rank in loader.ranks):
@@ -100,8 +104,7 @@ def _by_cause(parts: list[Part]) -> dict[Bottleneck, float]:
 def cause(loader: LoaderWatch, rank: RankWatch, wait: float, step: float) -> Bottleneck:
     """What takes most of the ``wait`` for a batch."""
     parts = costs.stages(rank)
-    beside = ("pin",) * bool(loader.num_workers) + ("device",) * bool(rank.gpu_steps)
-    seconds = _by_cause([part for part in parts if not part.in_workers and part.stage not in beside])
+    seconds = _by_cause([part for part in costs.in_the_way(loader, rank) if not part.in_workers])
     if loader.num_workers and not loader.persistent_workers:
         seconds["restart"] = costs.restart_seconds(rank) * rank.stalls / rank.waits
     if in_workers := _by_cause([part for part in parts if part.in_workers]):
@@ -134,22 +137,40 @@ def diagnosis_of(loader: LoaderWatch, rank: RankWatch, bottleneck: Bottleneck) -
     )
 
 
-def _seconds_lost(loader: LoaderWatch) -> float:
-    rank = slowest(loader)
-    return loader_share(loader) * (rank.wait_seconds + rank.step_spent.wall)
+def loop_seconds(loader: LoaderWatch) -> float:
+    return max(rank.wait_seconds + rank.step_spent.wall for rank in loader.ranks)
+
+
+def _costliest(loaders: list[LoaderWatch]) -> LoaderWatch:
+    """Validation counts only if it recurs, and its waiting is a fair part of the whole run."""
+
+    def lost(loader: LoaderWatch) -> float:
+        return loader_share(loader) * loop_seconds(loader)
+
+    least = (1 - UTILIZATION_MARK) * sum(map(loop_seconds, loaders))
+    counting = [each for each in loaders if each.role != "validation" or (lost(each) > least and slowest(each).stalls)]
+    return max(counting or loaders, key=lost)
+
+
+def _share_cpus(result: Result, watch: Watch) -> None:
+    machines = [each for each in result.environment.ranks if each.rank in watch.cpu_sets]
+    for own in machines:
+        sets = [frozenset(watch.cpu_sets[each.rank]) for each in machines if each.host == own.host]
+        own.cpus = cpu_share(frozenset(watch.cpu_sets[own.rank]), sets, watch.cpu_quota or math.inf)
 
 
 def conclude(result: Result) -> None:
     """Fill in the figures, and diagnose the loader that has lost most time."""
     if (watch := result.watch) is None:
         return
+    _share_cpus(result, watch)
     is_any_training = any(rank.training_steps for loader in watch.loaders for rank in loader.ranks)
     for loader in watch.loaders:
         _summarize(loader, is_any_training)
     watch.loaders.sort(key=lambda loader: loader.role != "training")
     if not (timed := [loader for loader in watch.loaders if loader.wait_share is not None]):
         return
-    loader = max(timed, key=_seconds_lost)
+    loader = _costliest(timed)
     watch.diagnosed, rank = [each is loader for each in watch.loaders].index(True), slowest(loader)
     keeps_up = loader_share(loader) <= 1 - UTILIZATION_MARK
     bottleneck = "none" if keeps_up else cause(loader, rank, rank.wait_seconds / rank.waits, rank.step_seconds or 0)

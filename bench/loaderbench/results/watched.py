@@ -123,5 +123,7 @@ class Watch(Struct, kw_only=True):
     run: str  # the same on the ranks of one launch
     began: float  # these two are times since the epoch of 1970
     saved: float
+    cpu_sets: dict[int, list[int]] = {}  # the CPUs that each rank may run on
+    cpu_quota: float | None = None  # of a container
     loaders: list[LoaderWatch] = []
     diagnosed: int | None = None  # the place in `loaders` of the one that the diagnosis is about

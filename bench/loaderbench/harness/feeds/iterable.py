@@ -97,7 +97,9 @@ def named_loader(job: Job) -> Any:
     try:
         inspect.signature(function).bind(*job)
     except TypeError:
-        raise UsageError(f"{job.case.loader} must take the arguments (case, rank, world_size).") from None
+        raise UsageError(
+            f"{job.case.loader} must take the arguments (case, rank, world_size); case has the options."
+        ) from None
     return function(job.case, job.rank, job.world_size)
 
 

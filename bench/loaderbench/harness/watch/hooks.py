@@ -101,6 +101,7 @@ def _patch_torch(module: Any) -> None:
     _patch(module._MultiProcessingDataLoaderIter, "_shutdown_workers", _stage("restart"))
     _patch(parts.fetch._MapDatasetFetcher, "fetch", _fetch)
     _patch(parts.fetch._IterableDatasetFetcher, "fetch", _fetch)
+    _patch(parts.fetch._IterableDatasetFetcher, "__init__", _stage("sampler"))  # which calls iter on the dataset
     _patch(parts.pin_memory, "pin_memory", _pin)
 
 

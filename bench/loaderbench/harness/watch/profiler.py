@@ -16,7 +16,6 @@ import sys
 import sysconfig
 import threading
 import time
-from collections import defaultdict
 from types import CodeType, FrameType
 
 import loaderbench
@@ -26,6 +25,7 @@ from loaderbench.system.libc import ThreadTimer
 
 _SIGNAL = signal.SIGURG  # which is ignored by default, so one that comes late does no harm
 _CPU_PERIOD = 0.01
+_MOST_SITES = 5000
 _BLOCKED_PERIOD, _STILL_SECONDS = 0.04, 0.0002
 GOLDEN_RATIO = 0.618034  # its multiples vary the period, so that it cannot keep step with the batches
 _LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(loaderbench.__file__) + "/", "<frozen")
@@ -48,18 +48,19 @@ class Samples:
     """What was found for one loader."""
 
     def __init__(self) -> None:
-        self._weights: dict[tuple[str, CodeType, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._sites: dict[tuple[str, str, str, int], Site] = {}
 
     def add(self, stage: str, place: tuple[CodeType, int], cpu: float, blocked: float) -> None:
-        weights = self._weights[stage, *place]
-        weights[0] += cpu
-        weights[1] += blocked
+        code, line = place
+        key = stage, _function(code), code.co_filename, line
+        if key not in self._sites and len(self._sites) < _MOST_SITES:
+            self._sites[key] = Site(*key, _is_users(code.co_filename))
+        if site := self._sites.get(key):
+            site.cpu += cpu
+            site.blocked += blocked
 
     def sites(self) -> list[Site]:
-        return [
-            Site(stage, _function(code), code.co_filename, line, _is_users(code.co_filename), *weights)
-            for (stage, code, line), weights in self._weights.copy().items()
-        ]
+        return list(self._sites.copy().values())
 
 
 class Profiler:

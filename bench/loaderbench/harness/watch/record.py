@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -60,6 +61,20 @@ class _Step(NamedTuple):
     marks: tuple[Any, Any]  # on the GPU, around the wait
 
 
+@dataclass
+class _Others:
+    """What other loaders did during a step."""
+
+    waits: float = 0.0
+    steps: float = 0.0
+    has_trained: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """Validation in the middle of an epoch is no part of a training step. A loader that is zipped with ours is."""
+        return self.waits + self.steps if self.steps else 0.0
+
+
 class Record:
     """``all_records`` are this process's, and ``address`` is where its workers report."""
 
@@ -73,7 +88,7 @@ class Record:
         self._fetches: deque[tuple[int, float, float]] = deque(maxlen=_BATCHES_TRACED)
         self._iterations, self._epoch_of_last_batch = 0, 0
         self._step: _Step | None = None
-        self._others_seconds = 0.0  # the part of that step that other loaders' loops took
+        self._others = _Others()
         self._asked, self._asked_mark = 0.0, None
         # What ending one epoch and beginning the next has taken so far, and the clocks of those stages.
         self._stall, self._sampler_clock, self._restart_clock = 0.0, 0.0, 0.0
@@ -108,22 +123,25 @@ class Record:
 
     # The loop.
 
-    def _exclude_from_others(self, began: float, seconds: float) -> None:
-        """Validation in the middle of an epoch is no part of a training step."""
+    def _tell_others(self, began: float, wait: float, step: float = 0.0, has_trained: bool = False) -> None:
         for other in self._all:
             if other is not self and other._step and other._step.began <= began:
-                other._others_seconds += seconds
+                other._others.waits += wait
+                other._others.steps += step
+                other._others.has_trained |= has_trained
 
     @safe
     def ask(self, epoch: int) -> None:
         now, step, figures = time.perf_counter(), self._step, self.figures
         self._step, self._asked, self._asked_mark = None, now, gpu.mark()
         self._stopwatch.weight = 1
-        if step is None or step.epoch != epoch:  # who knows what else has happened since an epoch was left
+        # Much else may have happened since an epoch was left, unless the script calls next(iter(loader)) each step.
+        if step is None or (step.epoch != epoch and figures.batches > figures.epochs):
             return
-        seconds = max(0.0, now - step.began - self._others_seconds)
-        self._exclude_from_others(step.began, seconds)
-        figures.training_steps += _get_sequence_nr() != step.graph_nodes
+        seconds = max(0.0, now - step.began - self._others.seconds)
+        has_trained = _get_sequence_nr() != step.graph_nodes and not self._others.has_trained
+        self._tell_others(step.began, 0.0, seconds, has_trained)
+        figures.training_steps += has_trained
         self._batches.append((time.time() - (now - step.began) - step.wait, step.wait, seconds))
         if figures.batches == 1:
             figures.startup_seconds += seconds
@@ -137,14 +155,14 @@ class Record:
         if figures.batches > _BATCHES_ALL_TIMED and step.wait + seconds < _QUICK_SECONDS:
             self._stopwatch.weight = _THINNING if figures.batches * GOLDEN_RATIO % 1 < 1 / _THINNING else 0
         self._timeline.add(time.time(), step.wait, seconds)
-        if self._others_seconds < seconds:
+        if self._others.seconds < seconds:
             self._gpu.add(*step.marks, self._asked_mark)
 
     @safe
     def get_nothing(self) -> None:
         """An epoch has begun or ended. That time counts for the next batch, if one ever comes."""
         seconds = time.perf_counter() - self._asked
-        self._exclude_from_others(self._asked, seconds)
+        self._tell_others(self._asked, seconds)
         self._stall += seconds
         self._restart_clock = self._stopwatch.seconds("restart")
 
@@ -153,11 +171,13 @@ class Record:
         figures, stopwatch = self.figures, self._stopwatch
         figures.batches += 1
         if figures.batches.bit_count() == 1:
-            self.resources.note_batch([array.nbytes for array in arrays_in(batch)])
+            self.resources.note_batch(
+                [each.nbytes for each in arrays_in(batch) if getattr(each, "layout", torch.strided) == torch.strided]
+            )
         cpu, queued = (time.process_time(), queued_seconds()) if stopwatch.weight else (0.0, 0.0)
         mark, now = gpu.mark(), time.perf_counter()
         wait = now - self._asked
-        self._exclude_from_others(self._asked, wait)
+        self._tell_others(self._asked, wait)
         begins_epoch, self._epoch_of_last_batch = (
             epoch > self._epoch_of_last_batch,
             max(epoch, self._epoch_of_last_batch),
@@ -174,7 +194,7 @@ class Record:
             stopwatch.reset()
         else:
             self._count(wait, begins_epoch)
-        self._restart_clock, self._others_seconds = stopwatch.seconds("restart"), 0.0
+        self._restart_clock, self._others = stopwatch.seconds("restart"), _Others()
         self._step = _Step(
             epoch, wait, now, stopwatch.weight, cpu, queued, _get_sequence_nr(), (self._asked_mark, mark)
         )
@@ -196,6 +216,13 @@ class Record:
         if self._settings.steps is None or self.figures.batches < self._settings.steps:
             return False
         is_any_training = any(record.figures.training_steps for record in self._all)
+        if threading.current_thread() is not threading.main_thread():  # ending it would leave the script waiting
+            if not self._has_said_it:
+                self._has_said_it = True
+                say(
+                    "A background thread iterates the loader, so the script cannot be stopped. Ctrl-C gives the report."
+                )
+            return False
         return bool(self.figures.training_steps) or (not is_any_training and torch.is_grad_enabled())
 
     def after_its_steps(self, batches: Iterator[Any], epoch: int) -> Any:

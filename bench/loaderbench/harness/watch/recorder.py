@@ -20,6 +20,7 @@ import msgspec
 import psutil
 import torch
 import torch.distributed as dist
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from loaderbench.harness.measure.environment import environment, this_machine
 from loaderbench.harness.measure.launch import launched_ranks
@@ -65,6 +66,13 @@ def _likeness(loader: Any) -> tuple[object, ...]:
     return *msgspec.structs.astuple(description_of(loader)), sampler, torch.is_grad_enabled()
 
 
+def _have_same_samples(one: Any, other: Any) -> bool:
+    dataset = getattr(one, "dataset", None)
+    if dataset is None or dataset is not getattr(other, "dataset", None) or isinstance(dataset, IterableDataset):
+        return False
+    return all(type(getattr(each, "sampler", None)) is SequentialSampler for each in (one, other))
+
+
 def _reference(loader: Any) -> Callable[[], Any]:
     try:
         return weakref.ref(loader)
@@ -78,6 +86,10 @@ def as_text(result: Result) -> str:
     from loaderbench.reports import terminal
 
     random.setstate(state)
+    if getattr(sys, "last_type", None) is KeyboardInterrupt:
+        # Any eval, as in that import, makes CPython forget that it is to die of SIGINT. This one reminds it.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
     return terminal.render(document(result))
 
 
@@ -91,8 +103,9 @@ class Recorder:
             os.environ[_RECORDING_RANK] = str(self._rank)
         self._began = psutil.Process().create_time()
         self._saved_to: Path | None = None
-        cpus = min(len(machine.cpu_set()), machine.cpu_quota())
-        self._environment = environment([this_machine(0, socket.gethostname(), torch.device("cpu"), cpus)])
+        self._cpu_set, self._quota = sorted(machine.cpu_set()), min(machine.cpu_quota(), os.cpu_count() or 1)
+        self._has_left_out = False
+        self._environment = environment([this_machine(0, socket.gethostname(), torch.device("cpu"), self._quota)])
         self._address = f"\0loaderbench-{os.urandom(8).hex()}"  # which is no file, so nothing is left behind
         self._line = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._line.bind(self._address)
@@ -108,11 +121,16 @@ class Recorder:
         likeness = _likeness(loader)
         same = [at for at, (reference, _) in enumerate(self._loaders) if reference() is loader]
         alike = [at for at, (_, other) in enumerate(self._loaders) if other == likeness]
+        # accelerate keeps the old ones alive, so they are also known by having the very same samples.
+        same = same or [at for at in alike if _have_same_samples(self._loaders[at][0](), loader)]
         is_full = len(self.records) == _MOST_RECORDS
         if found := same or [at for at in alike if is_full or self._loaders[at][0]() is None]:
             self._loaders[found[-1]] = _reference(loader), self._loaders[found[-1]][1]
             return self.records[found[-1]]
         if is_full:
+            if not self._has_left_out:
+                self._has_left_out = True
+                say(f"Warning: only the first {_MOST_RECORDS} loaders are watched.")
             return None
         self._loaders.append((_reference(loader), likeness))
         self.records.append(Record(loader, self.records, self._address, self.settings))
@@ -147,15 +165,14 @@ class Recorder:
             loaders = [record.snapshot(self._rank) for record in self.records if record.figures.batches]
         own = self._environment.ranks[0]
         on_gpu = any(loader.ranks[0].gpu_steps for loader in loaders)
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or self._size)
-        own = msgspec.structs.replace(
-            own, rank=self._rank, cpus=own.cpus / neighbours, device="cuda" if on_gpu else "cpu"
-        )
+        own = msgspec.structs.replace(own, rank=self._rank, device="cuda" if on_gpu else "cpu")
+        watch = Watch(run=self._launch, began=self._began, saved=time.time(), loaders=loaders)
+        watch.cpu_sets, watch.cpu_quota = {self._rank: self._cpu_set}, self._quota
         result = Result(
             command="watch",
             created=datetime.fromtimestamp(self._began, UTC).isoformat(timespec="seconds"),
             environment=msgspec.structs.replace(self._environment, world_size=self._size, ranks=[own]),
-            watch=Watch(run=self._launch, began=self._began, saved=time.time(), loaders=loaders),
+            watch=watch,
         )
         conclude(result)
         return result

@@ -48,5 +48,6 @@ def safe(function: Callable[P, T]) -> Callable[P, T | None]:
 
 def _came_from_a_handler(error: Exception) -> bool:
     handlers = [signal.getsignal(number) for number in signal.valid_signals() if number != signal.SIGURG]
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    handlers = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]  # of a partial
+    codes = {getattr(each, "__code__", None) for handler in handlers for each in (handler, type(handler).__call__)}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,7 +1,9 @@
 """``loaderbench.watch``: the recorder, for one loader."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import wrapt
@@ -20,19 +22,37 @@ from loaderbench.results.schema import Result
 class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A loader that is watched. All of the loader's own attributes work on it, and so does ``len``."""
 
-    def __init__(self, loader: Iterable[Any], recorder: Recorder) -> None:
+    def __init__(self, loader: Iterable[Any], recorder: Recorder | None) -> None:
         super().__init__(loader)
         self._self_recorder = recorder
         self._self_record: Record | None = None
+        self._self_iterator: Iterator[Any] | None = None
         self._self_logged = (0, 0.0, 0, 0.0, 0.0, 0.0)
 
     def __iter__(self) -> Iterator[Any]:
         loader: Iterable[Any] = self.__wrapped__
-        if this_thread.stopwatch or not (record := safe(self._self_recorder.record_of)(loader)):
+        recorder = self._self_recorder  # None once watching has failed
+        if this_thread.stopwatch or not recorder or not (record := safe(recorder.record_of)(loader)):
             return iter(loader)
         self._self_record = record
         stage = "waiting" if isinstance(loader, DataLoader | DirectLoader) else "dataset"
         return record.iterate(lambda: iter(loader), "device" if hasattr(loader, "base_dataloader") else stage)
+
+    def __next__(self) -> Any:
+        """For an iterator that was wrapped as it is."""
+        if not isinstance(self.__wrapped__, Iterator):
+            raise TypeError(f"'{type(self.__wrapped__).__name__}' object is not an iterator")
+        if self._self_iterator is None:
+            self._self_iterator = self.__iter__()
+        return next(self._self_iterator)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy, as in a spawned rank, is watched there."""
+        settings = self._self_recorder.settings if self._self_recorder else Settings(None, quiet=True)
+        return partial(watch, output=settings.output, quiet=settings.quiet), (self.__wrapped__,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Watched":
+        return Watched(copy.deepcopy(self.__wrapped__, memo), self._self_recorder)
 
     def figures(self) -> dict[str, float]:
         """For a logger: ``wait_share``, and the mean ``wait_seconds`` and ``step_seconds``, since the last call.
@@ -50,12 +70,12 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         figures = {"wait_share": wait / (wait + step), "wait_seconds": wait, "step_seconds": step}
         return figures | ({"gpu_idle_share": idle / (idle + busy)} if busy else {})
 
-    def result(self) -> Result:
-        """All that this rank has recorded so far, as ``load_result`` gives it."""
-        return self._self_recorder.result()
+    def result(self) -> Result | None:
+        """All that this rank has recorded so far, as ``load_result`` gives it. None if watching has failed."""
+        return safe(self._self_recorder.result)() if self._self_recorder else None
 
     def report(self) -> str:
-        return as_text(self.result())
+        return as_text(result) if (result := self.result()) else "Watching has stopped.\n"
 
 
 def watch(loader: Iterable[Any], *, output: str | os.PathLike[str] | None = None, quiet: bool = False) -> Any:
@@ -79,4 +99,4 @@ def watch(loader: Iterable[Any], *, output: str | os.PathLike[str] | None = None
     path = output or (None if quiet else default_output())
     hooks.install()
     recorder = safe(the_recorder)(Settings(os.path.abspath(path) if path else None, quiet=quiet))
-    return Watched(loader, recorder) if recorder else loader
+    return Watched(loader, recorder)
