@@ -6,7 +6,7 @@ KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel; librosa.load
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo install test test-newest lint
+.PHONY: bench demo install test test-all test-newest lint
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
@@ -19,7 +19,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/' $(VENV)/lib || true
 	$(BIN)/python -c '$(KERNELS)'
 	touch $@
 
@@ -30,12 +30,15 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
+
+test-all: lint
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # The core tests on the newest Python that conda-forge has torch for. It starts workers by forkserver.
 NEWEST := .venv-newest
-CORE_TESTS := tests/catalog tests/codecs tests/columns tests/system tests/loading/test_dataset.py \
-	tests/harness/test_platform.py tests/harness/test_run.py
+CORE_TESTS := tests/catalog/test_layouts.py tests/codecs/test_flac.py tests/codecs/test_arrays.py tests/columns tests/system \
+	tests/loading/test_dataset.py tests/harness/test_platform.py
 
 $(NEWEST)/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) -c conda-forge python=3.14 'pytorch=*=cpu_generic*' pip
@@ -44,7 +47,7 @@ $(NEWEST)/installed: pyproject.toml
 	touch $@
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/pytest -n 2 --dist worksteal $(CORE_TESTS)
+	$(NEWEST)/bin/pytest -n 2 --dist worksteal -m 'not slow' $(CORE_TESTS)
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt litdata

@@ -41,6 +41,7 @@ def test_the_printed_script_keeps_the_columns_and_options(tmp_path, run):
     assert status == 0 and pasted(output)[0]["dataset"][0]["text"] == "hello", output
 
 
+@pytest.mark.slow
 def test_two_ranks_share_uneven_tars(tmp_path):
     root = lay_out("emilia", tmp_path / "c")
     status, result, output = launch(*two_ranks(), "-m", "loaderbench", root, *QUICK, "--engine", "torch", "direct")

@@ -83,6 +83,7 @@ def said(message):
     ],
     ids=["worker killed", "direct worker killed", "rank killed", "rank stuck"],
 )
+@pytest.mark.slow
 def test_a_process_dies_or_freezes(data, fault, flags, seconds, message):
     with running(*LOADERBENCH, data, *LONG, "--ranks", 2, *flags, fault=fault, seconds=seconds) as process:
         Path("armed").touch()
@@ -90,6 +91,7 @@ def test_a_process_dies_or_freezes(data, fault, flags, seconds, message):
 
 
 @pytest.mark.parametrize("damage", ["corrupt", "vanished", "never returns"])
+@pytest.mark.slow
 def test_a_file_of_one_rank(data, damage):
     file = data / "wavs/0000009.wav"  # unshuffled, the odd samples are rank 1's
     flags = ("--ranks", 2, "--num-workers", 0, "--step-time", 0.001)
@@ -115,6 +117,7 @@ def test_an_idle_worker_that_is_killed_fails_only_its_own_case(run, data, monkey
     assert status == 1 and [case["status"] for case in result["cases"]] == ["failed", "ok"] and "signal 9" in output
 
 
+@pytest.mark.slow
 def test_the_launcher_is_killed(data):
     with running(*two_ranks(), "-m", "loaderbench", data, *LONG, "--num-workers", 1) as process:
         process.kill()
@@ -122,6 +125,7 @@ def test_the_launcher_is_killed(data):
 
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+@pytest.mark.slow
 def test_an_interrupt_and_then_resuming(data, run, number, ranks):
     flags = (data, *LONG, "--epochs", 8, "--num-workers", 1, 2, "--sharing-strategy", "file_system", "--ranks", ranks)
     with running(*LOADERBENCH, *flags) as process:

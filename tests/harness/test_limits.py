@@ -13,6 +13,7 @@ def open_files(count):
     return lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
 
 
+@pytest.mark.slow
 def test_a_low_hard_limit_gives_the_remedy_and_exactly_that_limit_is_enough(tmp_path):
     flags = (corpus(tmp_path / "d", 160, max_seconds=0.06), *QUICK, "--num-workers", 16, "--batch-size", 1)
     status, result, output = launch(*LOADERBENCH, *flags, preexec_fn=open_files(64))
@@ -25,6 +26,7 @@ def test_a_low_hard_limit_gives_the_remedy_and_exactly_that_limit_is_enough(tmp_
     assert 64 < case["epochs"][0]["ranks"][0]["open_files"] <= case["limits"]["open_files"] <= advised
 
 
+@pytest.mark.slow
 def test_what_tune_advises_is_enough_for_a_lagging_worker(tmp_path):
     flags = (corpus(tmp_path / "d", 80, max_seconds=0.06), *QUICK, "--batch-size", 1, "--max-seconds", 0.1)
     tuned = launch(*LOADERBENCH, "tune", *flags, "--transform", "transforms:slower", "--max-workers", 2)[1]

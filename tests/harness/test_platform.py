@@ -29,6 +29,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_in_its_fork_is_started_again_under_every_engine(data):
     flags = ("--engine", "torch", "direct", "accelerate", "--loader", "transforms:loader", "--num-workers", 2)
     command = (sys.executable, "-c", STALLING, data, *QUICK, *flags, "--start-method", "fork", "--epochs", 1)

@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from helpers import ACCELERATE, LOADERBENCH, QUICK, ROOT, corpus, launch, two_ranks
 from object_store import free_port
 
@@ -42,6 +44,7 @@ def test_a_lagging_rank_is_pointed_out_even_when_ranks_sync(data):
     assert [rank["lagging"] for rank in result["cases"][0]["summary"]["ranks"]] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_launch_that_starts_too_few_ranks_is_noticed(data):
     command = (*ACCELERATE, "--cpu", "--num_processes", 2, ROOT / "bench/run.py", data, *QUICK)
     assert "accelerate started 1 process, not 2" in launch(*command)[2]
@@ -83,6 +86,7 @@ def two_machines(first, second, *flags):
     return json.loads(Path("both.json").read_text()) if Path("both.json").exists() else None, output
 
 
+@pytest.mark.slow
 def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(data):
     flags = ("--backend", "files", "memmap", "--cache", "cold", "--index", "i", "--batch-size", 1, "--num-workers", 0)
     result, output = two_machines(data, data, *flags, "--transform", "transforms:slow_on_rank_one")
@@ -91,11 +95,13 @@ def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(dat
     assert re.search(r"memmap +\S+/1 +1 .* rank 1", output.split("Hosts")[1])
 
 
+@pytest.mark.slow
 def test_machines_that_see_different_data_are_an_error(data, tmp_path):
     result, output = two_machines(data, corpus(tmp_path / "more", 22))
     assert result is None and "It sees 22 samples" in output and "'0000021'" in output
 
 
+@pytest.mark.slow
 def test_several_rank_counts_give_a_scaling_table(data):
     status, result, output = launch(*LOADERBENCH, data, *QUICK, "--ranks", 2, 1, "--num-workers", 0, "--batch-size", 1)
     assert status == 0 and result["complete"] and output.count("Throughput") == 1 and "efficiency" in output, output

@@ -29,6 +29,7 @@ def renders(name="result.json"):
     return Path("out.html").read_text()
 
 
+@pytest.mark.slow
 def test_tune_goes_past_the_cpus_for_latency_and_writes_a_workload(run, many):
     status, result, output = run("tune", many, *SHORT, "--transform", "transforms:slow", "--max-workers", 4)
     advice = result["recommendation"]
@@ -51,6 +52,7 @@ def test_tune_stops_at_the_cheapest_setting_that_feeds_the_step_or_says_that_non
     assert result["recommendation"]["meets_target"] is False and "No setting keeps utilization at 90%" in output
 
 
+@pytest.mark.slow
 def test_tune_does_not_stop_at_one_lucky_probe(run, many):
     flags = ("--step-time", 0.04, "--transform", "transforms:slow_after_a_lucky_start", "--utilization", 0.75)
     advice = run("tune", many, *SHORT, *flags)[1]["recommendation"]
@@ -73,6 +75,7 @@ def test_a_budget_that_is_spent_ends_the_search_and_the_check_early(run, many):
     assert re.search(r"Give --budget \d+0\.", output)
 
 
+@pytest.mark.slow
 def test_tune_takes_a_users_loader_on_two_ranks():
     status, result, output = launch(
         *two_ranks(), "-m", "loaderbench", "tune", "--loader", "transforms:loader", "--budget", 4, "--epochs", 2
@@ -105,6 +108,7 @@ def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
     assert ("Projection, not measured" in output) == (cause != "transform") and "What a sample costs" in renders()
 
 
+@pytest.mark.slow
 def test_diagnose_tries_every_remedy_for_heavy_decoding_on_two_ranks(tmp_path):
     data = corpus(
         tmp_path / "d", 32, annotations={"wavs": "flac", "speech_tokens": "npy"}, min_seconds=8, max_seconds=9
@@ -144,6 +148,7 @@ def test_run_warns_of_workers_that_keep_growing(run, data):
     assert "kept growing" in run(*flags, "--transform", "transforms:leak")[2] and "kept growing" not in run(*flags)[2]
 
 
+@pytest.mark.slow
 def test_a_users_loader_needs_no_folders_and_sits_beside_an_engine(run, data):
     _, result, _ = run("--loader", "transforms:loader", "transforms:generator", "--num-workers", 0, 2, "--epochs", 2)
     assert [case["epochs"][2]["samples"] for case in result["cases"]] == [400, 30, 400, 30]

@@ -64,6 +64,7 @@ def test_accelerate_on_two_ranks_shows_the_one_that_holds_the_other_up():
     assert not list(Path().glob("*.rank*"))
 
 
+@pytest.mark.slow
 def test_lightning_starts_its_own_ranks_and_both_are_watched():
     done = finished(sys.executable, *WATCH, example("lightning"), *QUICK, "--ranks", 2, "--slow", "collate")
     result = load_result("w.json")

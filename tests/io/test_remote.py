@@ -110,6 +110,7 @@ def test_an_object_over_the_limit_is_refused_and_the_next_is_read(served, use):
     assert remote.read("s3://bucket/large/wavs/0000002.wav") == (served[1] / "wavs/0000002.wav").read_bytes()
 
 
+@pytest.mark.slow
 def test_rows_have_requests_and_no_cache_state_or_secret(served, use, run):
     use(served[0])
     flags = ("--backend", "all", "--work-dir", "s3://bucket/work", "--num-workers", 1, "--epochs", 1)
@@ -140,6 +141,7 @@ def test_every_sample_arrives_once_when_2_percent_of_requests_fail(served, use, 
     assert all(case["summary"]["retries"] for case in result["cases"]) and "sent again" in output
 
 
+@pytest.mark.slow
 def test_tune_and_diagnose(served, use, run):
     with object_store.proxy(served[0], delay=0.03) as (port, _):
         use(port)
@@ -185,6 +187,7 @@ def test_a_bad_bucket_name_is_not_blamed_on_the_server(served, use):
         GenericDataset("s3://my bucket/x", ["wavs"])
 
 
+@pytest.mark.slow
 def test_the_direct_engine_stays_within_its_modelled_descriptors(served):
     with object_store.proxy(served[0], delay=0.1) as (port, _):
         flags = ("--engine", "direct", "--num-workers", 0, 1, "--max-samples", 120, "--epochs", 1)

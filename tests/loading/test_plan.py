@@ -194,6 +194,7 @@ def test_a_capped_direct_epoch_on_lanes_is_counted_whole(run, stores, backend):
     assert len(Path("delivered.log").read_text().splitlines()) == sum(counts)
 
 
+@pytest.mark.slow
 def test_an_epoch_too_short_for_whole_rounds_of_lanes_still_leaves_start_up_out(run, stores):
     flags = ("--engine", "direct", "--num-workers", 7, "--batch-size", 4, "--max-seconds", 0)
     assert run(stores / "pt-shards", *QUICK, *flags)[1]["cases"][0]["summary"]["steady"]

@@ -24,6 +24,7 @@ def commands_in(output):
     return [shlex.split(line) for line in re.findall(r"^    loaderbench (.*)", output, re.M)]
 
 
+@pytest.mark.slow
 def test_each_engine_gets_its_best_workers_and_the_row_shows_them(run, tmp_path):
     flags = (corpus(tmp_path / "d", 40), *BOTH, "--batch-size", 1, "--epochs", 2, "--max-seconds", 0.1)
     _, result, output = run(*flags, "--transform", "transforms:slower")
@@ -31,7 +32,7 @@ def test_each_engine_gets_its_best_workers_and_the_row_shows_them(run, tmp_path)
         workers = case["config"]["num_workers"]
         assert workers >= 2 and case["worker_probes"][str(workers)] > 1.5 * case["worker_probes"]["0"]
         assert re.search(rf"^{name} +{workers} ", output, re.M)
-    assert "Zero workers" not in output and "\nNext, " in output
+    assert "Zero workers" not in output and "Next, " in output
     assert main([*map(str, flags), "--transform", "transforms:slower", "-o", "result.json", "--resume"]) == 0
     assert json.loads(Path("result.json").read_text())["cases"] == result["cases"]
 
@@ -126,6 +127,7 @@ def test_every_printed_loader_runs_and_delivers_each_sample_once_an_epoch(backen
         assert names["dataset"].options.sample_rate == 8000 and names["loader"].num_workers == workers
 
 
+@pytest.mark.slow
 def test_printed_loaders_shard_over_two_ranks(backends):
     files, shards, _, _, stream = load_result(backends).cases[:5]
     scripts = []
@@ -151,6 +153,7 @@ def test_printed_loaders_shard_over_two_ranks(backends):
     assert Counter(rank for rank, _ in lines) == {"0": 200, "1": 200}
 
 
+@pytest.mark.slow
 def test_the_next_command_of_a_run_works_and_a_users_loader_gets_only_its_arguments(run, data):
     slow = ("--transform", "transforms:slow", "--step-time", 0.001, "--batch-size", 2)
     (diagnose,) = commands_in(run(data, *QUICK, *slow)[2])

@@ -78,6 +78,7 @@ def test_under_spawn(stores):
         assert_equal(pickle.loads(samples[0]), expected)
 
 
+@pytest.mark.slow
 def test_two_ranks_deliver_the_same_tensors_once_from_every_backend(stores):
     folder, names = stores
     flags = ("--ranks", 2, "--num-workers", 2, "--batch-size", 2, "--epochs", 1, "--cache", "cold", "--missing", "keep")
@@ -171,6 +172,7 @@ def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path
     assert sorted(rows) == list(range(96)) != list(rows) and np.count_nonzero(np.diff(shards)) == shards.max() - 1
 
 
+@pytest.mark.slow
 def test_every_backend_is_verified_cold_even_with_workers_that_persist(run, data):
     require_disk(data)
     flags = ("--backend", "all", "--cache", "warm", "cold", "--num-workers", 1, "--persistent-workers")

@@ -68,7 +68,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         str,
         option(
             "storage",
-            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5 or parquet",
+            "files, memmap, webdataset, parquet and five more",
             "NAME",
             sweep=True,
             sweep_text="or all",
