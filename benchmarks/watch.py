@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -114,6 +115,18 @@ def trainer() -> Iterator[Figure]:
     return _planted("trainer", _ON_ONE_RANK)
 
 
+def no_fault() -> Iterator[Figure]:
+    """With no fault, a millisecond of noise in either run is two points. So this takes the median of three turns."""
+    for script in ("plain", "lightning", "trainer"):
+        errors = []
+        for _ in range(3):
+            ready, seen = _run(script, "none", "--ready"), _run(script, "none", watched=True)
+            share = seen.watch.loaders[0].wait_share if seen.watch else None
+            errors.append((share or 0) - (1 - ready.period / seen.period))
+        what = f"{script}, no fault: the wait share's error, median of three, against the watched run's own clock"
+        yield Figure(what, "2 points", f"{100 * median(errors):+.1f}", abs(median(errors)) <= 0.02)
+
+
 class _Sums(Dataset[torch.Tensor]):
     """A fixed amount of Python's work for each sample, so that anything beside it makes it take longer."""
 
@@ -171,4 +184,4 @@ def budget() -> Iterator[Figure]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    sys.exit(run_checks("watch", [plain, accelerate, lightning, trainer, cost, budget]))
+    sys.exit(run_checks("watch", [plain, accelerate, lightning, trainer, no_fault, cost, budget]))
