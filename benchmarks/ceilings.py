@@ -13,9 +13,10 @@ import numpy as np
 from loaderbench import GenericDataset, autocollate
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers.common import Epochs, records, share
-from loaderbench.loading.direct.builder import BatchBuilder, Task
+from loaderbench.loading.batches import Batches
+from loaderbench.loading.direct.builder import BatchBuilder, Collation, Task
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.plan import Batches
+from loaderbench.loading.source import Source
 
 
 def _in_threads(case: Case, rank: int, world_size: int, items: list[Any], work: Callable[[list[Any]], Any]) -> Epochs:
@@ -68,10 +69,10 @@ def direct_in_threads(case: Case, rank: int, world_size: int) -> Epochs:
         slots.put(Slot())
 
     def work(rows: list[int]) -> Any:
-        builder, slot = BatchBuilder(dataset, 0, False, 0), slots.get()
+        builder, slot = BatchBuilder(dataset, Source.of(dataset), Collation(), 0), slots.get()
         builder.begin(Task({0: Batches.cut(np.array(rows), starts=np.array([0]))}))
         filled = builder.build(0, slot)
         slots.put(slot)  # behind all that can be in use
-        return slot.open(filled.description, filled.used, lend=True, pin=False)
+        return slot.open(filled.description, filled.used, lend=True, pin_for=None, convert=None)
 
     return _in_threads(case, rank, world_size, list(range(len(dataset))), work)

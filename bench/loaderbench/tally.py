@@ -43,6 +43,7 @@ class Tally(msgspec.Struct):
     retries: int = 0
     slow_requests: int = 0  # to S3, that had to go through s3fs
     audio_seconds: float = 0.0
+    longest: float = 0.0  # of one sample: the seconds of its leading sound, or its tokens where the dataset has none
     payload_bytes: int = 0  # of the arrays in a batch, before padding
     padded_bytes: int = 0
     largest_batch_bytes: int = 0
@@ -66,6 +67,7 @@ class Tally(msgspec.Struct):
         self.cache_hits += other.cache_hits
         self.cache_misses += other.cache_misses
         self.audio_seconds += other.audio_seconds
+        self.longest = max(self.longest, other.longest)
         self.payload_bytes += other.payload_bytes
         self.padded_bytes += other.padded_bytes
         self.largest_batch_bytes = max(self.largest_batch_bytes, other.padded_bytes)

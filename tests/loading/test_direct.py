@@ -20,8 +20,8 @@ import transforms
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.dataset import pipeline_of
 from loaderbench.loading.direct import readahead
+from loaderbench.loading.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")

@@ -15,9 +15,10 @@ from torch.utils.data import Subset
 from helpers import BOTH, QUICK, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.dataset import pipeline_of
+from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct.ring import round_of
-from loaderbench.loading.plan import Batches, Cursor, Lengths, Plan
+from loaderbench.loading.pipeline import pipeline_of
+from loaderbench.loading.plan import Cursor, Lengths, Plan
 
 SHARDED = ["pt-shards", "parquet", "webdataset"]
 

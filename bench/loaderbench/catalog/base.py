@@ -170,6 +170,16 @@ class Catalog(ABC):
         """The annotation that decides a sample's length."""
         return (self.audio or list(self.annotations))[0]
 
+    @property
+    def token_field(self) -> str | None:
+        """The annotation that decides a sample's length in tokens."""
+        return next((name for name, each in self.annotations.items() if each.kind in ("array", "custom")), None)
+
+    @cached_property
+    def timed_field(self) -> str | None:
+        """The annotation whose padded length a model's step grows with."""
+        return self.leading if self.audio else self.token_field
+
     def spread(self, count: int) -> Array:
         """Up to ``count`` rows, evenly spaced from the first to the last."""
         return np.unique(np.linspace(0, len(self) - 1, min(len(self), count)).astype(np.int64))

@@ -1,13 +1,26 @@
 """The reader for any catalog that has a file for each field."""
 
+import math
 import os
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Reader
+from loaderbench.codecs.audio.segment import Segment
 from loaderbench.codecs.base import Encoded
 from loaderbench.io.files import is_on_local_disk, read_sample
 from loaderbench.tally import Tally
+
+
+class Unread(NamedTuple):
+    """A sound that is still in its file."""
+
+    path: str
+    whole: Callable[[Tally], Any]  # gives what ``read`` would have
+    segment: Segment = Segment()
+    stated_seconds: float = math.nan  # by a manifest that would cut a longer file short
 
 
 def _close(descriptors: dict[str, int]) -> None:
@@ -27,6 +40,14 @@ class FileReader(Reader):
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)
+
+    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+        paths, name = self._catalog.paths(row, key), self._catalog.leading
+        if not self._catalog.audio or name not in paths:
+            return self._read(paths, {}, tally)
+        path = paths.pop(name)
+        unread = Unread(path, lambda tally: self._read({name: path}, {}, tally)[name])
+        return self._read(paths, {}, tally) | {name: unread}
 
     def announce(self, row: int, key: str) -> Announced | None:
         """The files stay open, so that reading them need not find them again."""

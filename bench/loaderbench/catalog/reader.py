@@ -23,6 +23,12 @@ class ReadOptions(NamedTuple):
     decoder: str = "fast"  # for segments, which their reader decodes
 
 
+class Mapped(NamedTuple):
+    """A sound that is a view of a memory map. Its bytes are not counted yet, since only the pages in use are read."""
+
+    sound: Any
+
+
 class Announced(NamedTuple):
     """A sample that the kernel is fetching. Call one of the two."""
 
@@ -38,6 +44,10 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, row: int, key: str, tally: Tally) -> Fields: ...
+
+    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+        """As ``read``, for a caller that wants little of the leading sound. That may be left Unread or Mapped."""
+        return self.read(row, key, tally)
 
     def expect(self, rows: Array) -> None:
         """These rows will be read next, in this order. The handles are opened now, so that no read pays for it."""

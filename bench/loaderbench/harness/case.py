@@ -48,6 +48,18 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     )
 
     batch_size: Annotated[int, option("loader", "samples in a batch, per rank", "N", sweep=True, ge=1)] = 8
+    batch_seconds: (
+        Annotated[
+            float, option("loader", "padded audio in a batch, in place of --batch-size", "S", sweep=True, gt=0, le=_DAY)
+        ]
+        | None
+    ) = None
+    batch_tokens: (
+        Annotated[int, option("loader", "padded tokens in a batch, in place of --batch-size", "N", sweep=True, ge=1)]
+        | None
+    ) = None
+    crop: Annotated[float, option("loader", "deliver a random window of the audio", "S", gt=0, le=_DAY)] | None = None
+    crop_with: Annotated[tuple[str, ...], option("loader", "cut the same span from these fields", "NAME")] = ()
     num_workers: (
         Annotated[
             int, option("loader", "per rank (default: each engine's best, or by the CPUs)", "N", sweep=True, ge=0)
@@ -134,6 +146,13 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     max_samples: Annotated[int, option("measuring", "cap on an epoch over all ranks; 0: none", "N", ge=0)] = 0
     seed: Annotated[int, option("measuring", "picks the samples and their order", "N", ge=0, le=2**32)] = 0
     step_time: Annotated[float, option("measuring", "simulated compute for each batch", "S", ge=0, le=3600)] = 0.0
+    step_size: (
+        Annotated[
+            float,
+            option("measuring", "scale --step-time: it is for so many padded seconds, or tokens", "N", gt=0, le=1e12),
+        ]
+        | None
+    ) = None
     accum_steps: Annotated[int, option("measuring", "batches between rank syncs, with --step-time", "N", ge=1)] = 1
 
     ranks: (
@@ -168,7 +187,19 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def work(self) -> tuple[object, ...]:
         """All that its best number of workers depends on."""
-        return self.method, self.data, self.backend, self.batch_size, self.cache, self.shard_shuffle, self.ranks
+        return self.method, self.data, self.backend, self.batch, self.cache, self.shard_shuffle, self.ranks
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether its batches are bounded by their padded size, and so differ in their number of samples."""
+        return bool(self.batch_seconds or self.batch_tokens)
+
+    @property
+    def batch(self) -> tuple[float, str]:
+        """The size of a batch, and its unit."""
+        if self.batch_seconds:
+            return self.batch_seconds, " s"
+        return (self.batch_tokens, " tokens") if self.batch_tokens else (self.batch_size, "")
 
     @property
     def is_users_loader(self) -> bool:

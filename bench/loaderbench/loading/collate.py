@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from loaderbench.errors import DataError, printable
+from loaderbench.system import workers
 from loaderbench.tally import Tally
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -63,6 +64,11 @@ def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, torch.Tensor) and value.shape == (0,))
 
 
+def _sends_through_shared_memory() -> bool:
+    """Whether this is a DataLoader's worker. Those of a DirectLoader have buffers of their own."""
+    return get_worker_info() is not None and not workers.is_direct_worker
+
+
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
@@ -101,7 +107,7 @@ class Collator:
         return batch
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if get_worker_info() is None or 0 in shape:
+        if not _sends_through_shared_memory() or 0 in shape:
             return torch.empty(shape, dtype=dtype)
         # As default_collate does: built in shared memory, the batch leaves the worker without another copy.
         storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)

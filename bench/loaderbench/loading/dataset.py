@@ -1,30 +1,30 @@
 """GenericDataset: any catalog as a PyTorch dataset."""
 
+import copy
 import functools
 import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
-import torch.distributed as dist
-from torch.utils.data import Dataset, IterableDataset, Sampler, get_worker_info
+import torch
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from loaderbench.catalog.base import Reading
 from loaderbench.catalog.sharing import from_rank_zero, shared_catalog
 from loaderbench.catalog.summary import concerns
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
 from loaderbench.columns import StringArray
+from loaderbench.loading import accelerate_hooks
+from loaderbench.loading.crop import Crop
 from loaderbench.loading.opening import is_streamed, open_catalog
-from loaderbench.loading.pipeline import Pipeline, StoreOptions, Transform
-from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.pipeline import RATES, Pipeline, StoreOptions, Transform
+from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
+from loaderbench.loading.sampler import BatchSampler
+from loaderbench.loading.source import Batching, Source
 from loaderbench.tally import REPAIRED, Tally
-
-
-def this_rank() -> tuple[int, int]:
-    """The rank and the world size."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 class Warner:
@@ -52,26 +52,6 @@ class Warner:
             if len(self._rates) > len(rates):  # rates that differ within one sample are its annotations' own
                 listed = ", ".join(sorted(f"{rate} Hz" for rate in self._rates))
                 warnings.warn(f"Mixed sample rates ({listed}); set sample_rate=.", stacklevel=3)
-
-
-class BatchSampler(Sampler[list[int]]):
-    """A plan's batches for a DataLoader with ``workers`` workers."""
-
-    def __init__(self, plan: Plan, workers: int, rank: int = 0) -> None:
-        self._plan, self._workers, self._rank = plan, workers, rank
-        self.batch_size, self.drop_last, self.epoch = plan.batch_size, False, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return self._plan.steps(self._rank)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return (
-            rows.tolist()
-            for rows in self._plan.batches(Cursor(self.epoch), self._rank, dataloader_workers=self._workers)
-        )
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -117,7 +97,12 @@ class GenericDataset(_ClassByStorage):
         check_samples: Compare each sample of a store with its checksum as it is read.
         rebase: ``"OLD=NEW"``, for a manifest whose paths start with a folder that is elsewhere on this machine.
         codecs: Your own decoders by suffix, such as ``{".mp4": frames}``. Each takes a file's bytes.
+        crop: Deliver a random window of so many seconds of the first audio annotation. Shorter clips stay whole.
+        crop_with: Other fields, such as tokens, that get the same span cut from their last axis.
+        with_rates: Add the field ``sample_rates``, which has the rate of each audio annotation as it is delivered.
     """
+
+    _own_methods: ClassVar[list[list[Any]]]
 
     def __init__(
         self,
@@ -137,6 +122,9 @@ class GenericDataset(_ClassByStorage):
         check_samples: bool = False,
         rebase: str | None = None,
         codecs: Mapping[str, Callable[[bytes], Any]] | None = None,
+        crop: float | None = None,
+        crop_with: Sequence[str] | str = (),
+        with_rates: bool = False,
     ) -> None:
         own = {own_suffix(suffix): function for suffix, function in (codecs or {}).items()}
         if not all(map(callable, own.values())):
@@ -151,19 +139,24 @@ class GenericDataset(_ClassByStorage):
         catalog = shared_catalog(build) if share_index else build()
         if catalog.streamed and not isinstance(self, StreamedDataset):
             raise TypeError(f"A {catalog.backend} store is a stream, which a subclass cannot index. Use transform=.")
-        self._set_up(Pipeline(catalog, options, transform, on_error, StoreOptions(check_samples=check_samples)))
+        if with_rates and RATES in catalog.annotations:
+            raise ValueError(f"with_rates adds the field '{RATES}', which is an annotation's name. Rename that.")
+        stores, window = StoreOptions(check_samples=check_samples), Crop.of(crop, crop_with, catalog)
+        saved = None if index is None else os.path.abspath(index)
+        self._set_up(Pipeline(catalog, options, transform, on_error, stores, window, with_rates, saved))
         for concern in concerns(catalog.annotations, missing):
             warnings.warn(concern, stacklevel=2)
 
     def _set_up(self, pipeline: Pipeline) -> None:
-        self._catalog, self.options, self.transform, self.on_error, self._stores = pipeline
+        self._as_made, self._catalog = pipeline, pipeline.catalog
+        self.options, self.transform, self.on_error = pipeline.options, pipeline.transform, pipeline.on_error
         pipeline.prepare()
         self._reader, self._warner = pipeline.reader(), Warner(bool(pipeline.options.sample_rate))
 
     @property
     def _pipeline(self) -> Pipeline:
         """Made anew each time, since users assign to ``transform``."""
-        return Pipeline(self._catalog, self.options, self.transform, self.on_error, self._stores)
+        return self._as_made._replace(options=self.options, transform=self.transform, on_error=self.on_error)
 
     @property
     def keys(self) -> StringArray:
@@ -180,7 +173,7 @@ class GenericDataset(_ClassByStorage):
 
     def batch_sampler(
         self,
-        batch_size: int,
+        batch_size: int | None = None,
         num_workers: int = 0,
         seed: int = 0,
         bucket: bool = False,
@@ -189,6 +182,8 @@ class GenericDataset(_ClassByStorage):
         rank: int = 0,
         world_size: int = 1,
         equal_steps: bool = False,
+        batch_seconds: float | None = None,
+        batch_tokens: int | None = None,
     ) -> BatchSampler:
         """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once.
 
@@ -199,9 +194,14 @@ class GenericDataset(_ClassByStorage):
         """
         if not 0 <= rank < world_size:
             raise ValueError(f"rank {rank} is not one of world_size={world_size}")
-        lengths = self._pipeline.lengths() if bucket else None
-        plan = replace(self._pipeline.plan(), batch_size=batch_size, shuffle=shuffle, seed=seed, lengths=lengths)
-        return BatchSampler(replace(plan, world_size=world_size, equal_steps=equal_steps), num_workers, rank)
+        batching = Batching(batch_size, batch_seconds, batch_tokens, bucket, world_size, equal_steps=equal_steps)
+        if batch_size is None and batching.limit is None:
+            raise ValueError("Give batch_size, batch_seconds or batch_tokens.")
+        source = Source.of(dataset_of(self._pipeline))  # a subclass may have its own __getitem__
+        plan = source.plan(batching, shuffle, seed)
+        if plan.budget:
+            source.warn_of_long_samples(plan.budget, batch_seconds is not None)
+        return BatchSampler(plan, num_workers, rank)
 
 
 class StreamedDataset(GenericDataset, IterableDataset[Any]):
@@ -210,26 +210,55 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
     Iterating yields each sample once over all ranks and workers: in key order, or shuffled after ``set_epoch``.
     """
 
+    _shards_itself = True
+    _rank_in_parent = (0, 1)  # for a spawned worker, which has no process group
+
     def _set_up(self, pipeline: Pipeline) -> None:
         super()._set_up(pipeline)
-        self._rank, self._world_size = this_rank()
-        self._shuffle, self._seed, self._epoch = False, 0, 0
+        # Whether it is shuffled, the epoch and the seed. Persistent workers see them change.
+        self._order = torch.zeros(3, dtype=torch.int64).share_memory_()
+        accelerate_hooks.install()
 
-    def set_epoch(self, epoch: int, seed: int = 0) -> None:
-        """Call it before each epoch. Persistent workers keep the order that they started with."""
-        self._shuffle, self._seed, self._epoch = True, seed, epoch
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_rank_in_parent": self._rank()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._order.share_memory_()  # that of a deep copy is its own
+        accelerate_hooks.install()
+
+    def set_epoch(self, epoch: int, seed: int | None = None) -> None:
+        """Call it before each epoch. Without a ``seed``, it keeps the last one, which at first is 0."""
+        self._order[0], self._order[1] = True, epoch
+        if seed is not None:
+            self._order[2] = seed
+
+    def unsharded(self) -> Self:
+        """A twin that gives every rank all samples, for whoever shards it. The two share their epoch."""
+        twin = copy.copy(self)
+        twin._shards_itself = False
+        return twin
+
+    def _rank(self) -> tuple[int, int]:
+        if not self._shards_itself:
+            return 0, 1
+        return self._rank_in_parent if get_worker_info() and this_rank()[1] == 1 else this_rank()
 
     def __len__(self) -> int:
         """This rank's samples."""
-        return len(range(self._rank, len(self.keys), self._world_size))
+        rank, world_size = self._rank()
+        return len(range(rank, len(self.keys), world_size))
 
     def __getitem__(self, index: int) -> Any:
         raise TypeError(f"A {self._catalog.backend} store is a stream: iterate over it, or use another backend.")
 
     def __iter__(self) -> Iterator[Any]:
-        plan = replace(self._pipeline.plan(), shuffle=self._shuffle, seed=self._seed, world_size=self._world_size)
+        (shuffle, epoch, seed), (rank, world_size) = self._order.tolist(), self._rank()
+        if self._shards_itself and world_size == 1:
+            warn_if_ranks_are_unknown()
+        plan = replace(self._pipeline.plan(), shuffle=bool(shuffle), seed=seed, world_size=world_size)
         worker = get_worker_info()
-        rows = plan.rows(self._epoch, self._rank, *((worker.id, worker.num_workers) if worker else (0, 1)))
+        rows = plan.rows(epoch, rank, *((worker.id, worker.num_workers) if worker else (0, 1)))
         yield from self._pipeline.each(rows, self._warner)
 
 
@@ -240,10 +269,5 @@ def dataset_of(pipeline: Pipeline) -> GenericDataset:
     return dataset
 
 
-def pipeline_of(dataset: Any) -> Pipeline | None:
-    """The pipeline that gives a dataset's items; None for one that must be asked for its length and its items."""
-    methods = [getattr(type(dataset), name, None) for name in ("__getitem__", "__len__")]
-    if any(methods == [ours.__getitem__, ours.__len__] for ours in (GenericDataset, StreamedDataset)):
-        pipeline: Pipeline = dataset._pipeline
-        return pipeline
-    return None
+# A subclass that replaces one of these must be asked for its items: see ``pipeline_of``.
+GenericDataset._own_methods = [[each.__getitem__, each.__len__] for each in (GenericDataset, StreamedDataset)]

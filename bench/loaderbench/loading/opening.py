@@ -1,6 +1,7 @@
 """From what the user names to a catalog: finding the layout, and keeping a saved index up to date."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from loaderbench.catalog.summary import gaps
 from loaderbench.codecs.registry import codec_of_kind
 from loaderbench.columns import Array
 from loaderbench.columns.buffer import Buffer
-from loaderbench.errors import DataError, StorageError, UsageError, printable
+from loaderbench.errors import DataError, StorageError, UsageError, describe, printable
 from loaderbench.io import remote
 from loaderbench.io.files import is_inside
 from loaderbench.stores import lookup
@@ -135,10 +136,17 @@ def open_catalog(
     return read_index(path, layout_named)[0]
 
 
-def with_durations(catalog: Catalog, measured: Array, index: str | os.PathLike[str] | None) -> Catalog:
-    """With the ``measured`` seconds of the samples whose length it did not know. They are kept in its ``index``."""
+def with_durations(catalog: Catalog, measured: Array) -> Catalog:
+    """With the ``measured`` seconds of the samples whose length it did not know."""
     known = measured if catalog.durations is None else catalog.durations.array
-    catalog = replace(catalog, durations=Buffer(np.where(np.isnan(known), measured, known)))
-    if index is not None:
-        write_index(Path(index), catalog, read_index(Path(index), layout_named)[1])
-    return catalog
+    return replace(catalog, durations=Buffer(np.where(np.isnan(known), measured, known)))
+
+
+def keep_durations(catalog: Catalog, measured: Array, index: str | os.PathLike[str]) -> None:
+    """Add them to the catalog's saved index, unless that has been replaced by another since."""
+    try:
+        saved, request = read_index(Path(index), layout_named)
+        if saved.keys == catalog.keys and saved.root == catalog.root and saved.leading == catalog.leading:
+            write_index(Path(index), with_durations(saved, measured), request)
+    except (DataError, DamagedIndex, OSError) as error:
+        warnings.warn(f"The lengths are not kept in {printable(index)} ({describe(error)}).", stacklevel=2)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils._pytree import tree_leaves
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
@@ -14,12 +15,13 @@ from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
-from loaderbench.loading.plan import Lengths, Plan
-from loaderbench.loading.seeds import SampleSeeds
+from loaderbench.loading.crop import Crop, CroppingReader
+from loaderbench.loading.plan import Plan
 from loaderbench.tally import Tally
 
 Sample = dict[str, Any]
 Transform = Callable[[Sample], Any]
+RATES = "sample_rates"  # the field that ``with_rates`` adds
 
 # A stream's shuffle buffer holds WebDataset's usual 1,000 samples, or two shards of the default size if that is less.
 _BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 128 * 2**20
@@ -29,6 +31,13 @@ class StoreOptions(NamedTuple):
     cache_bytes: int = DEFAULT_CACHE_BYTES  # in each worker
     keep_shards_together: bool = True  # False shuffles across shards, to show what that costs
     check_samples: bool = False
+
+
+def token_count(value: Any) -> int:
+    """The last axis of an array, or the longest among those in a container."""
+    if shape := getattr(value, "shape", None):
+        return int(shape[-1])
+    return max((leaf.shape[-1] for leaf in tree_leaves(value) if getattr(leaf, "ndim", 0)), default=0)
 
 
 def _transformed(sample: Sample, transform: Transform) -> Any:
@@ -52,6 +61,9 @@ class Pipeline(NamedTuple):
     transform: Transform | None = None
     on_error: str = "fail"
     stores: StoreOptions = StoreOptions()
+    crop: Crop | None = None
+    with_rates: bool = False
+    index_file: str | None = None  # the file in which its catalog is saved
 
     def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
@@ -61,27 +73,34 @@ class Pipeline(NamedTuple):
         blocks = catalog.blocks if self.stores.keep_shards_together or catalog.streamed else None
         return Plan(samples=len(catalog), blocks=blocks, buffer=buffer)
 
-    def lengths(self) -> Lengths:
-        return Lengths(self.catalog.sizes, len(self.catalog))
-
     def reader(self, workers: int = 1) -> Reader:
         """For one of a rank's ``workers``."""
         cache_bytes, _, check_samples = self.stores
         limit, decoder = self.options.max_sample_bytes, self.options.decoder
-        return self.catalog.reader(ReadOptions(limit, cache_bytes, workers, check_samples, decoder))
+        reader = self.catalog.reader(ReadOptions(limit, cache_bytes, workers, check_samples, decoder))
+        return CroppingReader(reader, self.catalog, self.options, self.crop) if self.crop else reader
 
     def prepare(self) -> None:
         """Load the compiled decoders that it may need, so that forked workers do not each load their own."""
         catalog = self.catalog
-        if not catalog.audio or catalog.decoded or (self.options.decoder == "stock" and not catalog.shared_files):
+        if (
+            not catalog.audio
+            or catalog.decoded
+            or (self.options.decoder == "stock" and not (catalog.shared_files or self.crop))
+        ):
             return
         if not catalog.has_paths or ".flac" in map(last_suffix, catalog.some_files()):
             flac.load_kernel()
 
     def load(
-        self, reader: Reader, rows: list[int], tally: Tally, seeds: SampleSeeds | None = None, finish: bool = True
+        self,
+        reader: Reader,
+        rows: list[int],
+        tally: Tally,
+        seed: Callable[[int], object] | None = None,
+        finish: bool = True,
     ) -> list[Any]:
-        """The samples in ``rows``, less any that were skipped.
+        """The samples in ``rows``, less any that were skipped. ``seed`` is told the place of each before its transform.
 
         Without ``finish``, values may be views of what was read. The caller then copies each once, straight into
         its batch, and there must be no transform.
@@ -108,8 +127,8 @@ class Pipeline(NamedTuple):
             finally:
                 tally.enter("")
             if self.transform:
-                if seeds:
-                    seeds.apply(row)
+                if seed:
+                    seed(at)
                 sample = _transformed(sample, self.transform)
                 tally.lap("transform")
             samples.append(sample)
@@ -118,14 +137,25 @@ class Pipeline(NamedTuple):
 
     def _decoded(self, key: str, fields: Fields, tally: Tally, finish: bool) -> Sample:
         sample: Sample = {"key": key}
+        rates = {}
         for name, codec in self.catalog.codecs.items():
             tally.enter(name)
-            sample[name] = (
-                codec.load(fields[name], self.options, tally, key, finish) if name in fields else codec.empty()
-            )
+            audio_seconds = tally.audio_seconds
+            if name not in fields:
+                sample[name] = codec.empty()
+            elif self.with_rates and codec.kind == "audio":
+                sound = codec.load(fields[name], self.options, tally, key, finish=False)
+                sample[name], rates[name] = codec.finish(sound) if finish else sound, sound.rate
+            else:
+                sample[name] = codec.load(fields[name], self.options, tally, key, finish)
+            if name == self.catalog.timed_field:
+                length = tally.audio_seconds - audio_seconds if codec.kind == "audio" else token_count(sample[name])
+                tally.longest = max(tally.longest, length)
             if codec.kind == "image" and name in fields:
                 tally.files.image_channels[name] = tally.files.image_channels.get(name, 0) | 1 << len(sample[name])
             tally.lap("decode")
+        if self.with_rates:
+            sample[RATES] = {name: rates.get(name, 0) for name in self.catalog.audio}
         return sample
 
     def each(self, rows: Array | None = None, observe: Callable[[Tally], object] = lambda tally: None) -> Iterator[Any]:
@@ -138,3 +168,12 @@ class Pipeline(NamedTuple):
             samples = self.load(reader, [int(row)], tally)
             observe(tally)
             yield from samples
+
+
+def pipeline_of(dataset: Any) -> Pipeline | None:
+    """The pipeline that gives a dataset's items; None for one that must be asked for its length and its items."""
+    methods = [getattr(type(dataset), name, None) for name in ("__getitem__", "__len__")]
+    if methods in getattr(type(dataset), "_own_methods", ()):
+        pipeline: Pipeline = dataset._pipeline
+        return pipeline
+    return None

@@ -4,17 +4,20 @@ An epoch is shuffled, then shared out among the ranks, then cut into batches. Th
 except under a torch DataLoader, which decides for itself which worker does what: see ``batches`` and ``rows``.
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
 from loaderbench.columns import Array
-from loaderbench.columns.buffer import Buffer
-from loaderbench.columns.ragged import Ragged
+from loaderbench.loading.batches import Batches
+from loaderbench.loading.budget import Budget, Layout, deal, line_up
+from loaderbench.loading.order import Part, mixed, shuffled, through_buffer
 
 _BATCHES_A_POOL = 50  # sorted by length together: the padding falls to about 2%
 # Where samples come in blocks, a rank's are divided into eight consecutive stretches, the lanes, which take turns.
@@ -22,7 +25,9 @@ _BATCHES_A_POOL = 50  # sorted by length together: the padding falls to about 2%
 # lanes alternate, and so do their quarters, which spreads the turns evenly among two workers or four.
 _TURNS = (0, 4, 2, 6, 1, 5, 3, 7)
 _BUFFERED_SHARE = 0.5  # of a lane, at most: a larger buffer would do nearly all the reading before the first batch
-_ROWS_MIXED_AT_ONCE = 2**16  # bounds the memory that ``_through_buffer`` takes
+# With fewer pools, the same samples would meet in each epoch. So there, each moves by up to so many batches.
+_FEW_POOLS, _BLUR_BATCHES = 4, 1.5
+_WEIGHTED_MARGIN = 1.02  # over the first epoch's batches, where other epochs draw other lengths
 
 
 class Cursor(NamedTuple):
@@ -30,32 +35,8 @@ class Cursor(NamedTuple):
 
     epoch: int
     step: int = 0
-
-
-class Batches(Ragged[Array]):
-    """The rows of each batch, in two flat arrays. Batches may differ in size."""
-
-    turns: tuple[int, ...] = (0,)  # the lanes of the first batches, which then repeat
-
-    @classmethod
-    def cut(cls, rows: Array, starts: Array) -> Self:
-        batches = cls(rows.dtype)
-        batches._values, batches._offsets = Buffer(rows), Buffer(np.append(starts, len(rows)))
-        return batches
-
-    @property
-    def rows(self) -> Array:
-        return self._values.array
-
-    @property
-    def sizes(self) -> Array:
-        return np.diff(self._offsets.array)
-
-    def append(self, value: Array) -> None:
-        self._push(value)
-
-    def _item(self, row: int) -> Array:
-        return self._span(row)
+    # If the epoch was begun with other ranks or other batches: each earlier plan, and the steps that it made.
+    earlier: "tuple[tuple[Plan, int], ...]" = ()
 
 
 class Lengths:
@@ -68,17 +49,6 @@ class Lengths:
         if len(unknown := rows[self._known[rows] < 0]):
             self._known[unknown] = self._look_up(unknown)
         return self._known.take(rows)
-
-
-def _through_buffer(rows: Array, size: int, random: np.random.Generator) -> None:
-    """Shuffle in place as a buffer does: it fills with ``size`` rows, and then lets out a random one for each new one.
-
-    So each row leaves after an exponential wait, which starts when it has arrived and the buffer is full.
-    """
-    for start in range(0, len(rows), _ROWS_MIXED_AT_ONCE):
-        part = rows[start : start + _ROWS_MIXED_AT_ONCE]
-        leaves = np.maximum(np.arange(len(part)), size) + random.exponential(size, len(part))
-        part[:] = part[np.argsort(leaves)]
 
 
 def _places(batches: int, turns: tuple[int, ...]) -> list[Array]:
@@ -98,25 +68,31 @@ class Plan:
     drop_last: bool = False
     equal_steps: bool = False
     lengths: Lengths | None = None  # to make batches of similar length by
+    budget: Budget | None = None  # in place of batch_size
     # A global shuffle would fetch a whole block for each sample, so the samples of each of these stay together.
     blocks: Array | None = None  # the first row of each block, and then the end
     buffer: int = 0  # for blocks that are read from front to back: the samples that a reader may hold back
+    parts: tuple[Part, ...] = ()  # in place of blocks, where the dataset is not simply one catalog
+    is_weighted: bool = False  # the quotas of its parts are not their sizes
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be 1 or more, not {self.batch_size}")
 
-    def steps(self, rank: int = 0) -> int:
-        """The batches that a rank gets in an epoch."""
-        if self.equal_steps:  # the first ranks have a sample more than the last
-            rank = self.world_size - 1 if self.drop_last else 0
-        samples = len(range(rank, self.samples, self.world_size))
-        return samples // self.batch_size if self.drop_last else -(-samples // self.batch_size)
+    @property
+    def has_blocks(self) -> bool:
+        return self.blocks is not None or any(part.blocks is not None for part in self.parts)
 
     @property
     def turns(self) -> tuple[int, ...]:
         """The order in which the lanes take turns. Unshuffled, the batches must come in the dataset's order."""
-        return _TURNS if self.blocks is not None and self.shuffle else (0,)
+        return _TURNS if self.has_blocks and self.shuffle else (0,)
+
+    def steps(self, rank: int = 0) -> int:
+        """The batches that a rank gets in an epoch."""
+        if self.budget:
+            return len(range(rank, self._budgeted_batches, self.world_size))
+        return self.steps_for(self.samples, rank)
 
     def batches(self, cursor: Cursor, rank: int = 0, dataloader_workers: int | None = None) -> Batches:
         """A rank's batches from the cursor to the end of its epoch.
@@ -124,26 +100,26 @@ class Plan:
         A torch DataLoader gives batch i to worker i % workers. For it, the same batches are dealt into a lane for
         each of its workers, or each of them would read every block.
         """
-        random = np.random.default_rng(np.random.SeedSequence([self.seed, cursor.epoch]))
-        everything = self._order(random)
-        rows = self._share(everything, rank)
-        rows = rows[: self.steps(rank) * self.batch_size]
-        if self.shuffle and self.buffer:
-            self._mix_through_buffer(rows, random)
-        if self.lengths:
-            self._bucket(rows, self.lengths.of(rows), random)
-        batches = self._cut(rows, self.steps(rank), spare=everything[:1])
-        if self.blocks is not None:
-            turns = self.turns if dataloader_workers is None else tuple(range(max(dataloader_workers, 1)))
-            batches = self._interleave(batches, turns)
-        if cursor.step:
-            batches, first = batches[cursor.step :], cursor.step % len(batches.turns)
-            batches.turns = batches.turns[first:] + batches.turns[:first]
-        return batches
+        order, random = self._order(cursor.epoch)
+        for plan, steps in cursor.earlier:
+            shares = plan._shares(order, random, range(plan.world_size))
+            order = order[~np.isin(order, np.concatenate([share.rows_before(steps) for share in shares]))]
+        return next(self._shares(order, random, [rank], dataloader_workers)).from_step(cursor.step)
+
+    def batches_of(self, order: Array) -> Batches:
+        """A single rank's batches of an order that someone else has made."""
+        return next(self._by_count(order, np.random.default_rng(self.seed), [0]))
+
+    def spares(self, count: int) -> Array:
+        """Up to so many samples from all over, of those that an epoch may have."""
+        if not self.is_weighted:
+            return np.arange(0, self.samples, self.samples // count + 1)
+        rows = np.concatenate([part.rows for part in self.parts if part.quota])
+        return rows[:: len(rows) // count + 1]
 
     def rows(self, epoch: int, rank: int = 0, worker: int = 0, workers: int = 1) -> Array:
         """A rank's samples, for whoever batches them itself; or the stretch of them for one of a stream's workers."""
-        unbatched = replace(self, drop_last=False, equal_steps=False, lengths=None)
+        unbatched = replace(self, drop_last=False, equal_steps=False, lengths=None, budget=None)
         return np.array_split(unbatched.batches(Cursor(epoch), rank, dataloader_workers=0).rows, workers)[worker]
 
     def draw(self, count: int) -> Array:
@@ -156,38 +132,76 @@ class Plan:
         blocks = random.permutation(list(pairwise(self.blocks.tolist())))
         return np.concatenate([np.arange(start, end) for start, end in blocks])[:count]
 
-    def _order(self, random: np.random.Generator) -> Array:
-        """All samples, in this epoch's order."""
+    def _order(self, epoch: int) -> tuple[Array, np.random.Generator]:
+        """An epoch's draws in their order, and the generator for its other choices."""
+        random = np.random.default_rng(np.random.SeedSequence([self.seed, epoch]))
+        if self.is_weighted or (self.parts and self.has_blocks and self.shuffle):
+            return mixed(self.parts, self.samples, self.seed if self.shuffle else None, epoch, random), random
         rows = np.arange(self.samples, dtype=np.int32 if self.samples < 2**31 else np.int64)
-        if not self.shuffle:
-            return rows
-        if self.blocks is None:
-            random.shuffle(rows)
-            return rows
-        blocks = [rows[start:end] for start, end in pairwise(self.blocks.tolist())]
-        if not self.buffer:
-            for block in blocks:
-                random.shuffle(block)
-        return np.concatenate([blocks[number] for number in random.permutation(len(blocks))])
+        if self.shuffle:
+            rows = shuffled(rows, self.blocks, bool(self.buffer), random)
+        return rows, random
 
-    def _share(self, rows: Array, rank: int) -> Array:
+    def _shares(
+        self, order: Array, random: np.random.Generator, ranks: Container[int], dataloader_workers: int | None = None
+    ) -> Iterator[Batches]:
+        """The batches of each of ``ranks``. Neither ``order`` nor ``random`` is changed."""
+        shares = self._by_budget if self.budget else self._by_count
+        turns = self.turns if dataloader_workers is None else tuple(range(max(dataloader_workers, 1)))
+        for batches in shares(order, random, ranks):
+            yield self._interleave(batches, turns) if self.has_blocks else batches
+
+    def _interleave(self, batches: Batches, turns: tuple[int, ...]) -> Batches:
+        """Give each lane one stretch of the batches, and let the lanes take turns. What is left over stays last."""
+        if len(turns) == 1:
+            return batches
+        if self.budget:  # so that ranks with a batch more keep the same lengths at each step as the others
+            whole = min(len(batches), self._budgeted_batches // self.world_size)
+        else:
+            whole = int(np.count_nonzero(batches.sizes == self.batch_size))
+        order = np.arange(len(batches))
+        order[np.concatenate(_places(whole, turns))] = np.arange(whole)
+        interleaved = batches.take(order)
+        interleaved.turns = turns
+        return interleaved
+
+    # Batches of ``batch_size`` samples.
+
+    def steps_for(self, samples: int, rank: int = 0) -> int:
+        if self.equal_steps:  # the first ranks have a sample more than the last
+            rank = self.world_size - 1 if self.drop_last else 0
+        share = len(range(rank, samples, self.world_size))
+        return share // self.batch_size if self.drop_last else -(-share // self.batch_size)
+
+    def _by_count(self, order: Array, random: np.random.Generator, ranks: Container[int]) -> Iterator[Batches]:
         """The ranks' shares differ by one sample at most. Where there are blocks, each gets one stretch of them."""
-        if self.blocks is None:
-            return np.ascontiguousarray(rows[rank :: self.world_size])
-        return np.array_split(rows, self.world_size)[rank]
+        stretches = np.array_split(order, self.world_size)
+        for rank in filter(ranks.__contains__, range(self.world_size)):
+            steps, own_random = self.steps_for(len(order), rank), copy.deepcopy(random)
+            rows = stretches[rank] if self.has_blocks else order[rank :: self.world_size]
+            rows = rows[: steps * self.batch_size].copy()
+            if self.shuffle and self.buffer:
+                self._mix_through_buffer(rows, own_random)
+            if self.lengths:
+                self._bucket(rows, self.lengths.of(rows % self.samples), own_random)
+            yield self._cut(rows, steps, spare=order[:1])
 
     def _mix_through_buffer(self, rows: Array, random: np.random.Generator) -> None:
         """In place, and within each lane: a sample that moved to another would have both read its neighbours."""
         sizes = [len(places) * self.batch_size for places in _places(len(rows) // self.batch_size, self.turns)]
         for lane in np.split(rows, np.cumsum(sizes)[:-1]):
-            _through_buffer(lane, min(self.buffer, math.ceil(_BUFFERED_SHARE * len(lane))), random)
+            through_buffer(lane, min(self.buffer, math.ceil(_BUFFERED_SHARE * len(lane))), random)
 
     def _bucket(self, rows: Array, lengths: Array, random: np.random.Generator) -> None:
         """Sort in place within pools, so that a sample still meets other neighbours each epoch."""
         whole, pool = len(rows) - len(rows) % self.batch_size, self.batch_size * _BATCHES_A_POOL
         for start in range(0, whole, pool):  # a short batch stays last
             part = slice(start, min(start + pool, whole))
-            batches = rows[part][np.argsort(lengths[part], kind="stable")].reshape(-1, self.batch_size)
+            by_length = rows[part][np.argsort(lengths[part], kind="stable")]
+            if self.shuffle and self.samples < _FEW_POOLS * pool:
+                moves = random.uniform(0, _BLUR_BATCHES * self.batch_size, len(by_length))
+                by_length = by_length[np.argsort(np.arange(len(by_length)) + moves)]
+            batches = by_length.reshape(-1, self.batch_size)
             if self.shuffle:  # or each pool would run from short to long
                 batches = random.permutation(batches)
             rows[part] = batches.ravel()
@@ -201,13 +215,42 @@ class Plan:
             return Batches.cut(rows, np.append(starts, len(rows) - self.batch_size // 2))
         return Batches.cut(np.append(rows, spare), np.append(starts, len(rows)))
 
-    def _interleave(self, batches: Batches, turns: tuple[int, ...]) -> Batches:
-        """Give each lane one stretch of the batches, and let the lanes take turns. A short batch stays last."""
-        if len(turns) == 1:
+    # Batches within a ``budget``.
+
+    def _layout_of(self, order: Array) -> Layout:
+        assert self.budget
+        if len(order) == self.samples and not self.is_weighted:
+            return self.budget.whole._replace(groups=self.budget.whole.groups[order])
+        return self.budget.layout(self.budget.lengths[order % self.samples])
+
+    def _evened(self, batches: int) -> int:
+        """Of all ranks together."""
+        if not self.equal_steps:
             return batches
-        whole = int(np.count_nonzero(batches.sizes == self.batch_size))
-        order = np.arange(len(batches))
-        order[np.concatenate(_places(whole, turns))] = np.arange(whole)
-        interleaved = batches.take(order)
-        interleaved.turns = turns
-        return interleaved
+        steps = batches // self.world_size if self.drop_last else -(-batches // self.world_size)
+        return steps * self.world_size
+
+    @cached_property
+    def _budgeted_batches(self) -> int:
+        """Of all ranks together, in any whole epoch."""
+        assert self.budget
+        if not self.is_weighted:
+            return self._evened(len(self.budget.whole.starts))
+        first = len(self._layout_of(self._order(0)[0]).starts)
+        return self._evened(min(math.ceil(_WEIGHTED_MARGIN * first), self.samples))
+
+    def _by_budget(self, order: Array, random: np.random.Generator, ranks: Container[int]) -> Iterator[Batches]:
+        random = copy.deepcopy(random)
+        if self.shuffle and self.buffer:
+            order, lane = order.copy(), len(order) / self.world_size / len(self.turns)
+            through_buffer(order, min(self.buffer, math.ceil(_BUFFERED_SHARE * lane)), random)
+        layout = self._layout_of(order)
+        count = self._budgeted_batches if len(order) == self.samples else self._evened(len(layout.starts))
+        lined = line_up(layout, count)
+        keeps_order = self.has_blocks or not self.shuffle
+        for rank, numbers in enumerate(
+            deal(lined, count, self.world_size, random if self.shuffle else None, keeps_order)
+        ):
+            if rank in ranks:
+                places = lined.places.take(numbers)
+                yield Batches.cut(order[places.rows], places.starts)

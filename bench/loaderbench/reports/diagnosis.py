@@ -49,7 +49,7 @@ def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
         ends = [measured[name] for name in between if name in measured]
         if seconds is not None and len(ends) == 2 and not tables.ratio(*ends).excludes(1):
             return "none detectable"
-        return units.duration(seconds and seconds * given.config.batch_size)
+        return units.duration(seconds and seconds * given.batch_samples)
 
     rows = [
         ["the step itself (no loading)", time(ceiling)],
@@ -92,7 +92,7 @@ def _remedies(found: Diagnosis) -> Table:
 
 
 def _conclusion(found: Diagnosis, given: CaseResult) -> list[str]:
-    case, summary = given.config, given.summary
+    summary = given.summary
     if found.bottleneck == "none":
         utilization = units.percent(summary.utilization if summary else None)
         sentence = f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
@@ -100,10 +100,10 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> list[str]:
         sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
     if found.gpus_projected is None:
         return [f"{sentence} Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
-    demand = summary.bytes_per_s / summary.samples_per_s * case.batch_size / case.step_time if summary else 0
+    demand = summary.bytes_per_s / summary.samples_per_s * given.batch_samples / given.step_seconds if summary else 0
     return [
         sentence,
-        f"Projection, not measured: at a step of {units.duration(case.step_time)} this machine could feed about "
+        f"Projection, not measured: at a step of {units.duration(given.step_seconds)} this machine could feed about "
         f"{float(f'{found.gpus_projected:.2g}'):,g} GPUs, given enough workers and "
         f"{units.size(demand)}/s from storage for each.",
     ]

@@ -6,7 +6,13 @@ from itertools import takewhile
 from loaderbench.harness.case import Case
 
 _BARE = ("data", "backend", "engine", "decoder", "cache")  # their values speak for themselves
-_SHORT = {"num_workers": "workers", "batch_size": "batch", "prefetch_factor": "prefetch"}
+_SHORT = {
+    "num_workers": "workers",
+    "batch_size": "batch",
+    "batch_seconds": "seconds",
+    "batch_tokens": "tokens",
+    "prefetch_factor": "prefetch",
+}
 
 
 def _short_roots(roots: set[str]) -> dict[str, str]:

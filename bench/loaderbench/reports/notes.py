@@ -143,8 +143,8 @@ def notes(rows: list[Row], result: Result) -> list[str]:
         f"{subject}: {note}" if (subject := naming(group, measured if group[0].case.summary else rows)) else note
         for note, group in about.items()
     ]
-    if len({row.case.config.batch_size for row in measured if row.case.config.step_time}) > 1:
-        lines.append("Every batch size got the same step time, which favours large batches: compare utilization.")
+    if len({c.batch for c in (row.case.config for row in measured) if c.step_time and not c.step_size}) > 1:
+        lines.append("Every batch size got the same step time, which favours large ones. --step-size scales it.")
     workers = defaultdict(set)
     for config in (row.case.config for row in measured):
         workers[config.ranks].add((config.method, config.num_workers))

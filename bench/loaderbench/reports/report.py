@@ -37,14 +37,14 @@ def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
     hosts = {machine.host for machine in machines}
     devices = some(list(dict.fromkeys(machine.device for machine in machines)))
 
-    def listed(values: list[int]) -> str:
-        return "/".join(map(str, dict.fromkeys(values)))
+    def listed(sizes: list[float]) -> str:
+        return "/".join(dict.fromkeys(f"{size:.10g}{case.batch[1]}" for size, case in zip(sizes, configs, strict=True)))
 
     asked = "the loader is asked for " if all(config.is_users_loader for config in configs) else ""
     return (
         f"{units.counted(len(machines), 'rank')} on {units.counted(len(hosts), 'host')}, device {devices}; "
-        f"{asked}batch size {listed([c.batch_size for c in configs])} a rank, "
-        f"{listed([c.batch_size * (c.ranks or 1) for c in configs])} in total"
+        f"{asked}batch size {listed([c.batch[0] for c in configs])} a rank, "
+        f"{listed([c.batch[0] * (c.ranks or 1) for c in configs])} in total"
     )
 
 

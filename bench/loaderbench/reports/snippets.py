@@ -69,7 +69,8 @@ def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch
         functions = {suffix: _import_function(name) for suffix, name in case.own_codecs.items()}
         imports = list(dict.fromkeys([*imports, *(line for lines, _ in functions.values() for line in lines)]))
         arguments.append(f"codecs={{{', '.join(f'{suffix!r}: {name}' for suffix, (_, name) in functions.items())}}}")
-    body += _call("dataset = GenericDataset", *arguments, **_unusual(case, *_OF_DATASET, "check_samples"))
+    keywords = _unusual(case, *_OF_DATASET, "check_samples", "crop", "crop_with")
+    body += _call("dataset = GenericDataset", *arguments, **keywords)
     body += [*loader, "for epoch in range(2):"]
     if has_epoch:
         body.append(f"    {has_epoch}.set_epoch(epoch)")
@@ -84,13 +85,18 @@ def convert_first(case: CaseResult) -> list[str | Code]:
     return ["It reads a store, which this command makes:", convert(case)] if is_repacked(case) else []
 
 
+def _batch_argument(case: Case) -> str:
+    if case.batch_seconds:
+        return f"batch_seconds={case.batch_seconds:.10g}"
+    return f"batch_tokens={case.batch_tokens}" if case.batch_tokens else str(case.batch_size)
+
+
 def direct_loader(record: CaseResult) -> Code:
     case = record.config
     keywords = {"shuffle": case.shuffle, **_workers(case), **_unusual(case, "seed", "bucket"), "equal_steps": True}
-    if case.device == "cuda" and not case.pin_memory:
-        keywords["pin_memory"] = False
-    loader = ["# It shards by rank itself: leave it out of accelerator.prepare, and move batches yourself."]
-    loader += _call("loader = DirectLoader", "dataset", str(case.batch_size), **keywords)
+    if case.device == "cuda" and case.pin_memory:
+        keywords["device"] = "cuda"
+    loader = _call("loader = DirectLoader", "dataset", _batch_argument(case), **keywords)
     return _script(record, ["from loaderbench import DirectLoader, GenericDataset"], loader, "loader")
 
 
@@ -100,8 +106,8 @@ def _sampler(record: CaseResult) -> tuple[list[str], list[str], str | None]:
     sharded = (case.ranks or 1) > 1 and case.engine != "accelerate"
     if lookup(case.backend).streamed:  # which shards itself
         return [], [size], "dataset" if case.shuffle else None
-    if case.bucket or (record.storage and record.storage.shuffle == "shard-local"):
-        arguments = [str(case.batch_size), str(case.num_workers)]
+    if case.bucket or case.has_budget or (record.storage and record.storage.shuffle == "shard-local"):
+        arguments = [_batch_argument(case), f"num_workers={case.num_workers}"]
         if sharded:
             arguments += ["rank=accelerator.process_index", "world_size=accelerator.num_processes", "equal_steps=True"]
         keywords = _unusual(case, "seed", "bucket", "shuffle")
@@ -116,7 +122,7 @@ def data_loader(record: CaseResult) -> Code:
     case, keywords = record.config, _workers(record.config)
     if case.pin_memory:
         keywords["pin_memory"] = True
-    if case.num_workers and case.persistent_workers and not lookup(case.backend).streamed:  # whose order would freeze
+    if case.num_workers and case.persistent_workers:
         keywords["persistent_workers"] = True
     lines, arguments, has_epoch = _sampler(record)
     if case.num_workers and case.sharing_strategy == "file_system":
@@ -167,12 +173,13 @@ def dataset_command(name: str, case: Case, *switches: str) -> Code:
 
 def command(name: str, case: Case) -> Code:
     """``tune`` or ``diagnose``, on the same work as the case."""
-    options = _unusual(
-        case, *_OF_DATASET, "transform", "loader", "backend", "batch_size", "step_time", "cache", "work_dir"
-    )
+    of_batches = ("batch_size", "batch_seconds", "batch_tokens", "crop", "step_time", "step_size")
+    options = _unusual(case, *_OF_DATASET, "transform", "loader", "backend", *of_batches, "cache", "work_dir")
     if (case.ranks or 1) > 1:
         options["ranks"] = case.ranks
     switches = ["--bucket"] if case.bucket else []
+    if case.crop_with:
+        switches += ["--crop-with", *case.crop_with]
     if name == "diagnose":
         options["num_workers"] = case.num_workers
     return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])

@@ -4,6 +4,7 @@ A later release must open every file that this one writes: keep each field, and 
 Where the default would be wrong for an older file, raise SCHEMA_VERSION and add to ``migration.py``.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -211,6 +212,22 @@ class CaseResult(Struct, kw_only=True):
     @property
     def timed(self) -> list[Epoch]:
         return [epoch for epoch in self.epochs if not epoch.warmup]
+
+    def _per_batch(self, total: Callable[[RankEpoch], float]) -> float:
+        runs = [run for epoch in self.timed for run in epoch.ranks]
+        return sum(map(total, runs)) / sum(run.batches for run in runs)
+
+    @property
+    def batch_samples(self) -> float:
+        """On average, where batches differ. That needs a timed epoch."""
+        return self._per_batch(lambda run: run.samples) if self.config.has_budget else self.config.batch_size
+
+    @property
+    def step_seconds(self) -> float:
+        """On average, where the step grows with the batch. That needs a timed epoch."""
+        if not self.config.step_size:
+            return self.config.step_time
+        return self._per_batch(lambda run: (run.utilization or 0) * run.seconds)
 
 
 class Recommendation(Struct, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from loaderbench.catalog.reader import Fields, Reader, ReadOptions
+from loaderbench.catalog.reader import Fields, Mapped, Reader, ReadOptions
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, describe_briefly, lacks_descriptors, printable, unreadable
@@ -110,6 +110,14 @@ class StoreReader(Reader):
                 raise
             cause = f"the store is damaged ({describe_briefly(error)}), and needs converting again"
             raise unreadable(f"{key} from {self.catalog.root}", cause) from error
+
+    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+        if not self.catalog.audio or not (views := self.read_batch([row], tally)):
+            return self.read(row, key, tally)
+        sound = views[0][self.catalog.leading]
+        tally.bytes_read -= sound.nbytes
+        tally.bytes_used -= sound.nbytes
+        return views[0] | {self.catalog.leading: Mapped(sound)}
 
     def _check(self, stored: int, fields: Fields) -> None:
         self.handles()

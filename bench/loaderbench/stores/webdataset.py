@@ -6,6 +6,7 @@ so the samples split exactly over any number of ranks and workers, and none read
 
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -87,7 +88,7 @@ class Reader(StoreReader):
 
     def _forget(self) -> None:
         self._stream: Iterator[tuple[int, Fields]] = iter(())
-        self._early: dict[int, Fields] = {}
+        self._early: dict[int, list[Fields]] = {}  # a sample may be expected more than once
         self._fetched = Tally()  # since the last sample was handed over; an open file adds its requests here
 
     def connect(self) -> Array:
@@ -101,9 +102,12 @@ class Reader(StoreReader):
     def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
         while stored not in self._early:
             at, fields = next(self._stream)
-            self._early[at] = fields
+            self._early.setdefault(at, []).append(fields)
         self._fetched.move_to(tally)
-        return self._early.pop(stored)
+        fields = self._early[stored].pop()
+        if not self._early[stored]:
+            del self._early[stored]
+        return fields
 
     def close(self) -> None:
         super().close()
@@ -127,6 +131,7 @@ class Reader(StoreReader):
 
     def _read_run(self, rows: Array) -> Iterator[tuple[int, Fields]]:
         wanted = dict(zip(self.catalog.stored(rows).tolist(), rows.tolist(), strict=True))
+        times = Counter(self.catalog.stored(rows).tolist())
         places = range(min(wanted), max(wanted) + 1)
         name = self.layout["shards"][self.catalog.shard_of(places[0])]["file"]
         try:
@@ -138,7 +143,8 @@ class Reader(StoreReader):
                         fetched = file.raw.tell()  # what the file's buffer holds has been read too
                         self._fetched.bytes_read += fetched - counted
                         counted = fetched
-                        yield stored, self._fields(members, self.catalog.keys[wanted[stored]])
+                        for _ in range(times[stored]):
+                            yield stored, self._fields(members, self.catalog.keys[wanted[stored]])
         except StorageError as error:  # the library has appended to its arguments
             raise StorageError(str(error.args[0]).partition(" @ <")[0]) from None
         except (OSError, ValueError, tarfile.TarError) as error:  # the rest of the stream is lost with it

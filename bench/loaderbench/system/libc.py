@@ -9,6 +9,7 @@ import threading
 import time
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
+_MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _RWF_NOWAIT = 8
@@ -76,6 +77,13 @@ def will_need(address: int, size: int) -> None:
     """Have the kernel start fetching this part of a memory map."""
     into_page = address % mmap.PAGESIZE
     _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)
+
+
+def make_private(address: int, content: bytes) -> None:
+    """Put memory of this process alone, with this content, in place of the mapping at an address."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    _checked(_libc.mmap(address, len(content), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0))
+    ctypes.memmove(address, content, len(content))
 
 
 def page_flags(descriptor: int, size: int) -> bytes:

@@ -1,18 +1,37 @@
 """Starting worker processes, and what each does first."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
+import threading
+import time
 from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext, ForkContext, ForkProcess
 from typing import Any
 
+import psutil
 import threadpoolctl
 
 from loaderbench.errors import WorkerError
 from loaderbench.system import libc
 
+is_direct_worker = False  # whether this process is one of a DirectLoader's
+
+_WATCH_SECONDS = 0.5
 _REPORT_SECONDS = (1, 2, 4, 8, 16, 32)  # a child takes milliseconds; the later waits are for a machine that is swapping
+
+
+def _exit_after(owner: psutil.Process) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
+def end_with(owner: int) -> None:
+    """End this process soon after another, where the kernel cannot see to it: see ``libc.die_with_parent``."""
+    threading.Thread(target=_exit_after, args=[psutil.Process(owner)], name="loaderbench-owner", daemon=True).start()
 
 
 def set_up_worker(die_with_parent: bool = True) -> None:

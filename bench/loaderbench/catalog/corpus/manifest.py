@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderbench.catalog.base import Footprint
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
-from loaderbench.catalog.file_reader import FileReader
+from loaderbench.catalog.file_reader import FileReader, Unread
 from loaderbench.catalog.reader import Announced, Fields, Reader, ReadOptions
 from loaderbench.codecs.audio import CODEC as AUDIO
 from loaderbench.codecs.audio import flac
@@ -141,6 +141,20 @@ class ManifestReader(FileReader):
         except Refused as error:
             raise unreadable(path, error) from None
         tally.lap("decode")
+        return fields
+
+    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+        catalog, name = self._catalog, self._catalog.leading
+        if name != self._cut:
+            return self.read(row, key, tally)
+        fields = super().read_for_window(row, key, tally) | catalog.values(row)
+        if name in fields:
+            segment, stated = catalog.segment(row), math.nan
+            if segment is None and catalog.settings["durations_bind"] and catalog.durations is not None:
+                stated = catalog.durations.array.item(row)
+            fields[name] = Unread(
+                fields[name].path, lambda tally: self.read(row, key, tally)[name], segment or Segment(), stated
+            )
         return fields
 
     def announce(self, row: int, key: str) -> Announced | None:

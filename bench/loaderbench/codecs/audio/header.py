@@ -19,6 +19,9 @@ def read_header(file: Any) -> Header | None:
     file.seek(0)
     if format := ffmpeg.format_of(head):
         return ffmpeg.header(file, format)
+    if head[8:12] == b"WAVE" and not wav.sole_data(file):  # decoding repairs its size
+        return None
+    file.seek(0)
     try:
         with soundfile.SoundFile(file) as sound:
             is_guess = sound.format == "MP3" and b"Xing" not in head and b"Info" not in head

@@ -28,7 +28,7 @@ class Segment(NamedTuple):
     rate: int = 0  # to resample to, or 0
 
 
-def _span(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
+def span_of(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
     first = round(segment.start * rate)
     return first, frames if math.isnan(segment.seconds) else first + round(segment.seconds * rate)
 
@@ -36,7 +36,7 @@ def _span(segment: Segment, rate: int, frames: int) -> tuple[int, int]:
 def _of_plain_flac(file: Any, segment: Segment, limit: int) -> Sound | None:
     if (stream := flac.stream_of(file)) is None:
         return None
-    first, end = _span(segment, stream.rate, stream.samples)
+    first, end = span_of(segment, stream.rate, stream.samples)
     if not first < end <= stream.samples or (end - first) * stream.channels * FLOAT_BYTES > limit:
         return None
     return flac.read_stretch(file, stream, first, end)
@@ -64,7 +64,7 @@ def seek_and_read(file: Any, segment: Segment, options: Options, tally: Tally) -
 
 def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
     rate, frames, format, subtype = sound.samplerate, sound.frames, sound.format, sound.subtype
-    first, end = _span(segment, rate, frames)
+    first, end = span_of(segment, rate, frames)
     if first >= frames or end > frames + SLACK_SECONDS * rate or (end >= frames and format == "MP3"):
         return None  # the header's length may be wrong, and that of an MP3 is often a guess
     end, begin = min(end, frames), first
@@ -88,7 +88,7 @@ def _read(sound: Any, segment: Segment, limit: int) -> Sound | None:
 
 def cut(whole: Sound, segment: Segment) -> Sound:
     frames = whole.samples.shape[-1]
-    first, end = _span(segment, whole.rate, frames)
+    first, end = span_of(segment, whole.rate, frames)
     if (first and first >= frames) or end > frames + SLACK_SECONDS * whole.rate:
         until = "" if math.isnan(segment.seconds) else f" to {segment.start + segment.seconds:g} s"
         raise Refused(

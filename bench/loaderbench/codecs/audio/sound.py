@@ -58,9 +58,13 @@ def with_channels(sound: Sound, channels: str) -> Sound:
     return sound
 
 
+def resampled_length(frames: int, rate: int, target: int) -> int:
+    return math.ceil(frames * (target / rate))
+
+
 def resampled(sound: Sound, target: int, options: Options) -> Sound:
     samples, rate = to_float(sound.samples), sound.rate
-    length = math.ceil(samples.shape[-1] * (target / rate))
+    length = resampled_length(samples.shape[-1], rate, target)
     check_size(length * FLOAT_BYTES * math.prod(samples.shape[:-1]), options.max_sample_bytes)
     if not 1 / _MOST_RATE_CHANGE <= target / rate <= _MOST_RATE_CHANGE:
         raise Refused(f"its header says {rate} Hz, too far from {target} Hz to resample; check the file")

@@ -1,6 +1,7 @@
 """WAV headers: the fast path for plain files, and the repair of a wrong data size."""
 
 import functools
+import io
 import struct
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from loaderbench.codecs.audio.extent import JOINED, is_not_sound, is_recording
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
@@ -20,6 +22,7 @@ _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _FORMAT = struct.Struct("<HHIIHH")
 _HARMLESS = (b"LIST", b"JUNK", b"PAD ", b"FLLR", b"bext", b"iXML", b"id3 ", b"ID3 ")
 _MORE_SOUND = (b"RIFF", b"RIFX", b"RF64", b"data")
+_HEAD_BYTES = 4096  # which hold the chunks before the data, or those after it, in nearly every file
 _MOST_CHUNKS = 1000  # before the data; real files have a handful
 _FORMAT_SIZES = (16, 18, 40)  # plain, with an empty extension, and extensible
 _MOST_CHANNELS = 8  # 7.1 surround; more is rare enough to leave to the library
@@ -97,6 +100,21 @@ def is_simplest(content: bytes) -> bool:
     return content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data" and size == len(content) - 44
 
 
+def sole_data(file: Any) -> DataChunk | None:
+    """The data chunk of a seekable file, if that has all of its stated size, and then nothing but ordinary chunks."""
+    file.seek(0)
+    if (data := find_data(file.read(_HEAD_BYTES))) is None or not data.size:
+        return None
+    end = data.start + data.size
+    if (after := file.seek(0, io.SEEK_END) - end) in (0, data.size % 2):
+        return data
+    if not 0 < after <= _HEAD_BYTES:
+        return None
+    file.seek(end + data.size % 2)
+    tail = file.read(after)
+    return data if tail[:4] in _HARMLESS and not any(name in tail for name in _MORE_SOUND) else None
+
+
 def repaired(content: bytes) -> bytes | None:
     """The file with its true data size, where the header's is zero, a placeholder, too small or past the end."""
     data = find_data(content)
@@ -122,8 +140,10 @@ def without_tags(content: bytes) -> bytes:
 
 
 @functools.lru_cache(64)
-def _plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
+def plain_format(body: bytes) -> tuple[np.dtype[Any], int, int] | None:
     """The dtype, channels and rate of a "fmt " chunk that is consistent, and of a kind that we read."""
+    if len(body) not in _FORMAT_SIZES:
+        return None
     tag, channels, rate, byte_rate, frame_bytes, bits = _FORMAT.unpack_from(body)
     if tag == _EXTENSIBLE and body[26:] == _GUID_TAIL:
         tag = int.from_bytes(body[24:26], "little")
@@ -137,11 +157,11 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
     """Read 16-bit, 32-bit or float PCM under a consistent header; leave all else to the library."""
     if is_simplest(content):
         start, size, body = 44, len(content) - 44, content[20:36]
-    elif (data := find_data(content)) and len(data.format) in _FORMAT_SIZES:
+    elif data := find_data(content):
         start, size, body = data.start, data.size, data.format
     else:
         return None
-    if content[:4] != b"RIFF" or (found := _plain_format(body)) is None:
+    if content[:4] != b"RIFF" or (found := plain_format(body)) is None:
         return None
     dtype, channels, rate = found
     if not 0 < size <= len(content) - start or size % (channels * dtype.itemsize):
@@ -149,10 +169,15 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
     if start + size < len(content) and _sound_goes_on(content, start, size):
         return None
     check_size(size // dtype.itemsize * FLOAT_BYTES, limit)
-    samples = np.frombuffer(content, dtype, size // dtype.itemsize, start)
-    if dtype.itemsize == 4:
+    return sound_of(np.frombuffer(content, dtype, size // dtype.itemsize, start), channels, rate)
+
+
+def sound_of(samples: Array, channels: int, rate: int) -> Sound | None:
+    """From frames as they lie in a file. None if some are not finite."""
+    if samples.itemsize == 4:
+        is_integer = samples.dtype.kind == "i"
         samples = samples.astype(np.float32)
-        if dtype.kind == "i":
+        if is_integer:
             samples *= np.float32(2**-31)
         elif not np.isfinite(samples).all():
             return None

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     case: Case
     rank: int
     world_size: int
+    beat: Callable[[], object] = lambda: None  # tells the watchdog that long work is going on
 
 
 class Preview(NamedTuple):
@@ -28,6 +29,7 @@ class Preview(NamedTuple):
 
     samples: list[Any]  # a few as they will be collated, where that can be known
     open_files: int  # in this process, with the dataset's handles open
+    batch_size: int = 1  # of the batch that those samples are in
 
 
 class Feed(ABC):
@@ -37,7 +39,6 @@ class Feed(ABC):
     lead = 1  # batches that hold the start-up
     tail = 0  # batches at the end that may have been made before the clock started
     setup = WorkerSetup(0, 0, None)
-    assigned: int | None = None  # the samples of this rank in a whole epoch, where that is known
     has_own_files = False  # no other rank reads the files that ``files`` gives
 
     def __init__(self, job: Job, catalog: Catalog | None) -> None:
@@ -48,6 +49,10 @@ class Feed(ABC):
     @abstractmethod
     def files(self, epoch: int) -> list[str]:
         """What is to be made warm or cold for an epoch."""
+
+    def assigned(self, epoch: int) -> int | None:
+        """The samples of this rank in a whole epoch, where that is known."""
+        return None
 
     def prepare(self) -> None:
         """Do what is needed once, and may fail."""

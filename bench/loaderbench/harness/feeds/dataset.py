@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin, options_of
+from loaderbench.loading.crop import Crop
+from loaderbench.loading.dataset import dataset_of
 from loaderbench.loading.pipeline import Pipeline, StoreOptions
 from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.source import Batching, Source
 from loaderbench.tally import Tally
 
 _PREVIEWED_SAMPLES = 8
@@ -26,6 +30,24 @@ def pipeline_for(case: Case, catalog: Catalog) -> Pipeline:
         Plugin(case.transform) if case.transform else None,
         case.on_error,
         StoreOptions(case.shard_cache_bytes, case.shard_shuffle == "local", case.check_samples),
+        Crop.of(case.crop, case.crop_with, catalog),
+        index_file=case.index,
+    )
+
+
+def source_for(case: Case, catalog: Catalog) -> Source:
+    return Source.of(dataset_of(pipeline_for(case, catalog)))
+
+
+def batching_of(case: Case, world_size: int) -> Batching:
+    size = None if case.has_budget else case.batch_size
+    return Batching(size, case.batch_seconds, case.batch_tokens, case.bucket, world_size)
+
+
+def plan_for(job: Job, catalog: Catalog) -> Plan:
+    case = job.case
+    return source_for(case, catalog).plan(
+        batching_of(case, job.world_size), case.shuffle, case.seed, tick=lambda _: job.beat()
     )
 
 
@@ -52,38 +74,42 @@ class DatasetFeed(Feed):
 
     def __init__(self, job: Job, catalog: Catalog) -> None:
         super().__init__(job, catalog)
-        case = job.case
-        self.pipeline = pipeline_for(case, catalog)
+        self.pipeline = pipeline_for(job.case, catalog)
         self.pipeline.prepare()
         self.source = SampleSource(self.pipeline)
-        self.plan: Plan = replace(
-            self.pipeline.plan(),
-            world_size=job.world_size,
-            batch_size=case.batch_size,
-            shuffle=case.shuffle,
-            seed=case.seed,
-            lengths=self.pipeline.lengths() if case.bucket else None,
-        )
-        self.assigned = len(range(job.rank, len(catalog), job.world_size))
         self.has_own_files = not catalog.shared_files
 
+    @cached_property
+    def plan(self) -> Plan:
+        """It is first needed while the case is prepared, where finding the lengths may take long or fail."""
+        return plan_for(self.job, self.catalog)
+
+    def _rows(self, epoch: int) -> Array:
+        return self.plan.batches(Cursor(epoch), self.job.rank).rows
+
+    def assigned(self, epoch: int) -> int:
+        if self.plan.budget:
+            return len(self._rows(epoch))
+        return len(range(self.job.rank, len(self.catalog), self.job.world_size))
+
     def files(self, epoch: int) -> list[str]:
-        rows = self.plan.rows(epoch, self.job.rank) if self.has_own_files else np.arange(len(self.catalog))
-        return self.catalog.files(rows)
+        return self.catalog.files(self._rows(epoch) if self.has_own_files else np.arange(len(self.catalog)))
 
     def preview(self) -> Preview:
         """Loading a few samples also gets the decoders' imports out of the way.
 
         The transform is not run, so that it sees each sample only when that is delivered.
         """
-        rows = self.plan.rows(0, self.job.rank)[:_PREVIEWED_SAMPLES]
+        rows, size = self.plan.rows(0, self.job.rank)[:_PREVIEWED_SAMPLES], self.plan.batch_size
+        if self.plan.budget and len(batches := self.plan.batches(Cursor(0), self.job.rank)):
+            rows, size = batches[0][:_PREVIEWED_SAMPLES], len(batches[0])
         with contextlib.closing(SampleSource(self.pipeline._replace(transform=None, on_error="skip"))) as source:
             source.begin(rows)
             samples = source.load(rows.tolist(), Tally())
-            return Preview([] if self.pipeline.transform else samples, open_now())
+            return Preview([] if self.pipeline.transform else samples, open_now(), size)
 
     def padding_saved(self, epoch: int) -> float | None:
-        if (lengths := self.plan.lengths) is None or not self.assigned:
+        if (lengths := self.plan.lengths) is None or not self.assigned(epoch):
             return None
 
         def padded(plan: Plan) -> int:

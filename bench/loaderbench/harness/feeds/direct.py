@@ -23,18 +23,20 @@ class DirectFeed(DatasetFeed):
         case, workers = self.job.case, self.job.case.num_workers or 0
         self.loader = DirectLoader(
             dataset_of(self.pipeline),
-            case.batch_size,
+            None if case.has_budget else case.batch_size,
             case.shuffle,
+            batch_seconds=case.batch_seconds,
+            batch_tokens=case.batch_tokens,
             num_workers=workers,
             prefetch_factor=case.prefetch_factor,
             seed=case.seed,
             rank=self.job.rank,
             world_size=self.job.world_size,
             bucket=case.bucket,
-            pin_memory=case.pin_memory,
+            device="cuda" if case.pin_memory and case.device == "cuda" else None,
             multiprocessing_context=case.start_method,
         )
-        self.plan, self.setup = self.loader.plan, WorkerSetup(workers, case.prefetch_factor, "ring")
+        self.setup = WorkerSetup(workers, case.prefetch_factor, "ring")
         self.round = len(round_of(self.plan.turns, max(workers, 1)))
         if len(self.loader) < LEAST_ROUNDS * self.round:  # a rough round is better than timing the start-up
             self.round = max(workers, 1)

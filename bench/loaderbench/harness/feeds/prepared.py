@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.iterable import IterableFeed
-from loaderbench.loading.dataset import BatchSampler
+from loaderbench.loading.sampler import BatchSampler
 from loaderbench.tally import Delivery
 
 
@@ -34,17 +36,20 @@ class PreparedFeed(IterableFeed, DatasetFeed):
         if catalog.streamed:
             raise Skipped("accelerator.prepare would have rank 0 read a stream for all. Use --engine torch or direct.")
         super().__init__(job, catalog)
-        # Every rank has the batches of all ranks, and accelerate picks its own.
-        workers = job.world_size * max(job.case.num_workers or 0, 1)
-        self._sampler = BatchSampler(replace(self.plan, world_size=1), workers)
-        self.assigned = sum(map(self._fresh, range(-(-len(self._sampler) // job.world_size))))
         self.has_own_files = False
 
-    def _fresh(self, number: int) -> int:
-        """The samples of this rank's batch ``number`` that no other batch has."""
-        size = self.job.case.batch_size
-        start = (number * self.job.world_size + self.job.rank) * size
-        return min(max(len(self.catalog) - start, 0), size)
+    @cached_property
+    def _sampler(self) -> BatchSampler:
+        """Every rank has the batches of all ranks, and accelerate picks its own."""
+        workers = self.job.world_size * max(self.job.case.num_workers or 0, 1)
+        return BatchSampler(replace(self.plan, world_size=1), workers)
+
+    def _fresh(self, epoch: int) -> list[int]:
+        """For each of this rank's batches, the samples that no other batch has."""
+        return self._sampler.batches(epoch).sizes[self.job.rank :: self.job.world_size].tolist()  # type: ignore[no-any-return]
+
+    def assigned(self, epoch: int) -> int:
+        return sum(self._fresh(epoch))
 
     def build(self) -> Any:
         from accelerate import Accelerator, DataLoaderConfiguration
@@ -63,12 +68,13 @@ class PreparedFeed(IterableFeed, DatasetFeed):
 
     def start(self, epoch: int) -> float:
         self._sampler.set_epoch(epoch)
+        self._fresh_samples = self._fresh(epoch)
         return super().start(epoch)
 
     def batches(self) -> Iterator[Delivery]:
-        for number, outcome in enumerate(map(checked, super().batches())):
+        for outcome, fresh in zip(map(checked, super().batches()), chain(self._fresh_samples, repeat(0)), strict=False):
             tally = outcome.tally
-            tally.repeated = max(0, tally.samples - self._fresh(number))
+            tally.repeated = max(0, tally.samples - fresh)
             if tally.repeated:
                 share = 1 - tally.repeated / tally.samples
                 tally.bytes_read, tally.bytes_used = round(tally.bytes_read * share), round(tally.bytes_used * share)

@@ -20,11 +20,16 @@ from loaderbench.tally import Delivery, Tally
 _REPLAYED_BATCHES = 8  # enough for their lengths to vary as the dataset's do
 
 
-def _load_some(feed: DatasetFeed) -> list[Any]:
-    rows = feed.plan.rows(0, feed.job.rank)[: _REPLAYED_BATCHES * feed.plan.batch_size]
+def _load_some(feed: DatasetFeed) -> list[tuple[list[Any], Tally]]:
+    """The samples of the first few batches."""
+    batches, loaded = feed.plan.batches(Cursor(0), feed.job.rank)[:_REPLAYED_BATCHES], []
     with contextlib.closing(feed.source):
-        feed.source.begin(rows)
-        return feed.source.load(rows.tolist(), Tally())
+        feed.source.begin(batches.rows)
+        for rows in batches:
+            tally = Tally()
+            if samples := feed.source.load(rows.tolist(), tally):
+                loaded.append((samples, tally))
+    return loaded
 
 
 def _pinned(feed: DatasetFeed, batch: Any) -> Any:
@@ -36,18 +41,21 @@ class ReplayFeed(DatasetFeed):
     """Batches that are in memory already: the ceiling, with no loading at all."""
 
     def prepare(self) -> None:
-        samples, size = _load_some(self), self.plan.batch_size
-        self._ready = [
-            _pinned(self, autocollate(samples[start : start + size])) for start in range(0, len(samples), size)
-        ]
-        self._sizes = self.plan.batches(Cursor(0), self.job.rank).sizes.tolist()
+        self._ready = [(_pinned(self, autocollate(samples)), tally) for samples, tally in _load_some(self)]
+        batches, budget = self.plan.batches(Cursor(0), self.job.rank), self.plan.budget
+        self._sizes = batches.sizes.tolist()
+        # The step must be that of the planned batch, whichever is replayed in its place.
+        self._longest = [float(budget.lengths[rows].max()) for rows in batches] if budget else None
+        if self.job.case.batch_tokens and self.catalog.audio:  # its lengths are tokens, and the step goes by seconds
+            self._longest = None
 
     def start(self, epoch: int) -> float:
         return 0.0
 
     def batches(self) -> Iterator[Delivery]:
-        for size, batch in zip(self._sizes, cycle(self._ready), strict=False):
-            yield Delivery(batch, Tally(size))
+        for number, (size, (batch, loaded)) in enumerate(zip(self._sizes, cycle(self._ready), strict=False)):
+            longest = self._longest[number] if self._longest else loaded.longest
+            yield Delivery(batch, Tally(size, longest=longest))
 
 
 class _Replayed(SampleSource):
@@ -72,7 +80,7 @@ class HopFeed(TorchFeed):
     """Workers whose samples are in memory already: all that is left is to collate them and hand them over."""
 
     def prepare(self) -> None:
-        self.source = _Replayed(_load_some(self))
+        self.source = _Replayed([sample for samples, _ in _load_some(self) for sample in samples])
 
 
 class Stopwatch(Tally):

@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.columns import Array
-from loaderbench.errors import WorkerError, describe
+from loaderbench.errors import Skipped, WorkerError, describe
 from loaderbench.harness.case import changed
 from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, many_workers_allowed, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.measure.limits import WorkerSetup
-from loaderbench.loading.plan import Batches, Cursor
+from loaderbench.loading.batches import Batches
+from loaderbench.loading.plan import Cursor
 from loaderbench.tally import Delivery
 
 _SENDING_DESCRIPTORS = 6  # for the listener and the connections over which torch passes descriptors
@@ -80,6 +81,8 @@ class _Requests:
 
 class TorchFeed(DatasetFeed):
     def __init__(self, job: Job, catalog: Catalog) -> None:
+        if catalog.streamed and job.case.has_budget:
+            raise Skipped("A DataLoader batches a stream only by its number of samples. Use --engine direct.")
         super().__init__(job, catalog)
         self._workers = job.case.num_workers or 0
         self.setup = WorkerSetup(self._workers, job.case.prefetch_factor, job.case.sharing_strategy)

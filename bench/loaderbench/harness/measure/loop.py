@@ -21,6 +21,7 @@ class LoopSettings:
     lead: int = 1  # the batches that hold the start-up: a whole number of rounds
     max_seconds: float = 0.0
     step_time: float = 0.0
+    step_size: float | None = None  # the padded size at which a step takes step_time, if steps grow with that
     accum_steps: int = 1
     reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
     workers: int = 1  # that make the lead side by side
@@ -78,10 +79,13 @@ def time_epoch(
     deadline, next_tick = float("inf"), asked
     for number, batch in enumerate(batches, 1):
         trace.waits.append(clock() - asked)
+        step_time = settings.step_time
         if type(batch) is Delivery:
             batch, tally = batch
             trace.tally.add(tally)
             trace.samples.append(tally.samples)
+            if settings.step_size:
+                step_time *= tally.longest * (tally.samples + tally.repeated) / settings.step_size
         else:
             trace.samples.append(batch_length(batch))
         consume(batch)
@@ -89,7 +93,7 @@ def time_epoch(
         if settings.step_time:
             consume.finish()  # a real step cannot start before its batch is on the device
             started = clock()
-            time.sleep(settings.step_time)
+            time.sleep(step_time)
             stepped = clock()
             trace.steps.append(stepped - started)
             if sync and number % settings.accum_steps == 0:

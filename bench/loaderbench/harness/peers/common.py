@@ -35,6 +35,8 @@ def records(case: Case) -> list[Record]:
         raise UsageError(
             "The peers need DATA and -a, and take no --transform, --encoding, --channels keep or --missing keep."
         )
+    if case.crop or case.has_budget:
+        raise UsageError("The peers take no --crop, --batch-seconds or --batch-tokens. Leave them out.")
     source = catalog_of(changed(case, index=None))
     if any(each.column for each in source.annotations.values()):
         raise UsageError("The peers read annotation folders only. Leave them out, or give such folders.")

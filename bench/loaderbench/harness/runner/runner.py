@@ -15,7 +15,7 @@ from loaderbench.errors import DataError, Skipped, UsageError, printable
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import ENGINES
 from loaderbench.harness.feeds.base import Feed, Job
-from loaderbench.harness.feeds.dataset import DatasetFeed
+from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of, plan_for, source_for
 from loaderbench.harness.feeds.iterable import UserFeed
 from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.plugins import Plugin
@@ -95,6 +95,8 @@ class Runner:
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
         self.subsets = subset.choose(session, ours) if ours else {}
+        for case in ours:  # so that options which do not suit the data are refused before any row
+            source_for(case, self.subsets[case.data]).check(batching_of(case, 1))
         self._fits_shards = "shard_bytes" in left_open
         repacks = any(case.backend != self.subsets[case.data].backend for case in ours)
         if self._fits_shards and repacks and not session.earlier:
@@ -110,6 +112,14 @@ class Runner:
         self._in_use.close()
         if not self.session.ranks.embedded:
             gc.unfreeze()
+
+    def batches_a_rank(self, case: Case) -> int:
+        """In an epoch of the measured samples."""
+        catalog, ranks = self.subsets[case.data], self.session.ranks
+        if not case.has_budget:
+            return len(catalog) // (case.batch_size * ranks.size)
+        job = Job(case, ranks.rank, ranks.size, ranks.watchdog.beat)
+        return min(ranks.together("finding the lengths", lambda: plan_for(job, catalog).steps(ranks.rank)))
 
     def _with_real_backend(self, case: Case) -> Case:
         """A root that is a store already is read as what it is."""
@@ -182,7 +192,7 @@ class Runner:
             record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
             record.worker_probes = earlier.worker_probes
         with self._recording(record):
-            job = Job(case, session.ranks.rank, session.ranks.size)
+            job = Job(case, session.ranks.rank, session.ranks.size, session.ranks.watchdog.beat)
             if case.is_users_loader:
                 source: Feed = UserFeed(job, session.data(case).catalog if case.has_dataset else None, build)
             else:

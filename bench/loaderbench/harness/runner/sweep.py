@@ -20,12 +20,26 @@ _ORDER = (
     "backend",
     "shard_shuffle",
     "batch_size",
+    "batch_seconds",
+    "batch_tokens",
     "num_workers",
     "prefetch_factor",
     "engine",
     "loader",
     "decoder",
 )
+
+
+def _check_together(settings: dict[str, Any]) -> None:
+    sizes = [f"--{name.replace('_', '-')}" for name in _ORDER if name.startswith("batch_") and settings.get(name)]
+    if len(sizes) > 1:
+        raise UsageError(f"{' and '.join(sizes)} each set a batch's size. Give one; report compares saved runs.")
+    if settings.get("crop_with") and not settings.get("crop"):
+        raise UsageError("--crop-with needs --crop, the seconds of the window.")
+    if settings.get("step_size") and not settings.get("step_time"):
+        raise UsageError("--step-size needs --step-time, the seconds that a batch of that size takes.")
+    if settings.get("step_size") and settings.get("loader"):
+        raise UsageError("--step-size needs the lengths in each batch, which a --loader does not tell. Leave it out.")
 
 
 def expand(settings: dict[str, Any]) -> list[Case]:
@@ -37,6 +51,7 @@ def expand(settings: dict[str, Any]) -> list[Case]:
         remote.absolute(root)  # refuses credentials before anything is printed or saved
     if settings.get("index") and len(set(settings.get("data", ()))) > 1:
         raise UsageError("--index keeps the listing of one dataset. Give one root, or leave it out.")
+    _check_together(settings)
     if "backend" in settings:
         names = [name for given in settings["backend"] for name in (BACKENDS if given == "all" else [given])]
         settings = settings | {"backend": [name for name in names if lookup(name)]}

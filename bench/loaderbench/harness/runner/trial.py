@@ -67,10 +67,10 @@ class Trial:
 
     def _preview(self) -> limits.Needs:
         self.feed.prepare()
-        samples, self._already_open = self.feed.preview()
+        samples, self._already_open, batch_size = self.feed.preview()
         self._open_at_rest = limits.open_now()
         for sample in samples:
-            self._note_batch(*_weigh_as_batch(sample, self.case.batch_size))
+            self._note_batch(*_weigh_as_batch(sample, batch_size))
         return self._needs()
 
     def _note_batch(self, tensors: int, size: int) -> None:
@@ -148,6 +148,7 @@ class Trial:
         return make(paths, ranks.watchdog.beat)
 
     def _start(self, number: int) -> limits.Needs:
+        self._assigned = self.feed.assigned(number)
         self._disk_before = Usage(self.feed.workers()).disk_bytes()
         began = time.perf_counter()
         self._first_batch_seconds = self.feed.start(number)
@@ -160,6 +161,7 @@ class Trial:
 
     def _time(self, number: int, progress: Callable[[float], object]) -> tuple[RankEpoch, list[str]]:
         ranks, case, feed, usage = self.session.ranks, self.case, self.feed, self._usage
+        assigned = self._assigned
         accum_steps = case.accum_steps if case.step_time and ranks.size > 1 else 1
         settings = LoopSettings(
             round=feed.round,
@@ -168,6 +170,7 @@ class Trial:
             workers=max(feed.setup.workers, 1),
             max_seconds=case.max_seconds,
             step_time=case.step_time,
+            step_size=case.step_size,
             accum_steps=accum_steps,
             reads_ahead=self.store is not None,
         )
@@ -175,7 +178,7 @@ class Trial:
         def tick(trace: Trace) -> None:
             ranks.watchdog.beat()
             elapsed = (trace.ends[-1] - trace.began) / case.max_seconds if case.max_seconds else 0
-            progress(min(1.0, max(elapsed, trace.tally.samples / feed.assigned if feed.assigned else 0)))
+            progress(min(1.0, max(elapsed, trace.tally.samples / assigned if assigned else 0)))
             if number == 0:
                 usage.sample()
 
@@ -185,7 +188,7 @@ class Trial:
         cores, disk = usage.cores(), usage.disk_bytes()
         usage.sample()
         self._note_batch(0, trace.tally.largest_batch_bytes)
-        run = steady.reduce(trace, settings, self._start_seconds, feed.assigned)
+        run = steady.reduce(trace, settings, self._start_seconds, assigned)
         run.rank, run.first_batch_seconds = ranks.rank, self._first_batch_seconds
         run.cpu_cores, run.pss_bytes, run.worker_heaps = cores, usage.peak_pss, usage.worker_heaps
         run.padding_saved = feed.padding_saved(number)

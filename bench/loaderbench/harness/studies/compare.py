@@ -28,7 +28,7 @@ def _probe(runner: Runner, case: Case, workers: int) -> float:
 def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
     """The rate at the usual number of workers, at none and at one a CPU; then more or fewer, while that pays."""
     session, usual, began = runner.session, case.num_workers or 0, time.monotonic()
-    most = min(_MOST_WORKERS, len(runner.subsets[case.data]) // (LEAST_ROUNDS * case.batch_size * session.ranks.size))
+    most = min(_MOST_WORKERS, runner.batches_a_rank(case) // LEAST_ROUNDS)
     found = {usual: _probe(runner, case, usual)}
     while found[usual]:
         best = max(found, key=lambda workers: found[workers])

@@ -72,7 +72,7 @@ def _bottleneck(given: CaseResult, hop: CaseResult, stages: list[Stage]) -> Bott
     ours, bare = _seconds_each(given), _seconds_each(hop)
     if (workers := given.config.num_workers) and ours and bare:
         # Workers that keep up with the step hide their work behind it, but receiving a batch comes on top.
-        step = given.config.step_time / given.config.batch_size
+        step = given.step_seconds / given.batch_samples
         if sum(stage.seconds for stage in stages if stage.name in _CAUSES) / workers < step:
             ours -= step
         if bare >= _HOP_BOUND * ours:
@@ -90,8 +90,7 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
 
 def _usable_workers(runner: Runner, case: Case) -> int:
     """More would leave too few rounds to time."""
-    batches = len(runner.subsets[case.data]) // (case.batch_size * (case.ranks or 1))
-    return min(_MOST_WORKERS, batches // LEAST_ROUNDS)
+    return min(_MOST_WORKERS, runner.batches_a_rank(case) // LEAST_ROUNDS)
 
 
 def _add_remedies(
@@ -137,7 +136,7 @@ def _gpus(session: Session, given: CaseResult, flat_out: list[CaseResult], cause
     supply = sum(each.cpus for each in machines) * summary.samples_per_s / summary.cpu_cores
     if cause == "storage":
         supply = min(supply, max(record.summary.samples_per_s for record in [given, *flat_out] if record.summary))
-    return supply / hosts / (case.batch_size / case.step_time)
+    return supply / hosts / (given.batch_samples / given.step_seconds)
 
 
 def diagnose(session: Session, case: Case, seconds: float) -> None:
@@ -149,7 +148,7 @@ def diagnose(session: Session, case: Case, seconds: float) -> None:
     with contextlib.ExitStack() as cleanup, Runner(session, cases) as runner:
         case = runner.cases[0]
         other = "cold" if subset.cache_for(case, session) == "warm" else "warm"
-        bare = changed(case, step_time=0.0, num_workers=0, engine="torch")
+        bare = changed(case, step_time=0.0, step_size=None, num_workers=0, engine="torch")
         given = runner.add(case, "given", "as given")
         staged = runner.add(bare, "probe", "stages", feed=StagedFeed)
         runner.epoch(staged, 0)  # which shows the remedies that apply

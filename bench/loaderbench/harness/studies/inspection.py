@@ -14,7 +14,7 @@ from loaderbench.columns import Array
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds.dataset import pipeline_for
 from loaderbench.harness.runner.console import Console
-from loaderbench.loading.opening import with_durations
+from loaderbench.loading.opening import keep_durations, with_durations
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports.inspection import Inspection
 from loaderbench.system import machine
@@ -104,7 +104,9 @@ def inspect(catalog: Catalog, case: Case, everything: bool, check: bool, console
         if case.missing != "keep":
             found.unreadable = int(np.isnan(seconds).sum())
         if len(rows) == len(catalog):
-            catalog = with_durations(catalog, seconds, case.index)
+            catalog = with_durations(catalog, seconds)
+            if case.index:
+                keep_durations(catalog, seconds, case.index)
         if catalog.durations is not None and (len(rows) == len(catalog) or not np.isnan(catalog.durations.array).any()):
             seconds, found.has_all_seconds = catalog.durations.array, True
         found.seconds = seconds[~np.isnan(seconds)].astype(np.float64)

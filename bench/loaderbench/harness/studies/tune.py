@@ -25,7 +25,7 @@ _OVERRUN_SHARE = 0.1  # of the budget, and at least a second: more gets a warnin
 def _score(record: CaseResult) -> Score:
     if (summary := record.summary) is None:
         return Score(0.0, len(record.epochs))
-    batch_seconds = record.config.batch_size * (record.config.ranks or 1) / summary.samples_per_s
+    batch_seconds = record.batch_samples * (record.config.ranks or 1) / summary.samples_per_s
     return Score(summary.samples_per_s, len(record.timed), summary.utilization or 0.0, summary.steady, batch_seconds)
 
 
@@ -64,13 +64,13 @@ class _Tuner:
         case, ranks = record.config, record.config.ranks or 1
         if not record.summary or not record.summary.cpu_cores:
             return 1
-        loading = max(score.batch_seconds - case.step_time, 0)
+        loading = max(score.batch_seconds - record.step_seconds, 0)
         computing = score.batch_seconds * record.summary.cpu_cores / ranks
         wanted = min(self._runner.session.cpus * loading / computing, _LONGEST_JUMP)
         if case.step_time:
-            wanted = min(wanted, math.ceil(loading / case.step_time))
+            wanted = min(wanted, math.ceil(loading / record.step_seconds))
         if record.measured_samples:  # more would leave too few batches to time
-            wanted = min(wanted, record.measured_samples // (case.batch_size * ranks * _BATCHES_A_WORKER))
+            wanted = min(wanted, record.measured_samples // (record.batch_samples * ranks * _BATCHES_A_WORKER))
         return round(wanted)
 
     def search(self) -> list[Setting]:

@@ -20,7 +20,7 @@ import msgspec
 import psutil
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from loaderbench.harness.measure.environment import environment, this_machine
 from loaderbench.harness.measure.launch import launched_ranks
@@ -66,11 +66,23 @@ def _likeness(loader: Any) -> tuple[object, ...]:
     return *msgspec.structs.astuple(description_of(loader)), sampler, torch.is_grad_enabled()
 
 
+def _sampler_of(loader: Any) -> Any:
+    """What picks its samples. A loader's own ``sampler`` is a sequential one whenever it was given a batch sampler."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    picker: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    while hasattr(picker, "batch_sampler"):  # accelerate's wrappers
+        picker = picker.batch_sampler
+    return picker.sampler if type(picker) is BatchSampler else picker
+
+
 def _have_same_samples(one: Any, other: Any) -> bool:
     dataset = getattr(one, "dataset", None)
     if dataset is None or dataset is not getattr(other, "dataset", None) or isinstance(dataset, IterableDataset):
         return False
-    return all(type(getattr(each, "sampler", None)) is SequentialSampler for each in (one, other))
+    return _sampler_of(one) is _sampler_of(other) or all(
+        type(_sampler_of(e)) is SequentialSampler for e in (one, other)
+    )
 
 
 def _reference(loader: Any) -> Callable[[], Any]:

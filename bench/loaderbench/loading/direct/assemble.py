@@ -4,7 +4,7 @@ import functools
 import io
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,14 +37,15 @@ class SlotCollator(Collator):
 
     unfinished: dict[str, Codec] | None = None  # the codecs, if the pipeline has left their last copy to us
 
-    def fill(self, slot: Slot) -> bytes:
+    def fill(self, slot: Slot, collate_fn: Callable[[Any], Any] | None = None) -> bytes:
         """Write the batch, and return a description of it for ``Slot.open``."""
-        self._slot, slot.used = slot, 0
+        slot.empty()
+        self._slot = slot
         self._places: dict[int, tuple[torch.Tensor, Place]] = {}
         description = io.BytesIO()
         pickler = _Pickler(description, pickle.HIGHEST_PROTOCOL)
         pickler.collator = self
-        pickler.dump(self.batch())
+        pickler.dump(collate_fn(self.samples) if collate_fn else self.batch())
         return description.getvalue()
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -68,7 +69,7 @@ class SlotCollator(Collator):
         return np.ndarray(shape, dtype, memory, offset), Place(offset, shape, _torch_dtype(dtype))
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
-        if self.unfinished is None or len(path) > 1:
+        if self.unfinished is None or len(path) > 1 or (path and path[0] not in self.unfinished):
             return super().join(values, path)
         if not path:  # the pipeline's samples are dicts with the same fields, so nothing needs checking
             return self.join_fields({name: [sample[name] for sample in values] for name in values[0]}, path)
@@ -115,7 +116,11 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Unlike ``persistent_id``, this is not called for each string and number."""
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        if (
+            isinstance(value, torch.Tensor)
+            and value.layout == torch.strided
+            and not (value.is_nested or value.is_quantized)
+        ):
             value = self.collator.place_of(value)
         if type(value) is not Place:
             return NotImplemented

@@ -1,17 +1,18 @@
 """What a worker does: follow its task for the epoch, and make a batch in each slot that it is offered."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from loaderbench.catalog.reader import Reader
+import numpy as np
+
 from loaderbench.columns import Array
-from loaderbench.loading.dataset import pipeline_of
+from loaderbench.errors import DataError
+from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct.assemble import SlotCollator
-from loaderbench.loading.direct.readahead import ReadAhead
+from loaderbench.loading.direct.lane import Lane, Readers
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.pipeline import Pipeline
-from loaderbench.loading.plan import Batches
 from loaderbench.loading.seeds import SampleSeeds, random_state_kept
+from loaderbench.loading.source import Source
 from loaderbench.tally import Tally
 
 
@@ -19,7 +20,8 @@ class Task(NamedTuple):
     """One worker's part of an epoch. One with no batches only ends the epoch before."""
 
     batches: dict[int, Batches]  # by lane
-    seeds: SampleSeeds | None = None
+    seeds: SampleSeeds = SampleSeeds(0, 0, 0)
+    spares: Array | None = None  # draws to fill a batch with whose own samples were all skipped
     release: bool = False  # first unmap the dataset's files, and forget its cached shards
 
 
@@ -27,59 +29,89 @@ BatchRequest = tuple[int, int]  # make the next batch of this lane, in this slot
 
 
 class FilledSlot(NamedTuple):
-    description: bytes  # for Slot.open
+    description: bytes  # for Slot.open; empty if there is no batch, since a collate_fn would have had no samples
     used: int
     tally: Tally
 
 
+class Collation(NamedTuple):
+    pad_value: float | Mapping[str, float] = 0
+    left: bool = False
+    function: Callable[[list[Any]], Any] | None = None  # the user's, in place of autocollate
+
+
 class BatchBuilder:
-    def __init__(self, dataset: Any, pad_value: float | Mapping[str, float], left: bool, workers: int) -> None:
-        self._dataset, self._pad_value, self._left, self._workers = dataset, pad_value, left, max(workers, 1)
-        self._reader: Reader | None = None  # keeps its maps and shards from epoch to epoch
-        self._readers: dict[int, ReadAhead] = {}  # its sibling for each lane
+    def __init__(self, dataset: Any, source: Source, collation: Collation, workers: int) -> None:
+        self.dataset, self._source, self._collation = dataset, source, collation
+        self._readers = Readers(max(workers, 1))
+        self._lanes: dict[int, Lane] = {}
         self._remaining: dict[int, Iterator[Array]] = {}
 
     def begin(self, task: Task) -> None:
-        for reader in self._readers.values():
-            if task.release:
-                reader.close()
-            else:
-                reader.stop()
-        self._pipeline, self._seeds = pipeline_of(self._dataset), task.seeds
-        self._remaining = {lane: iter(batches) for lane, batches in task.batches.items()}
-        if self._pipeline:
-            for lane, batches in task.batches.items():
-                if lane not in self._readers:
-                    self._reader = self._reader or self._pipeline.reader(self._workers)
-                    self._readers[lane] = ReadAhead(self._reader.sibling(), self._pipeline.catalog)
-                self._readers[lane].start(batches)
+        for lane in self._lanes.values():
+            lane.stop(task.release)
+        self._task, self._pipelines = task, self._source.pipelines
+        self._remaining = {number: iter(batches) for number, batches in task.batches.items()}
+        self._runs_users_code = bool(self._collation.function) or any(each.transform for each in self._pipelines)
+        if self._pipelines:
+            for number, batches in task.batches.items():
+                lane = self._lanes.setdefault(number, Lane(self._source, self._readers))
+                lane.start(batches, task.seeds)
+            kinds = [[(name, codec.kind) for name, codec in each.catalog.codecs.items()] for each in self._pipelines]
+            self._are_alike = (
+                all(each == kinds[0] for each in kinds) and len({p.with_rates for p in self._pipelines}) == 1
+            )
 
     def build(self, lane: int, slot: Slot) -> FilledSlot:
-        rows, pipeline = next(self._remaining[lane]).tolist(), self._pipeline
-        if pipeline and not pipeline.transform:
-            return self._build_in_one_pass(pipeline, self._readers[lane], rows, slot)
-        tally = Tally()
+        draws, tally = next(self._remaining[lane]), Tally()
+        if self._pipelines and self._are_alike and not self._runs_users_code:
+            # Each value goes from the bytes that were read straight into the slot.
+            if samples := self._lanes[lane].load(draws, tally, finish=False):
+                collator = SlotCollator(samples, tally, *self._collation[:2], self._pipelines[0].catalog.codecs)
+                description = collator.fill(slot)
+                self._lanes[lane].batch_was_copied()
+                return FilledSlot(description, slot.used, tally)
+            with random_state_kept():
+                return self._collated(self._spare(draws, tally), draws, tally, slot)
         with random_state_kept():
-            if pipeline:
-                samples = pipeline.load(self._readers[lane], rows, tally, self._seeds)
-            else:
-                samples = self._ask_dataset(rows, tally)
-        return FilledSlot(SlotCollator(samples, tally, self._pad_value, self._left).fill(slot), slot.used, tally)
+            samples = self._lanes[lane].load(draws, tally) if self._pipelines else self._ask_dataset(draws, tally)
+            return self._collated(samples or self._spare(draws, tally), draws, tally, slot)
 
-    def _build_in_one_pass(self, pipeline: Pipeline, reader: ReadAhead, rows: list[int], slot: Slot) -> FilledSlot:
-        """Each value goes from the bytes that were read straight into the slot."""
-        tally = Tally()
-        samples = pipeline.load(reader, rows, tally, finish=False)
-        description = SlotCollator(samples, tally, self._pad_value, self._left, pipeline.catalog.codecs).fill(slot)
-        reader.batch_was_copied(len(rows))
+    def _collated(self, samples: list[Any], draws: Array, tally: Tally, slot: Slot) -> FilledSlot:
+        pad_value, left, function = self._collation
+        if function and not samples:
+            return FilledSlot(b"", 0, tally)
+        if function:
+            self._task.seeds.apply_to_batch(draws.item(0))
+        description = SlotCollator(samples, tally, pad_value, left).fill(slot, function)
         return FilledSlot(description, slot.used, tally)
 
-    def _ask_dataset(self, rows: list[int], tally: Tally) -> list[Any]:
+    def _ask_dataset(self, draws: Array, tally: Tally) -> list[Any]:
         samples = []
-        for row in rows:
-            if self._seeds:
-                self._seeds.apply(row)
-            if (sample := self._dataset[row]) is not None:
+        for draw in draws.tolist():
+            self._task.seeds.apply(draw)
+            if (sample := self.dataset[draw % self._source.samples]) is not None:
                 samples.append(sample)
         tally.samples += len(samples)
         return samples
+
+    def _spare(self, draws: Array, tally: Tally) -> list[Any]:
+        """One good sample for a batch that has none, if the task has spares. It is counted as repeated."""
+        if (spares := self._task.spares) is None:
+            return []
+        for draw in np.roll(spares, -draws.item(0)):
+            one = np.array([draw])
+            if self._pipelines:
+                lane = Lane(self._source, Readers(1))
+                lane.start(Batches.cut(one, np.zeros(1, int)), self._task.seeds)
+                try:
+                    samples = lane.load(one, Tally())
+                finally:
+                    lane.stop(release=True)
+            else:
+                samples = self._ask_dataset(one, Tally())
+            if samples:
+                tally.repeated += 1
+                return samples
+        cause = tally.unreadable[0] if tally.unreadable else "The dataset gives None."
+        raise DataError(f"A batch has no readable sample, and none of {len(spares)} others can fill it. {cause}")

@@ -8,7 +8,8 @@ import numpy as np
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Reader
-from loaderbench.loading.plan import Batches
+from loaderbench.columns import Array
+from loaderbench.loading.crop import CroppingReader
 from loaderbench.tally import Tally
 
 READS_AHEAD = 32  # the most that a worker has under way, each with a thread and a descriptor
@@ -46,10 +47,10 @@ class ReadAhead(Reader):
         self._depth, self._threaded, self._slow_reads = _FIRST_DEPTH, False, 0
         self._whole_batches, self._waits_before = True, 0
 
-    def start(self, batches: Batches) -> None:
+    def start(self, rows: Array, first_batch: int, crop_places: Array | None) -> None:
         """Nothing past the first batch is fetched until it is asked for, since a clock may not have started."""
-        self._reader.expect(batches.rows)
-        self._rows, self._first_batch = batches.rows, len(batches[0])
+        self._reader.expect(rows)
+        self._rows, self._first_batch, self._crop_places = rows, first_batch, crop_places
         if not self._catalog.is_local:  # a server is always worth overlapping
             self._ahead_until, self._threaded = len(self._rows), True
         elif self._threaded:  # storage that needed threads at the end of the last epoch still does
@@ -75,9 +76,11 @@ class ReadAhead(Reader):
             self._whole_batches = False
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
+        position = self._position
         if not self._can_overlap:
-            return self._reader.read(row, key, tally)
-        in_thread, announced = self._in_threads.pop(self._position, None), self._announced.pop(self._position, None)
+            self._position += 1
+            return self._read(position, row, key, tally)
+        in_thread, announced = self._in_threads.pop(position, None), self._announced.pop(position, None)
         bytes_before, waits_before, began = tally.bytes_read, waits(), time.perf_counter()
         self._position += 1
         if ahead := self._position < self._ahead_until:
@@ -86,7 +89,7 @@ class ReadAhead(Reader):
             fields, fetched = in_thread.result()
             tally.add(fetched)
         else:
-            fields = announced.read(tally) if announced else self._reader.read(row, key, tally)
+            fields = announced.read(tally) if announced else self._read(position, row, key, tally)
             slow = (not ahead or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
             if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
@@ -108,13 +111,19 @@ class ReadAhead(Reader):
             key = self._catalog.keys._item(row)
             if self._threaded or not self._reader.announces:
                 self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
-                self._in_threads[position] = self._pool.submit(self._read_in_thread, row, key)
+                self._in_threads[position] = self._pool.submit(self._read_in_thread, position, row, key)
             elif announced := self._reader.announce(row, key):
                 self._announced[position] = announced
 
-    def _read_in_thread(self, row: int, key: str) -> tuple[Fields, Tally]:
+    def _read(self, position: int, row: int, key: str, tally: Tally) -> Fields:
+        if self._crop_places is None:
+            return self._reader.read(row, key, tally)
+        assert isinstance(self._reader, CroppingReader)
+        return self._reader.read_at(row, key, tally, self._crop_places.item(position))
+
+    def _read_in_thread(self, position: int, row: int, key: str) -> tuple[Fields, Tally]:
         tally = Tally()
-        return self._reader.read(row, key, tally), tally
+        return self._read(position, row, key, tally), tally
 
     def stop(self) -> None:
         """Wait for the reads under way, so that none spills into what comes next."""

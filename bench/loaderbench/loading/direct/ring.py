@@ -2,23 +2,33 @@
 
 import math
 import os
+import statistics
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count
-from typing import Any
 
 import numpy as np
+import torch
 
+from loaderbench.columns import Array
+from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct.builder import BatchBuilder, FilledSlot, Task
-from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.direct.worker import LocalWorker, WorkerProcess
-from loaderbench.loading.plan import Batches
+from loaderbench.loading.direct.landing import Landing
+from loaderbench.loading.direct.slot import SMALL_BYTES, Slot
+from loaderbench.loading.direct.worker import LocalWorker, WorkerOptions, WorkerProcess
 from loaderbench.loading.seeds import SampleSeeds
 from loaderbench.tally import Delivery
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.
 # A caller who keeps more gets copies, so memory stays bounded and nothing held is ever overwritten.
 _MOST_LENT = 4
+# A free slot that is so many times the median of so many recent batches was grown by a rare one, and is given back.
+_OVERSIZE, _RECENT_BATCHES = 4, 32
+
+NO_BATCH = object()  # in a delivery, where a collate_fn would have had no samples
+
+_Received = tuple[Delivery, Callable[[], object] | None]  # with what to call as it is handed out
 
 
 def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
@@ -38,15 +48,19 @@ def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
 class _Station:
     """A worker with its slots."""
 
-    def __init__(self, builder: BatchBuilder, prefetch: int, most_lent: int, context: Any | None) -> None:
-        self.prefetch, self.most_lent = prefetch, most_lent
-        self.slots = [Slot() for _ in range(prefetch + most_lent)]
+    def __init__(self, builder: BatchBuilder, prefetch: int, options: WorkerOptions, number: int) -> None:
+        self.prefetch, self.most_lent = prefetch, math.ceil(_MOST_LENT / max(options.workers, 1))
+        self.slots = [Slot() for _ in range(prefetch + self.most_lent)]
         self.free = list(range(len(self.slots)))  # the last freed is used first, so spare ones stay unallocated
         self.filling: deque[int] = deque()
         self.lent: list[int] = []
-        self.worker = WorkerProcess(builder, self.slots, context) if context else LocalWorker(builder, self.slots)
+        self.worker: WorkerProcess | LocalWorker
+        if options.workers:
+            self.worker = WorkerProcess(builder, self.slots, options, number)
+        else:
+            self.worker = LocalWorker(builder, self.slots)
 
-    def begin(self, batches: Batches, places: list[int], round_length: int, seeds: SampleSeeds) -> None:
+    def begin(self, batches: Batches, places: list[int], round_length: int, task: Task) -> None:
         """``places`` are those in each round at which this worker makes the batch."""
         by_lane, own = defaultdict(list), {}
         for place in places:
@@ -55,44 +69,57 @@ class _Station:
             numbers = np.add.outer(np.arange(0, len(batches), round_length), lane_places).ravel()
             if len(numbers := numbers[numbers < len(batches)]):
                 own[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
-        self.worker.send(Task(own, seeds))
+        self.worker.send(task._replace(batches=own))
         self.numbers = (start + place for start in count(0, round_length) for place in places)
         self.next_number = next(self.numbers)
 
-    def reclaim(self, needed: bool) -> None:
-        """Take back the slots that the caller is done with.
-
-        If one is ``needed`` and all are out, wait for a GPU that still reads one: the other way is an unpinned copy.
-        """
+    def reclaim(self, recent_bytes: deque[int]) -> None:
+        """Take back the slots that the caller is done with."""
         for slot in list(self.lent):
-            if self.slots[slot].is_free(wait=needed and len(self.lent) == self.most_lent):
+            if self.slots[slot].is_free():
                 self.lent.remove(slot)
                 self.free.append(slot)
+        for slot in self.free:
+            if (size := self.slots[slot].size) > SMALL_BYTES and size > _OVERSIZE * statistics.median(recent_bytes):
+                self.slots[slot].give_back()
 
 
 class Ring:
+    device: torch.device | None = None  # that its landing was made for
+
     def __init__(
-        self, builder: BatchBuilder, workers: int, prefetch: int, context: Any, pin: bool, timeout: float
+        self, builder: BatchBuilder, options: WorkerOptions, prefetch: int, landing: Landing, timeout: float
     ) -> None:
-        self._pin, self._timeout, self._owner = pin, timeout, os.getpid()
-        self._stations = [] if workers else [_Station(builder, 1, _MOST_LENT, None)]
+        self._landing, self._timeout, self._owner = landing, timeout, os.getpid()
+        self._recent_bytes: deque[int] = deque(maxlen=_RECENT_BATCHES)
+        self._stations: list[_Station] = []
         try:
-            for _ in range(workers):
-                self._stations.append(_Station(builder, prefetch, math.ceil(_MOST_LENT / workers), context))
+            for number in range(max(options.workers, 1)):
+                self._stations.append(_Station(builder, prefetch if options.workers else 1, options, number))
         except BaseException:
             self.close()
             raise
 
+    def suits(self, device: torch.device | None) -> bool:
+        """A forked process must leave its parent's workers and buffers alone."""
+        return os.getpid() == self._owner and device == self.device
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the epoch's last batch has been handed out."""
+        return self._handed_out == self._end
+
     def pids(self) -> list[int]:
         return [station.worker.pid for station in self._stations if station.worker.pid]
 
-    def begin(self, batches: Batches, seeds: SampleSeeds) -> None:
+    def begin(self, batches: Batches, seeds: SampleSeeds, spares: Array | None) -> None:
         """Give each worker its part of an epoch. No batch is made until ``allow``."""
         self._turns, self._round = batches.turns, round_of(batches.turns, len(self._stations))
         self._taken, self._ordered, self._allowed, self._end = 0, 0, 0, len(batches)
+        self._handed_out = 0
         for number, station in enumerate(self._stations):
             places = [place for place, owner in enumerate(self._round) if owner == number]
-            station.begin(batches, places, len(self._round), seeds)
+            station.begin(batches, places, len(self._round), Task({}, seeds, spares))
 
     def allow(self, batches: int | None = None) -> None:
         """Let the workers make so many batches from the start of the epoch, or all."""
@@ -116,28 +143,59 @@ class Ring:
     def __iter__(self) -> Iterator[Delivery]:
         for station in self._stations:  # each has confirmed its task, and gone straight on to its first batch
             station.worker.receive(self._timeout)
-        while self._taken < self._end:
-            yield self._receive()
+        is_last = False
+        ahead: deque[_Received | Exception] = deque()
+        while not is_last and not self.is_done:
+            if not ahead:
+                ahead.append(self._receive())
+            if self._landing.works_ahead and self._next_is_ready():
+                try:
+                    ahead.append(self._receive())
+                except Exception as error:  # it is raised in its turn
+                    ahead.append(error)
+            is_last = self._handed_out + 1 == self._end  # after which the ring may serve another pass
+            yield self._hand_out(ahead.popleft())
 
-    def _receive(self) -> Delivery:
+    def _next_station(self) -> _Station:
         if not self._stations:
             raise RuntimeError("The loader was closed during this epoch.")
-        station = self._stations[self._round[self._taken % len(self._round)]]
+        if os.getpid() != self._owner:
+            raise RuntimeError("This iterator belongs to the process that started it. After a fork, start a new one.")
+        return self._stations[self._round[self._taken % len(self._round)]]
+
+    def _next_is_ready(self) -> bool:
+        return self._taken < self._end and self._next_station().worker.has_answer()
+
+    def _hand_out(self, received: _Received | Exception) -> Delivery:
+        if isinstance(received, Exception):
+            raise received
+        delivery, hand_over = received
+        if hand_over:
+            hand_over()
+        self._handed_out += 1
+        return delivery
+
+    def _receive(self) -> _Received:
+        station = self._next_station()
         filled: FilledSlot = station.worker.receive(self._timeout)
         self._taken += 1
+        self._recent_bytes.append(filled.used)
         slot = station.filling.popleft()
-        # A pinned slot is free only once the GPU has read it. Looking at all of them now gives it time to get there.
-        for each in self._stations if self._pin else [station]:
-            each.reclaim(needed=each is station)
+        self._landing.settle()
+        station.reclaim(self._recent_bytes)
+        if self._landing.pins_slots and len(station.lent) == station.most_lent:  # the other way is an unpinned copy
+            self._landing.settle(wait=True)
+            station.reclaim(self._recent_bytes)
         lend = len(station.lent) < station.most_lent
         if lend:  # order first, so that the worker is busy while the batch is unpacked
             station.lent.append(slot)
             self._order(station)
-        batch = station.slots[slot].open(filled.description, filled.used, lend, self._pin)
+        unpack = partial(station.slots[slot].open, filled.description, filled.used, lend, self._landing.pins_slots)
+        batch, hand_over = self._landing.receive(unpack) if filled.description else (NO_BATCH, None)
         if not lend:
             station.free.append(slot)
             self._order(station)
-        return Delivery(batch, filled.tally)
+        return Delivery(batch, filled.tally), hand_over
 
     def rest(self, release: bool) -> None:
         """After an epoch, stop reading ahead. With ``release``, also unmap the files and forget cached shards."""
@@ -149,6 +207,7 @@ class Ring:
         if not self._stations or os.getpid() != self._owner:  # closed at exit already, or a forked copy
             return
         stations, self._stations = self._stations, []
+        self._landing.settle(wait=True)
         for station in stations:
             station.worker.close()
             for slot in station.slots:

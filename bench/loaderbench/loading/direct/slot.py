@@ -8,6 +8,7 @@ import os
 import pickle
 import warnings
 import weakref
+from collections.abc import Callable
 from functools import partial
 from multiprocessing import reduction
 from typing import Any, NamedTuple
@@ -16,9 +17,11 @@ import numpy as np
 import torch
 
 from loaderbench.columns import Array
+from loaderbench.loading.direct.landing import Convert
 from loaderbench.system import libc
 
 _ALIGNMENT = 64  # of each tensor: a cache line, as torch's own allocator gives
+SMALL_BYTES = 4 * 2**20  # a slot of up to this size is never given back
 _GROWTH = 1.25  # so that slightly larger batches need no new mapping
 
 
@@ -40,7 +43,7 @@ class Slot:
         self._size = 0
         self._lease: weakref.ref[Array] | None = None
         self._pinned: int | None = None  # the address that is pinned, or 0 where pinning failed
-        self._copied: Any = None  # a CUDA event that follows every copy from the last batch
+        self._pinned_for: torch.device | None = None
         self.used = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,6 +54,12 @@ class Slot:
         self._unpin()
         self._map, self._size = mmap.mmap(self._descriptor, size), size
 
+    def empty(self) -> None:
+        """In the worker, before a batch."""
+        self.used = 0
+        if self._size > SMALL_BYTES and os.fstat(self._descriptor).st_size < self._size:  # see give_back
+            self._map, self._size = None, 0
+
     def take(self, size: int) -> tuple[Any, int]:
         """In the worker: room for ``size`` more bytes, as the buffer and an offset."""
         offset = self.used
@@ -60,44 +69,52 @@ class Slot:
             self._remap(os.fstat(self._descriptor).st_size)
         return self._map, offset
 
-    def open(self, description: bytes, used: int, lend: bool, pin: bool) -> Any:
+    def open(
+        self, description: bytes, used: int, lend: bool, pin_for: torch.device | None, convert: Convert | None
+    ) -> Any:
         """In the training process: the batch that ``description`` describes, as views if ``lend``, or as copies."""
         if used > self._size:
             self._remap(os.fstat(self._descriptor).st_size)
-        if pin and self._pinned is None and self._map:
-            self._pin()
+        if pin_for and self._pinned is None and self._map:
+            self._pin(pin_for)
         # Every tensor refers to this one array, so it lives exactly as long as any view of the batch does.
-        lease = np.frombuffer(self._map or bytearray(), np.uint8)
-        self._lease = weakref.ref(lease) if lend else None
+        lease = np.frombuffer(self._map or bytearray(), np.uint8, used)
+        if lend:
+            self._lease = _leases[id(lease)] = weakref.ref(lease, partial(_leases.pop, id(lease)))
         unpickler = _Unpickler(io.BytesIO(description))
-        unpickler.memory, unpickler.lend = lease, lend
+        unpickler.tensor_at = partial(_tensor_at, lease, lend, convert)
         return unpickler.load()
 
-    def is_free(self, wait: bool = False) -> bool:
-        """Whether the caller has let go of the batch, and a GPU has finished copying it; ``wait`` waits for that."""
-        if self._lease is not None and self._lease() is not None:
-            return False
-        if self._pinned and self._lease is not None:
-            self._copied = torch.cuda.current_stream().record_event()
-        self._lease = None
-        if wait and self._copied is not None:
-            self._copied.synchronize()
-        return self._copied is None or bool(self._copied.query())
+    def is_free(self) -> bool:
+        """Whether the caller has let go of the batch."""
+        return self._lease is None or self._lease() is None
 
-    def _pin(self) -> None:
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def give_back(self) -> None:
+        """In the training process: return the memory of a free slot to the system. It grows again as needed."""
+        self._unpin()
+        self._map, self._size = None, 0
+        os.ftruncate(self._descriptor, 0)
+
+    def _pin(self, device: torch.device) -> None:
         address = np.frombuffer(self._map or b"", np.uint8).ctypes.data
-        failed = int(torch.cuda.cudart().cudaHostRegister(address, self._size, 0))
-        self._pinned = 0 if failed else address
+        with torch.cuda.device(device):  # or every rank would make a context on the first GPU
+            failed = int(torch.cuda.cudart().cudaHostRegister(address, self._size, 0))
+        self._pinned, self._pinned_for = 0 if failed else address, device
         if failed:
             # CUDA reports the error again at the next kernel launch, which must not be the user's.
             with contextlib.suppress(RuntimeError):
-                torch.ones(1, device="cuda")
+                torch.ones(1, device=device)
             warnings.warn(f"A batch buffer could not be pinned (CUDA error {failed}).", stacklevel=2)
 
     def _unpin(self) -> None:
+        """No copy from it is under way: it is free, or its ring has waited for them."""
         if self._pinned:
-            torch.cuda.synchronize()
-            torch.cuda.cudart().cudaHostUnregister(self._pinned)
+            with torch.cuda.device(self._pinned_for):
+                torch.cuda.cudart().cudaHostUnregister(self._pinned)
         self._pinned = None
 
     def close(self) -> None:
@@ -108,18 +125,43 @@ class Slot:
 
 
 class _Unpickler(pickle.Unpickler):
-    memory: Array
-    lend: bool
+    tensor_at: Callable[..., torch.Tensor]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "Place"):
-            return partial(_tensor_at, self.memory, self.lend)
+            return self.tensor_at
         return super().find_class(module, name)
 
 
-def _tensor_at(memory: Array, lend: bool, offset: int, shape: tuple[int, ...], dtype_name: str) -> torch.Tensor:
+def _tensor_at(
+    memory: Array, lend: bool, convert: Convert | None, offset: int, shape: tuple[int, ...], dtype_name: str
+) -> torch.Tensor:
     dtype, count = getattr(torch, dtype_name), math.prod(shape)
-    if not count:
-        return torch.empty(shape, dtype=dtype)
-    tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
-    return tensor if lend else tensor.clone()
+    if count:
+        tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype)
+    if not lend:
+        tensor = tensor.clone()
+    return convert(tensor) if convert else tensor
+
+
+# A forked child would share the batches that it inherits with its parent, whose workers go on to overwrite them.
+# So each batch that is held at a fork is copied, and in the child the copy takes its place.
+_leases: "dict[int, weakref.ref[Array]]" = {}
+_copies_for_child: list[tuple[Array, bytes]] = []
+
+
+def _copy_held_batches() -> None:
+    held = [reference() for reference in list(_leases.values())]
+    _copies_for_child.extend((lease, lease.tobytes()) for lease in held if lease is not None and len(lease))
+
+
+def _use_the_copies() -> None:
+    while _copies_for_child:
+        lease, content = _copies_for_child.pop()
+        libc.make_private(lease.ctypes.data, content)
+    _leases.clear()
+
+
+os.register_at_fork(before=_copy_held_batches, after_in_parent=_copies_for_child.clear, after_in_child=_use_the_copies)

@@ -1,24 +1,30 @@
 """A worker and the line to it. It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
 
 import contextlib
+import multiprocessing
+import os
 import pickle
 import select
 import signal
 import threading
 import time
 import traceback
+import weakref
 from collections import deque
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
+from torch.utils.data._utils import worker as torch_worker
 
 from loaderbench.errors import DataError, WorkerError, describe
 from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
 from loaderbench.loading.direct.slot import Slot
-from loaderbench.system import libc
-from loaderbench.system.workers import set_up_worker
+from loaderbench.loading.seeds import seed_all
+from loaderbench.system import libc, workers
 
 _CHECK_MILLISECONDS = 250  # between looks at whether a silent worker is still alive
 _EXIT_SECONDS = 1
@@ -44,8 +50,35 @@ def _sendable(error: Exception) -> Exception:
     return sent
 
 
+class WorkerOptions(NamedTuple):
+    workers: int
+    context: Any
+    init: Callable[[int], object] | None
+    seed: int  # of the first worker
+
+
+class _Start(NamedTuple):
+    """What a worker process is told about itself."""
+
+    number: int
+    workers: int
+    init: Callable[[int], object] | None
+    seed: int
+    owner: int | None  # the training process, if the kernel cannot end the worker with that
+
+
+def _introduce(start: _Start, dataset: Any) -> None:
+    """What a DataLoader's worker does before its first sample."""
+    seed_all(np.random.SeedSequence(start.seed))
+    torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=start.number, num_workers=start.workers, seed=start.seed, dataset=dataset
+    )
+    if start.init:
+        start.init(start.number)
+
+
 def _serve(
-    builder: BatchBuilder, slots: list[Slot], line: Connection, other_end: Connection | None, die_with_parent: bool
+    builder: BatchBuilder, slots: list[Slot], line: Connection, other_end: Connection | None, start: _Start
 ) -> None:
     """A worker process's life, until it is sent None."""
     if other_end:
@@ -54,15 +87,30 @@ def _serve(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     torch.set_num_threads(1)
-    set_up_worker(die_with_parent)
+    workers.set_up_worker(die_with_parent=start.owner is None)
+    if start.owner:
+        workers.end_with(start.owner)
+    workers.is_direct_worker, is_introduced = True, False
     libc.keep_freed_memory()
     with contextlib.suppress(EOFError, OSError):
         while (request := pickle.loads(line.recv_bytes())) is not None:
             try:
+                if not is_introduced:  # here, so that an error in worker_init_fn is the answer to the first task
+                    is_introduced = True
+                    _introduce(start, builder.dataset)
                 answer: bytes | Exception = msgspec.msgpack.encode(_answer(builder, slots, request))
             except Exception as error:
                 answer = _sendable(error)
             line.send_bytes(pickle.dumps(answer))
+
+
+def _disown() -> None:
+    """After a plain ``os.fork``, multiprocessing would end the parent's workers as the child exits."""
+    multiprocessing.process._children.difference_update(_processes)  # type: ignore[attr-defined]
+
+
+_processes: "weakref.WeakSet[Any]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown)
 
 
 class LocalWorker:
@@ -80,20 +128,25 @@ class LocalWorker:
     def receive(self, timeout: float) -> Any:
         return _answer(self._builder, self._slots, self._requests.popleft())
 
+    def has_answer(self) -> bool:
+        return False
+
     def close(self) -> None:
         self._builder.begin(Task({}, release=True))
 
 
 class WorkerProcess:
-    def __init__(self, builder: BatchBuilder, slots: list[Slot], context: Any) -> None:
-        self._line, theirs = context.Pipe()
-        inherited = self._line if context.get_start_method() == "fork" else None
-        # The kernel ties a worker's life to the thread that started it, which is safe only for the main one.
-        die_with_parent = threading.current_thread() is threading.main_thread()
+    def __init__(self, builder: BatchBuilder, slots: list[Slot], options: WorkerOptions, number: int) -> None:
+        self._line, theirs = options.context.Pipe()
+        method = options.context.get_start_method()
+        # The kernel ties a worker's life to the thread that started it, which is right only for our main one.
+        is_tied = threading.current_thread() is threading.main_thread() and method != "forkserver"
+        start = _Start(number, options.workers, options.init, options.seed + number, None if is_tied else os.getpid())
         with theirs:
-            arguments = (builder, slots, theirs, inherited, die_with_parent)
-            self._process = context.Process(target=_serve, args=arguments, daemon=True)
+            arguments = (builder, slots, theirs, self._line if method == "fork" else None, start)
+            self._process = options.context.Process(target=_serve, args=arguments, daemon=True)
             self._process.start()
+        _processes.add(self._process)
         self.pid: int = self._process.pid
         self._unanswered = 0
         self._poll = select.poll()
@@ -113,6 +166,9 @@ class WorkerProcess:
             self._line.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         except OSError:
             raise self._died() from None
+
+    def has_answer(self) -> bool:
+        return bool(self._poll.poll(0))
 
     def receive(self, timeout: float) -> Any:
         began = time.monotonic()

@@ -1,0 +1,66 @@
+"""Recordings of which any stretch can be had without decoding the rest."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaderbench.codecs.audio import flac, wav
+from loaderbench.codecs.audio.header import read_header
+from loaderbench.codecs.audio.segment import Segment, seek_and_read
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.codecs.options import Options
+from loaderbench.errors import check_size
+from loaderbench.tally import Tally
+
+
+class Seekable(NamedTuple):
+    frames: int
+    rate: int
+    # The frames from the first up to the second number. None if it turns out that the whole must be decoded.
+    read: Callable[[int, int], Sound | None]
+
+
+def in_memory(sound: Sound) -> Seekable:
+    def read(first: int, end: int) -> Sound:
+        return Sound(sound.samples[..., first:end], sound.rate)
+
+    return Seekable(sound.samples.shape[-1], sound.rate, read)
+
+
+def _plain_wav(file: Any, options: Options, tally: Tally) -> Seekable | None:
+    data = wav.sole_data(file)
+    if data is None or data.size_field.format != "<I" or (format := wav.plain_format(data.format)) is None:
+        return None
+    dtype, channels, rate = format
+    frame_bytes = channels * dtype.itemsize
+
+    def read(first: int, end: int) -> Sound | None:
+        check_size((end - first) * channels * FLOAT_BYTES, options.max_sample_bytes)
+        samples = np.empty((end - first) * channels, dtype)
+        file.seek(data.start + first * frame_bytes)
+        if file.readinto(samples.view(np.uint8).data) < samples.nbytes:
+            return None
+        tally.files.fast += 1
+        return wav.sound_of(samples, channels, rate)
+
+    return Seekable(data.size // frame_bytes, rate, read)
+
+
+def _read(file: Any, rate: int, options: Options, tally: Tally, first: int, end: int) -> Sound | None:
+    return seek_and_read(file, Segment(first / rate, (end - first) / rate), options, tally)
+
+
+def in_file(file: Any, options: Options, tally: Tally) -> Seekable | None:
+    """None for a file whose header cannot be relied on."""
+    if stream := flac.stream_of(file):
+        if flac.is_out_of_order(file):
+            return None
+        return Seekable(stream.samples, stream.rate, partial(_read, file, stream.rate, options, tally))
+    if options.decoder == "fast" and (plain := _plain_wav(file, options, tally)):
+        return plain
+    file.seek(0)
+    if (header := read_header(file)) is None or header.format == "MP3":  # its decoder complains aloud of each seek
+        return None
+    return Seekable(round(header.seconds * header.rate), header.rate, partial(_read, file, header.rate, options, tally))

@@ -1,0 +1,125 @@
+"""All that we change in accelerate, which knows only torch's DataLoader. Other loaders are left as they are.
+
+``prepare`` would ignore a DirectLoader and shard a stream a second time, and ``skip_first_batches`` would rebuild a
+DirectLoader as a DataLoader.
+"""
+
+import contextlib
+import copy
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import wrapt
+from torch.utils.data import DataLoader
+
+from loaderbench.errors import UsageError
+from loaderbench.io.files import write_atomically
+from loaderbench.loading.sampler import BatchSampler
+
+
+class Preparable:
+    """What the hooks ask of a DirectLoader."""
+
+    state_dict: Callable[[], dict[str, Any]]
+    load_state_dict: Callable[[dict[str, Any]], None]
+    _prepare: Callable[[Any], None]
+    _skipping: Callable[[int], Any]
+
+
+class GradientSync:
+    """A pass as accelerate sees one. At its last batch, ``accumulate`` steps however few batches it has gathered."""
+
+    end_of_dataloader = False
+    remainder = 0  # there are no samples to even out the last batch, for ``gather_for_metrics`` to cut off
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        from accelerate.state import GradientState
+
+        state = GradientState()
+        state._add_dataloader(self)
+        try:
+            yield
+        finally:
+            state._remove_dataloader(self)
+
+
+def _save_with(accelerator: Any, loader: Preparable) -> None:
+    """Have ``save_state`` and ``load_state`` keep its state, in a file of its own."""
+    loaders = vars(accelerator).setdefault("_direct_loaders", [])
+    if loader in loaders:
+        return
+    name = f"direct_loader_{len(loaders)}.json"
+    loaders.append(loader)
+
+    def save(models: Any, weights: Any, folder: str) -> None:
+        if accelerator.is_local_main_process:
+            write_atomically(Path(folder, name), json.dumps(loader.state_dict()).encode())
+
+    def load(models: Any, folder: str) -> None:
+        if (path := Path(folder, name)).exists():
+            loader.load_state_dict(json.loads(path.read_bytes()))
+        else:
+            warnings.warn(f"{folder} has no {name}, so that DirectLoader is not resumed.", stacklevel=2)
+
+    accelerator.register_save_state_pre_hook(save)
+    accelerator.register_load_state_pre_hook(load)
+
+
+def _adopt(accelerator: Any, loader: Preparable) -> Preparable:
+    loader._prepare(accelerator)
+    _save_with(accelerator, loader)
+    return loader
+
+
+def _to_be_sharded(loader: Any, processes: int) -> Any:
+    """A DataLoader that has the samples of all ranks, as accelerate assumes."""
+    if not isinstance(loader, DataLoader) or getattr(loader, "_is_accelerate_prepared", False):
+        return loader
+    if isinstance(loader.batch_sampler, BatchSampler) and min(loader.batch_sampler.world_size, processes) > 1:
+        raise UsageError("accelerator.prepare would shard this batch_sampler again. Leave out its rank and world_size.")
+    if hasattr(type(loader.dataset), "unsharded"):
+        loader = copy.copy(loader)
+        vars(loader)["dataset"] = loader.dataset.unsharded()  # a DataLoader refuses to have it assigned
+    return loader
+
+
+def _patch(module: Any) -> None:
+    prepare, prepare_data_loader = module.Accelerator.prepare, module.Accelerator.prepare_data_loader
+    skip = module.skip_first_batches
+
+    @functools.wraps(prepare)
+    def prepare_any(accelerator: Any, *objects: Any, **keywords: Any) -> Any:
+        for each in objects:
+            if isinstance(each, Preparable):
+                _adopt(accelerator, each)
+        return prepare(accelerator, *objects, **keywords)
+
+    @functools.wraps(prepare_data_loader)
+    def prepare_any_loader(accelerator: Any, data_loader: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(data_loader, Preparable):
+            return _adopt(accelerator, data_loader)
+        data_loader = _to_be_sharded(data_loader, accelerator.num_processes)
+        return prepare_data_loader(accelerator, data_loader, *arguments, **keywords)
+
+    @functools.wraps(skip)
+    def skip_in_any(dataloader: Any, num_batches: int = 0) -> Any:
+        if isinstance(dataloader, Preparable):
+            return dataloader._skipping(num_batches)
+        return skip(dataloader, num_batches)
+
+    module.Accelerator.prepare, module.Accelerator.prepare_data_loader = prepare_any, prepare_any_loader
+    for importer in list(sys.modules.values()):  # ``from accelerate import skip_first_batches`` may have run already
+        if getattr(importer, "__dict__", {}).get("skip_first_batches") is skip:
+            vars(importer)["skip_first_batches"] = skip_in_any
+
+
+@functools.cache
+def install() -> None:
+    """Now, or as soon as the program imports accelerate."""
+    wrapt.register_post_import_hook(_patch, "accelerate.accelerator")

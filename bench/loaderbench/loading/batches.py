@@ -1,0 +1,55 @@
+"""One rank's batches, as flat arrays."""
+
+from typing import Self
+
+import numpy as np
+
+from loaderbench.columns import Array
+from loaderbench.columns.buffer import Buffer
+from loaderbench.columns.ragged import Ragged
+
+
+class Batches(Ragged[Array]):
+    """The rows of each batch. Batches may differ in size.
+
+    Where an epoch has a sample more than once, its repeats are told apart by adding a multiple of the dataset's length
+    to its row. Such a number is a draw, and each draw has its own random numbers.
+    """
+
+    turns: tuple[int, ...] = (0,)  # the lanes of the first batches, which then repeat
+
+    @classmethod
+    def cut(cls, rows: Array, starts: Array) -> Self:
+        batches = cls(rows.dtype)
+        batches._values, batches._offsets = Buffer(rows), Buffer(np.append(starts, len(rows)))
+        return batches
+
+    @property
+    def rows(self) -> Array:
+        return self._values.array
+
+    @property
+    def sizes(self) -> Array:
+        return np.diff(self._offsets.array)
+
+    @property
+    def starts(self) -> Array:
+        return self._offsets.array[:-1]
+
+    def rows_before(self, step: int) -> Array:
+        return self.rows[: self._offsets.array[min(step, len(self))]]
+
+    def from_step(self, step: int) -> Self:
+        if not step:
+            return self
+        starts = self._offsets.array[min(step, len(self)) :]
+        rest = self.cut(self.rows[starts[0] :], starts[:-1] - starts[0])
+        first = step % len(self.turns)
+        rest.turns = self.turns[first:] + self.turns[:first]
+        return rest
+
+    def append(self, value: Array) -> None:
+        self._push(value)
+
+    def _item(self, row: int) -> Array:
+        return self._span(row)

@@ -1,0 +1,77 @@
+"""The true length of each sample of a catalog, in seconds or in tokens. They are found once in a job."""
+
+import hashlib
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from loaderbench.catalog import durations
+from loaderbench.catalog.base import Catalog, Tick
+from loaderbench.columns import Array
+from loaderbench.errors import DataError, StorageError
+from loaderbench.io.files import stamps
+from loaderbench.loading.opening import keep_durations
+from loaderbench.loading.pipeline import Pipeline, token_count
+from loaderbench.loading.ranks import measured_together
+from loaderbench.tally import Tally
+
+_found: "weakref.WeakKeyDictionary[Catalog, dict[str, Array]]" = weakref.WeakKeyDictionary()
+
+
+def _measured(catalog: Catalog, field: str, rows: Array, measure: Callable[[Array], Array]) -> Array:
+    """Ranks share the work only if they see the same files."""
+    name = hashlib.sha256(ascii((catalog.root, catalog.identity, field, stamps(catalog.some_files()))).encode())
+    for array in (*catalog.keys.to_buffers(), rows):
+        name.update(array.data)
+    return measured_together(name.hexdigest(), rows, measure)
+
+
+def _seconds(pipeline: Pipeline, tick: Tick) -> Array:
+    catalog = pipeline.catalog
+    seconds = np.full(len(catalog), np.nan, np.float32)
+    if catalog.durations is not None:
+        seconds[:] = catalog.durations.array
+    if len(unknown := np.flatnonzero(np.isnan(seconds))):
+        measure = partial(durations.seconds_of, catalog, tick=tick)
+        seconds[unknown] = _measured(catalog, catalog.leading, unknown, measure)
+        if pipeline.index_file and not np.isnan(seconds[unknown]).all():
+            keep_durations(catalog, seconds, pipeline.index_file)
+    return np.nan_to_num(seconds)
+
+
+def seconds(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:
+    """Of the leading sound as it is delivered, and 0 where that is lacking or cannot be read."""
+    found = _found.setdefault(pipeline.catalog, {})
+    if "seconds" not in found:
+        found["seconds"] = _seconds(pipeline, tick)
+    return np.minimum(found["seconds"], pipeline.crop.seconds) if pipeline.crop else found["seconds"]
+
+
+def _count_tokens(pipeline: Pipeline, name: str, tick: Tick, rows: Array) -> Array:
+    catalog, reader = pipeline.catalog, pipeline._replace(crop=None).reader()
+    counts = np.zeros(len(rows), np.float32)
+    reader.expect(rows)
+    for at, row in enumerate(rows.tolist()):
+        try:  # which leaves the sound of a loose file unread
+            if (stored := reader.read_for_window(row, catalog.keys[row], Tally()).get(name)) is not None:
+                counts[at] = token_count(catalog.codecs[name].load(stored, pipeline.options, Tally(), finish=False))
+        except StorageError:
+            raise
+        except DataError:  # loading it will say what is wrong
+            pass
+        tick(1)
+    reader.close()
+    return counts
+
+
+def tokens(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:
+    """Of the first annotation that holds arrays."""
+    catalog, name = pipeline.catalog, pipeline.catalog.token_field
+    assert name is not None
+    found = _found.setdefault(catalog, {})
+    if "tokens" not in found:
+        measure = partial(_count_tokens, pipeline, name, tick)
+        found["tokens"] = _measured(catalog, name, np.arange(len(catalog)), measure)
+    return found["tokens"]

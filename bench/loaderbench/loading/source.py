@@ -1,0 +1,253 @@
+"""A dataset as the GenericDatasets inside it, seen through any nesting of Subset and ConcatDataset."""
+
+import hashlib
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from loaderbench.catalog.base import Tick
+from loaderbench.columns import Array
+from loaderbench.columns.ragged import offsets_of
+from loaderbench.errors import UsageError
+from loaderbench.io.files import stamps
+from loaderbench.loading import lengths
+from loaderbench.loading.budget import Budget
+from loaderbench.loading.order import Part, quotas
+from loaderbench.loading.pipeline import Pipeline, pipeline_of
+from loaderbench.loading.plan import Lengths, Plan
+
+_SIZES_KEPT = 16  # in a loader's state, to tell data apart that has the same keys
+
+
+class Batching(NamedTuple):
+    """The arguments that decide how an epoch's order is cut into batches."""
+
+    batch_size: int | None = 1  # with a budget it is a further limit, or None
+    batch_seconds: float | None = None
+    batch_tokens: int | None = None
+    bucket: bool = False
+    world_size: int = 1
+    drop_last: bool = False
+    equal_steps: bool = False
+
+    @property
+    def limit(self) -> float | None:
+        return self.batch_tokens if self.batch_seconds is None else self.batch_seconds
+
+    def check(self) -> None:
+        if self.batch_seconds is not None and self.batch_tokens is not None:
+            raise UsageError("Give batch_seconds or batch_tokens, not both.")
+        if self.limit is not None and not 0 < self.limit < math.inf:
+            raise UsageError(f"batch_seconds and batch_tokens must be above 0, not {self.limit}.")
+        if self.batch_size is not None and self.batch_size < 1:
+            raise UsageError(f"batch_size must be 1 or more, not {self.batch_size}")
+
+
+def _is_plain(dataset: Any, kind: type) -> bool:
+    """Whether it is of that class, or of a subclass that gives the same items."""
+    names = ("__getitem__", "__getitems__", "__len__")
+    return isinstance(dataset, kind) and all(getattr(type(dataset), n, None) is getattr(kind, n, None) for n in names)
+
+
+def _resolve(dataset: Any, leaves: list[Any]) -> Array | None:
+    """Where each item is among the samples of all ``leaves``, to which it adds. None if not all are ours."""
+    if pipeline_of(dataset):
+        if not any(dataset is leaf for leaf in leaves):
+            leaves.append(dataset)
+        number = [dataset is leaf for leaf in leaves].index(True)
+        return np.arange(len(dataset.keys)) + sum(len(leaf.keys) for leaf in leaves[:number])
+    if _is_plain(dataset, Subset):
+        inner = _resolve(dataset.dataset, leaves)
+        return None if inner is None else inner[np.asarray(dataset.indices, np.int64)]
+    if _is_plain(dataset, ConcatDataset):
+        pieces = [piece for each in dataset.datasets if (piece := _resolve(each, leaves)) is not None]
+        return np.concatenate(pieces) if len(pieces) == len(dataset.datasets) else None
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """It has no leaves if the dataset must be asked for its items."""
+
+    samples: int
+    leaves: tuple[Any, ...] = ()
+    places: Array | None = None  # of each item among the samples of all leaves; None where it is the one leaf itself
+    corpora: tuple[int, ...] = ()  # the lengths of a ConcatDataset's datasets
+
+    @classmethod
+    def of(cls, dataset: Any) -> Self:
+        if pipeline_of(dataset):
+            return cls(len(dataset.keys), (dataset,))
+        corpora = tuple(np.diff([0, *dataset.cumulative_sizes]).tolist()) if isinstance(dataset, ConcatDataset) else ()
+        leaves: list[Any] = []
+        if (places := _resolve(dataset, leaves)) is None:
+            return cls(len(dataset), corpora=corpora)
+        return cls(len(places), tuple(leaves), places, corpora)
+
+    def has_same_items(self, other: "Source") -> bool:
+        same_leaves = list(map(id, self.leaves)) == list(map(id, other.leaves))
+        return self.samples == other.samples and same_leaves and np.array_equal(self.places, other.places)  # type: ignore[arg-type]
+
+    @property
+    def is_one_dataset(self) -> bool:
+        """Whether it is a GenericDataset itself."""
+        return bool(self.leaves) and self.places is None
+
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        return [leaf._pipeline for leaf in self.leaves]
+
+    @cached_property
+    def _leaf_starts(self) -> Array:
+        return offsets_of(np.array([len(leaf.keys) for leaf in self.leaves]))
+
+    def locate(self, draws: Array) -> tuple[Array, Array]:
+        """The leaf of each, and its row there."""
+        items = draws % self.samples
+        if self.places is None:
+            return np.zeros(len(items), np.uint8), items
+        places = self.places[items]
+        leaves = self._leaf_starts.searchsorted(places, "right") - 1
+        return leaves, places - self._leaf_starts[leaves]
+
+    def plan(
+        self,
+        batching: Batching,
+        shuffle: bool,
+        seed: int,
+        weights: Sequence[float] | None = None,
+        tick: Tick = lambda samples: None,
+    ) -> Plan:
+        self.check(batching)
+        plans = [pipeline.plan() for pipeline in self.pipelines]
+        if self.is_one_dataset:
+            plan = plans[0]
+        else:
+            plan = Plan(samples=self.samples, buffer=max((each.buffer for each in plans), default=0))
+            if weights is not None or any(each.blocks is not None for each in plans):
+                plan = replace(plan, parts=self._parts(plans, weights), is_weighted=weights is not None)
+        return replace(
+            plan,
+            batch_size=batching.batch_size or 1,
+            shuffle=shuffle,
+            seed=seed,
+            world_size=batching.world_size,
+            drop_last=batching.drop_last,
+            equal_steps=batching.equal_steps,
+            lengths=self._rough_lengths if batching.bucket and not batching.limit else None,
+            budget=self._budget(batching, tick),
+        )
+
+    def check(self, batching: Batching, is_sampled: bool = False) -> None:
+        batching.check()
+        catalogs = [pipeline.catalog for pipeline in self.pipelines]
+        if not catalogs and (batching.bucket or batching.limit):
+            raise UsageError(
+                "bucket, batch_seconds and batch_tokens need a GenericDataset, whose files tell the lengths, "
+                "or a Subset or a ConcatDataset of those."
+            )
+        if batching.batch_seconds and not all(catalog.audio for catalog in catalogs):
+            raise UsageError("batch_seconds needs audio, and this dataset has none. Use batch_tokens.")
+        if batching.batch_tokens and not all(catalog.token_field for catalog in catalogs):
+            raise UsageError("batch_tokens needs an annotation of arrays, and this dataset has none.")
+        if is_sampled and any(catalog.streamed for catalog in catalogs):
+            raise UsageError("A stream cannot be read in a sampler's order. Use shuffle=True, or another backend.")
+
+    def check_weights(self, weights: Sequence[float]) -> None:
+        if not self.corpora:
+            raise UsageError("weights needs a ConcatDataset. To weigh single samples, give a WeightedRandomSampler.")
+        if len(weights) != len(self.corpora):
+            raise UsageError(f"There are {len(weights)} weights for {len(self.corpora)} datasets. Give one for each.")
+        if not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
+            raise UsageError(f"weights must be 0 or more, and not all 0, but are {list(weights)}.")
+        if any(weight and not size for weight, size in zip(weights, self.corpora, strict=True)):
+            raise UsageError("An empty dataset has a weight. Make that 0.")
+
+    def _parts(self, plans: list[Plan], weights: Sequence[float] | None) -> tuple[Part, ...]:
+        parts, shares = [], []
+        ends = np.cumsum(self.corpora or [self.samples])
+        for number, items in enumerate(np.split(np.arange(self.samples), ends[:-1])):
+            if not len(items):
+                continue
+            for part in self._by_leaf(items, plans) if plans else [Part(items, None, False, len(items))]:
+                parts.append(part)
+                shares.append(len(part.rows) * (1 if weights is None else weights[number] / len(items)))
+        if weights is None:
+            return tuple(parts)
+        counts = quotas(np.array(shares), self.samples).tolist()
+        return tuple(part._replace(quota=count) for part, count in zip(parts, counts, strict=True))
+
+    def _by_leaf(self, items: Array, plans: list[Plan]) -> list[Part]:
+        leaves, rows = self.locate(items)
+        parts = []
+        for leaf in np.unique(leaves).tolist():
+            own, own_rows, blocks = items[leaves == leaf], rows[leaves == leaf], plans[leaf].blocks
+            if blocks is not None:
+                as_stored = np.argsort(own_rows, kind="stable")
+                own, blocks = own[as_stored], own_rows[as_stored].searchsorted(blocks)
+            parts.append(Part(own, blocks, bool(plans[leaf].buffer), len(own)))
+        return parts
+
+    def _of_items(self, measure: Callable[[Pipeline, Tick], Array], tick: Tick = lambda samples: None) -> Array:
+        each = [measure(pipeline, tick) for pipeline in self.pipelines]
+        return each[0] if self.places is None else np.concatenate(each)[self.places]
+
+    def _rough_length(self, items: Array) -> Array:
+        pipelines = self.pipelines
+        if len(pipelines) == 1:
+            return pipelines[0].catalog.sizes(self.locate(items)[1])
+        # The sizes of files cannot be compared between corpora, whose formats may differ.
+        if all(pipeline.catalog.audio for pipeline in pipelines):
+            return np.asarray(1000 * self._of_items(lengths.seconds)[items])
+        if all(pipeline.catalog.token_field for pipeline in pipelines):
+            return np.asarray(self._of_items(lengths.tokens)[items])
+        return np.asarray(self._of_items(lambda each, _: each.catalog.sizes(np.arange(len(each.catalog))))[items])
+
+    @cached_property
+    def _rough_lengths(self) -> Lengths:
+        return Lengths(self._rough_length, self.samples)
+
+    def _budget(self, batching: Batching, tick: Tick) -> Budget | None:
+        if batching.limit is None:
+            return None
+        measure = lengths.tokens if batching.batch_seconds is None else lengths.seconds
+        return Budget(self._of_items(measure, tick), batching.limit, batching.batch_size)
+
+    def warn_of_long_samples(self, budget: Budget, in_seconds: bool) -> None:
+        if count := np.count_nonzero(budget.lengths > budget.limit):
+            (leaf,), (row,) = self.locate(np.array([budget.lengths.argmax()]))
+            key = self.leaves[leaf].keys[row]
+            name, unit = ("batch_seconds", "s") if in_seconds else ("batch_tokens", "tokens")
+            warnings.warn(
+                f"{count:,} of the samples are longer than {name}={budget.limit:g}, and each goes alone in a batch "
+                f"over that budget. The longest is {key!r}, with {budget.lengths.max():g} {unit}.",
+                stacklevel=3,
+            )
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that an epoch's order depends on. It leaves out where the data is, since that may move."""
+        digest = hashlib.sha256(ascii((self.samples, self.corpora)).encode())
+        arrays = [self.places]
+        for pipeline in self.pipelines:
+            arrays += [*pipeline.catalog.keys.to_buffers(), pipeline.plan().blocks]
+        for array in arrays:
+            if array is not None:
+                digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def some_sizes(self) -> list[int]:
+        """The bytes of the files of a few samples."""
+        if not self.leaves or not self.samples:
+            return []
+        leaves, rows = self.locate(np.unique(np.linspace(0, self.samples - 1, _SIZES_KEPT).astype(np.int64)))
+        files = [self.pipelines[leaf].catalog.files(np.array([row])) for leaf, row in zip(leaves, rows, strict=True)]
+        found = [stamps(paths[:1]) if paths else [] for paths in files]
+        return [sum(stamp.size for stamp in each if stamp) for each in found]
