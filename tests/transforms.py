@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import multiprocessing
 import os
+import random
 import signal
 import time
 
+import numpy as np
 import torch
 
 
@@ -149,3 +151,12 @@ def plant_stall():
 
 def slow_in_workers(sample):
     return slow(sample) if multiprocessing.parent_process() else sample
+
+
+def noisy(sample):
+    drawn = torch.tensor([random.random(), np.random.rand(), torch.rand(1).item()])
+    return sample | {"drawn": drawn}
+
+
+def process_id(samples):
+    return os.getpid()

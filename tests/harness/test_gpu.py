@@ -13,16 +13,20 @@ LAG_CYCLES = 20_000_000  # about 10 ms of a GPU's time, far more than a batch ta
 
 
 @pytest.mark.parametrize("workers", [0, 1, 4])
-def test_pinned_buffers_are_not_reused_before_a_lagging_gpu_has_copied_them(tmp_path, workers):
-    dataset = GenericDataset(corpus(tmp_path / "data", 120), BOTH[1:])
+@pytest.mark.parametrize("options", [{}, {"pin_memory": True}, {"device": "cuda"}], ids=str)
+def test_no_buffer_is_reused_before_a_lagging_side_stream_has_read_it(tmp_path, workers, options):
+    dataset, side = GenericDataset(corpus(tmp_path / "data", 120), BOTH[1:]), torch.cuda.Stream()
     expected = [autocollate([dataset[row], dataset[row + 1]])["wavs"] for row in range(0, 120, 2)]
-    with DirectLoader(dataset, 2, num_workers=workers) as loader:
+    with DirectLoader(dataset, 2, num_workers=workers, **options) as loader, torch.cuda.stream(side):
         for _ in range(2):
             copies = []
             for batch in loader:
-                assert batch["wavs"].is_pinned()
+                assert (batch["wavs"].is_pinned(), batch["wavs"].is_cuda) == (
+                    "pin_memory" in options,
+                    "device" in options,
+                )
                 torch.cuda._sleep(LAG_CYCLES)
-                copies.append(batch["wavs"].to("cuda", non_blocking=True))
+                copies.append(batch["wavs"].to("cuda", non_blocking=True, copy=True))
             assert_equal([copy.cpu() for copy in copies], expected)
 
 

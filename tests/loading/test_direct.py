@@ -1,12 +1,14 @@
-import ctypes
+import copy
 import gc
 import itertools
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,7 +19,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
 import transforms
-from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, awkward, corpus, launch, noise
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.loading.direct import readahead
@@ -70,7 +72,7 @@ def test_equal_to_a_data_loader_with_a_transform(data, method):
 
 
 def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
-    subset = Subset(dataset, [5, 3, 1])
+    subset = Subset(list(dataset), [5, 3, 1])
     assert_equal(list(DirectLoader(subset, 2, num_workers=1)), stock(subset, 2))
     first_ten = type("FirstTen", (GenericDataset,), {"__len__": lambda self: 10})(
         pipeline_of(dataset).catalog.root, ["wavs"]
@@ -128,35 +130,96 @@ def test_sharding(samples, size, world, drop_last, equal):
         assert len(set(seen)) == samples and (len(seen) == samples or (equal and (size == 1 or samples < world)))
 
 
-@pytest.mark.parametrize("workers", [0, 2, 4])
-def test_a_pinned_buffer_waits_for_a_gpu_that_lags(dataset, monkeypatch, workers):
-    """With a stand-in for CUDA that does a queued copy only when an event behind it is waited for."""
-    pinned, queue, arrived = {}, [], []
+def test_a_copy_has_its_own_workers_and_buffers(dataset):
+    for workers in (0, 1):
+        loader = DirectLoader(dataset, 4, num_workers=workers)
+        list(loader)
+        for twin in (copy.copy(loader), copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+            twin.batch_size = 3
+            for ours, theirs, expected in zip(loader, twin, stock(dataset, 4), strict=False):
+                assert_equal(ours, expected)
+                assert len(theirs["key"]) == 3
+            twin.close()
 
-    def record_event():
-        due = len(queue)
 
-        def synchronize():
-            arrived.extend(array.copy() for array in queue[len(arrived) : due])
+FORKING = """
+import os, sys, torch
+from loaderbench import DirectLoader, GenericDataset
+loader = DirectLoader(GenericDataset(sys.argv[1], "wavs"), 2, num_workers=1)
+expected = [batch["wavs"].clone() for batch in loader]
+batches = iter(loader)
+held, list_of_two = next(batches)["wavs"], [next(batches)["wavs"]]
+listen, tell = os.pipe()
+if not os.fork():
+    list_of_two[0].fill_(9)
+    os.read(listen, 1)
+    assert torch.equal(held, expected[0])
+    assert all(torch.equal(batch["wavs"], wavs) for batch, wavs in zip(loader, expected, strict=True))
+    try:
+        next(batches)
+    except RuntimeError:
+        sys.exit(0)
+    sys.exit(1)
+del held
+assert all(torch.equal(batch["wavs"], wavs) for batch, wavs in zip(batches, expected[2:], strict=True))
+os.write(tell, b"!")
+assert os.wait()[1] == 0 and torch.equal(list_of_two[0], expected[1])
+assert all(torch.equal(batch["wavs"], wavs) for batch, wavs in zip(loader, expected, strict=True))
 
-        return SimpleNamespace(query=lambda: len(arrived) >= due, synchronize=synchronize)
+import threading, time
+def stuck(sample):
+    print(os.getpid(), flush=True)
+    time.sleep(1000)
+dataset = GenericDataset(sys.argv[1], "wavs", transform=stuck)
+loader = DirectLoader(dataset, num_workers=1, multiprocessing_context="fork")
+threading.Thread(target=list, args=[loader]).start()
+"""
 
-    def register(address, size, flags):
-        pinned[address] = size
-        return 0
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(record_event=record_event))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: record_event().synchronize())
-    runtime = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=pinned.pop)
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    with DirectLoader(dataset, 1, num_workers=workers) as loader:
-        for batch in loader:
-            address, count = batch["wavs"].data_ptr(), batch["wavs"].numel()
-            assert any(start <= address < start + size for start, size in pinned.items())
-            queue.append(np.ctypeslib.as_array((ctypes.c_float * count).from_address(address)))  # holds nothing
-    assert not pinned
-    assert_equal([torch.from_numpy(array) for array in arrived], [sample["wavs"] for sample in dataset])
+def test_a_fork_shares_nothing_and_a_threads_worker_ends_with_its_parent(data):
+    with subprocess.Popen([sys.executable, "-c", FORKING, data], stdout=subprocess.PIPE) as parent:
+        try:
+            worker = psutil.Process(int(parent.stdout.readline()))
+        finally:
+            parent.kill()
+        assert parent.stdout.read() == b""  # which ends when the worker does
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE or worker.wait(10) is None
+
+
+def buffer_bytes():
+    paths = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return sum(
+        {p.stat().st_ino: p.stat().st_blocks * 512 for p in paths if "memfd:loaderbench" in str(p.readlink())}.values()
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_memory_that_one_long_clip_took_is_given_back(data, workers):
+    (data / "wavs/0000002.wav").write_bytes(audio(noise(16000 * 120)))
+    gc.collect()
+    dataset, before = GenericDataset(data, "wavs"), buffer_bytes()
+    loader, used = DirectLoader(dataset, 2, num_workers=workers), []
+    for _ in range(3):
+        for batch, expected in zip(loader, stock(dataset, 2), strict=True):
+            assert_equal(batch, expected)
+            used.append(buffer_bytes() - before)
+        assert max(used) > 15e6 and used[-1] < 2e6
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: [dataset[row] for row in range(21)]])
+@pytest.mark.filterwarnings("ignore:Cannot load")
+def test_under_equal_steps_no_batch_is_empty(data, wrap):
+    for row in (1, 3, 20):
+        (data / f"wavs/{row:07}.wav").write_bytes(b"junk")
+    dataset = wrap(GenericDataset(data, "wavs", on_error="skip"))
+    loaders = [DirectLoader(dataset, 2, rank=rank, world_size=2, equal_steps=True, num_workers=rank) for rank in (0, 1)]
+    with pytest.warns(UserWarning, match="no readable sample"):
+        shares = list(map(keys, loaders))
+    assert len(shares[0]) == len(shares[1]) == 6 and all(shares[0] + shares[1])
+    assert [loader.filled_batches for loader in loaders] == [1, 1]
+    assert len(list(DirectLoader(dataset, collate_fn=len, num_workers=0))) == 18
+    with pytest.raises(DataError, match="none of 3 others"):
+        list(DirectLoader(Subset(dataset, [1, 3, 20]), equal_steps=True, num_workers=0))
 
 
 def test_errors_carry_the_files_name_and_the_loader_recovers(data):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from helpers import BOTH, QUICK, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.loading.batches import Batches
+from loaderbench.loading.budget import Budget
 from loaderbench.loading.direct.ring import round_of
 from loaderbench.loading.pipeline import pipeline_of
 from loaderbench.loading.plan import Cursor, Lengths, Plan
@@ -71,6 +73,51 @@ def test_a_cursor_gives_the_rest_and_a_dataloader_gets_the_same_batches(plan, st
     whole = listed(plan.batches(Cursor(2)))
     assert listed(plan.batches(Cursor(2, step))) == whole[step:]
     assert sorted(listed(plan.batches(Cursor(2), dataloader_workers=workers))) == sorted(whole)
+
+
+@given(plans(), st.lists(st.sampled_from([0, 1, 1.5, 2, 3, 7, 7.2, 30]), min_size=1), st.sampled_from([None, 3]))
+@settings(max_examples=300)
+def test_a_budget_holds_and_every_epoch_has_as_many_batches(plan, some, most):
+    lengths = np.resize(np.array(some, np.float32), plan.samples)
+    plan = replace(plan, budget=Budget(lengths, 20, most), lengths=None)
+    for epoch in (0, 1):
+        shares = [listed(plan.batches(Cursor(epoch), rank)) for rank in range(plan.world_size)]
+        batches = [batch for share in shares for batch in share]
+        assert list(map(len, shares)) == [plan.steps(rank) for rank in range(plan.world_size)]
+        assert not plan.equal_steps or len(set(map(len, shares))) == 1
+        assert all(len(batch) == 1 or 0 < len(batch) <= (most or 500) for batch in batches)
+        assert all(len(batch) == 1 or len(batch) * lengths[batch].max() <= 20 for batch in batches)
+        seen = Counter(row for batch in batches for row in batch)
+        assert len(seen) == plan.samples or (plan.drop_last and plan.equal_steps)
+        assert seen.total() == len(seen) or all(len(batch) == 1 for batch in batches)
+
+
+@pytest.mark.parametrize("samples", [400, 20_000])
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_a_budget_pads_little_and_gives_the_ranks_similar_lengths(samples, has_blocks):
+    lengths = np.random.default_rng(0).uniform(1, 12, samples).astype(np.float32)
+    blocks = np.arange(0, samples + 1, 100) if has_blocks else None
+    plan = Plan(
+        samples=samples, shuffle=True, world_size=2, equal_steps=True, budget=Budget(lengths, 100), blocks=blocks
+    )
+    shares = [listed(plan.batches(Cursor(0), rank)) for rank in (0, 1)]
+    longest = np.array([[lengths[batch].max() for batch in share] for share in shares])
+    padded = longest * [list(map(len, share)) for share in shares]
+    assert 1 - lengths.sum() / padded.sum() < 0.08 and padded.mean() > 85
+    assert np.median(longest.min(0) / longest.max(0)) > 0.93
+    again = set(map(frozenset, listed(plan.batches(Cursor(1))))) & set(map(frozenset, shares[0] + shares[1]))
+    assert len(again) <= len(shares[0]) // 10
+
+
+def test_a_long_clip_does_not_shrink_the_batches_of_equal_ones():
+    plan = Plan(samples=1001, budget=Budget(np.array([45] + [10] * 1000, np.float32), 100))
+    assert plan.steps() == 101
+
+
+def test_buckets_of_a_small_dataset_differ_between_epochs():
+    plan = Plan(samples=64, batch_size=8, shuffle=True, lengths=Lengths(lambda rows: rows, 64))
+    first, second = (set(map(frozenset, listed(plan.batches(Cursor(epoch))))) for epoch in (0, 1))
+    assert len(first & second) <= 2
 
 
 def test_an_epoch_is_shuffled_and_then_shared_out():

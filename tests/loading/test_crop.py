@@ -1,0 +1,125 @@
+"""A crop is a slice of the whole sample, and costs only what the slice does."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import assert_equal, audio, noise, npy, pt, riff_chunk, write
+from loaderbench import DataError, DirectLoader, GenericDataset
+from loaderbench.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:An audio file", "ignore:Mixed", "ignore:The source of")
+
+HOP, FRAMES = 320, 64000
+PLAIN = audio(noise(FRAMES))
+FILES = {
+    "plain.wav": PLAIN,
+    "tagged.wav": PLAIN + riff_chunk(b"LIST", b"INFO"),
+    "unfinished.wav": PLAIN[:40] + (20000).to_bytes(4, "little") + PLAIN[44:],
+    "stereo.wav": audio(noise(FRAMES, 2)),
+    "deep.wav": audio(noise(FRAMES) / 9001, subtype="PCM_24"),
+    "float.wav": audio(noise(FRAMES) / 9001, subtype="FLOAT"),
+    "ours.flac": audio(noise(FRAMES), "FLAC"),
+    "deeper.flac": audio(noise(FRAMES, 2) / 9001, "FLAC", subtype="PCM_24"),
+    "vorbis.ogg": audio(noise(FRAMES), "OGG"),
+    "lossy.mp3": audio(noise(FRAMES), "MP3"),
+    "short.wav": audio(noise(3200)),
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    files = {f"wavs/{name}": content for name, content in FILES.items()}
+    for name in FILES:
+        key, steps = name.partition(".")[0], (3200 if name == "short.wav" else FRAMES) // HOP
+        files[f"tokens/{key}.npy"] = npy(np.stack([np.arange(steps)] * 2))
+        files[f"more/{key}.pt"] = pt({"fine": torch.arange(2 * steps), "speaker": torch.tensor(7)})
+        files[f"clean/{key}.wav"] = audio(np.arange(steps * HOP // 2, dtype="i2"), rate=8000)
+        files[f"text/{key}.txt"] = b"words"
+    return write(tmp_path_factory.mktemp("crops"), files)
+
+
+@pytest.mark.parametrize("backend", ["files", "memmap", "lmdb", "webdataset"])
+@pytest.mark.parametrize("options", [{}, {"sample_rate": 22050, "channels": "keep"}, {"sample_rate": 8000}], ids=str)
+def test_a_window_is_that_slice_of_the_whole_and_its_tokens_match(root, backend, options):
+    names, rate, source = ["wavs", "tokens", "more"], options.get("sample_rate", 16000), root
+    if backend != "files":
+        source = "store"
+        assert main(["convert", str(root), "-a", *names, "--backend", backend, "--to", source]) == 0
+    whole = {sample["key"]: sample for sample in GenericDataset(root, names, **options)}
+    dataset, starts = GenericDataset(source, names, crop=0.5, crop_with=names[1:], **options), set()
+    loader = DirectLoader(dataset, num_workers=0, collate_fn=lambda samples: samples[0])
+    for sample in [*loader, *loader, *dataset]:
+        expected, step = whole[sample["key"]], sample["tokens"][0, 0].item()
+        if sample["key"] == "short":
+            assert_equal(sample, expected)
+            continue
+        first = round(step * HOP * rate / 16000)
+        is_exact = not options and sample["key"] != "vorbis"
+        window = expected["wavs"][..., first : first + rate // 2]
+        torch.testing.assert_close(sample["wavs"], window, rtol=0, atol=0 if is_exact else 1e-5)
+        assert_equal(sample["tokens"], expected["tokens"][:, step : step + 25])
+        assert_equal(sample["more"], {"fine": torch.arange(2 * step, 2 * step + 50), "speaker": torch.tensor(7)})
+        starts.add(step)
+    assert len(starts) > 20
+
+
+@pytest.mark.parametrize("decoder", ["fast", "stock"])
+def test_a_second_sound_is_cut_by_time_and_a_transform_learns_the_rates(root, decoder):
+    options = {"crop": 0.5, "crop_with": "clean", "with_rates": True, "decoder": decoder}
+    dataset = GenericDataset(root, ["wavs", "clean"], **options)
+    sample = dataset[dataset.keys.tolist().index("plain")]
+    first = 2 * round(sample["clean"][0].item() * 32768)
+    whole = torch.from_numpy(noise(FRAMES)[:, 0] / 32768).float()
+    assert any(torch.equal(sample["wavs"], whole[at : at + 8000]) for at in (first - 1, first, first + 1))
+    assert len(sample["clean"]) == 4000 and sample["sample_rates"] == {"wavs": 16000, "clean": 8000}
+    assert next(iter(DirectLoader(dataset, 2, num_workers=0)))["sample_rates"]["clean"].tolist() == [8000, 8000]
+
+
+@pytest.mark.parametrize("format", ["WAV", "FLAC"])
+def test_only_the_window_is_read_also_inside_a_segment(tmp_path, format):
+    samples = noise(16000 * 60, 2)
+    write(tmp_path, {f"long.{format.lower()}": audio(samples, format)})
+    lines = [{"id": "all"}, {"id": "part", "offset": 20, "duration": 1.001}]
+    (tmp_path / "m.jsonl").write_text(
+        "\n".join(json.dumps(each | {"audio": f"long.{format.lower()}"}) for each in lines)
+    )
+    dataset = GenericDataset("m.jsonl", "audio", crop=1, channels="keep")
+    ((batch, tally),) = DirectLoader(dataset, 2, num_workers=0).deliveries()
+    windows = (torch.from_numpy(samples[at : at + 16000].T / 32768).float() for at in range(320000, 320017))
+    assert any(torch.equal(batch["audio"][1], window) for window in windows)
+    assert tally.bytes_read < samples.nbytes / 5 and tally.audio_seconds == 2
+
+
+def test_crops_depend_on_the_seed_and_the_epoch_but_not_on_the_workers(root):
+    def crops(workers, seed=0):
+        loader = DirectLoader(GenericDataset(root, "wavs", crop=0.1), 3, num_workers=workers, seed=seed)
+        return [[batch["wavs"][:, :5].tolist() for batch in loader] for _ in range(2)]
+
+    first, second = crops(0)
+    assert [first, second] == crops(2) != crops(0, seed=1) and first != second
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        (["wavs"], {"crop": 0}, "above 0"),
+        (["tokens"], {"crop": 1}, "has none"),
+        (["wavs", "tokens"], {"crop_with": ["tokens"]}, "needs crop"),
+        (["wavs", "tokens"], {"crop": 1, "crop_with": ["token"]}, "Did you mean"),
+        (["wavs", "text"], {"crop": 1, "crop_with": ["text"]}, "is text"),
+    ],
+)
+def test_what_cannot_be_cropped_is_refused(root, names, options, message):
+    with pytest.raises(ValueError, match=message):
+        GenericDataset(root, names, **options)[0]
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"junk", FILES["ours.flac"] * 2, PLAIN * 2], ids=["empty", "junk", "flacs", "wavs"]
+)
+def test_a_bad_file_is_named(tmp_path, content):
+    with pytest.raises(DataError, match=r"bad\.wav"):
+        GenericDataset(write(tmp_path / "data", {"wavs/bad.wav": content}), "wavs", crop=0.1)[0]

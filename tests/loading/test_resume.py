@@ -1,0 +1,205 @@
+"""Saving a DirectLoader's place, and going on from it."""
+
+import copy
+import json
+import pickle
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import ConcatDataset, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
+
+import transforms
+from helpers import BOTH, ROOT, assert_equal, corpus
+from loaderbench import DataError, DirectLoader, GenericDataset
+from loaderbench.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*longer than batch_", "ignore:A sampler's")
+
+LAYOUTS = ["folders", "manifest", "pt-shards", "webdataset", "subset", "mixed"]
+BATCHINGS = [
+    {"batch_size": 1},
+    {"batch_size": 4},
+    {"batch_size": 3, "bucket": True},
+    {"batch_seconds": 0.15},
+    {"batch_seconds": 0.5, "batch_size": 6},
+    {"batch_tokens": 20},
+]
+
+
+@pytest.fixture(scope="module")
+def datasets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resume")
+    data = corpus(folder / "folders", 37, min_seconds=0.03, max_seconds=0.2)
+    lines = [
+        {"id": path.stem, "wavs": str(path), "speech_tokens": f"{data}/speech_tokens/{path.stem}.npy"}
+        for path in sorted(data.glob("wavs/*"))
+    ]
+    (folder / "manifest.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    for backend in ("pt-shards", "webdataset"):
+        flags = ["--backend", backend, "--to", str(folder / backend), "--shard-bytes", "30000"]
+        assert main(["convert", str(data), *BOTH, *flags]) == 0
+    options = {"crop": 0.1, "crop_with": ["speech_tokens"], "transform": transforms.noisy}
+    roots = {name: folder / name for name in LAYOUTS[:4]} | {"manifest": folder / "manifest.jsonl"}
+    found = {name: GenericDataset(root, BOTH[1:], **options) for name, root in roots.items()}
+    found["subset"] = Subset(found["webdataset"], [30, 2, 17, *range(3, 15)])
+    found["mixed"] = ConcatDataset([Subset(found["folders"], range(9)), Subset(found["webdataset"], range(9, 37))])
+    return found
+
+
+def taken(loader, steps):
+    return list(islice(loader, steps))
+
+
+def keys(batches):
+    return [key for batch in batches for key in batch["key"]]
+
+
+@given(
+    st.sampled_from(LAYOUTS),
+    st.lists(st.tuples(st.integers(1, 3), st.sampled_from(BATCHINGS), st.floats(0, 1)), min_size=2, max_size=3),
+    st.sampled_from([0, 0, 0, 1, 3]),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 2),
+)
+@settings(max_examples=40)
+def test_an_epoch_arrives_once_however_it_is_broken_off(datasets, layout, legs, workers, shuffle, equal, epoch):
+    """Each leg has its own ranks and batching, and stops at some share of its steps. The last runs to the end."""
+    options = {"shuffle": shuffle, "equal_steps": equal, "weights": [1, 1] if layout == "mixed" else None}
+
+    def loader(rank, world, batching, state, workers=0):
+        made = DirectLoader(datasets[layout], rank=rank, world_size=world, num_workers=workers, **batching, **options)
+        if state:
+            made.load_state_dict(json.loads(json.dumps(state)))
+        made.set_epoch(epoch)
+        return made
+
+    whole, state, seen, may_repeat = Counter(keys(loader(0, 1, {"batch_size": 4}, None))), None, [], 0
+    for number, (world, batching, share) in enumerate(legs):
+        unbroken = [list(loader(rank, world, batching, state)) for rank in range(world)]
+        assert not equal or len(set(map(len, unbroken))) == 1
+        stop = round(share * min(map(len, unbroken)))
+        loaders = [loader(rank, world, batching, state) for rank in range(world)]
+        before = [taken(each, stop) for each in loaders]
+        state = loaders[0].state_dict()
+        assert all(each.state_dict() == state for each in loaders) and len(json.dumps(state)) < 2000
+        rest = list(loader(world - 1, world, batching, state, workers))
+        assert_equal(before[-1] + rest, unbroken[-1])
+        seen += [key for batches in (unbroken if number == len(legs) - 1 else before) for key in keys(batches)]
+        if equal and any(len(batch["key"]) == 1 for batches in unbroken for batch in batches):
+            may_repeat += world - 1  # a single sample cannot be split
+    assert not whole - Counter(seen) and len(seen) - whole.total() <= may_repeat
+
+
+def test_a_state_restores_the_random_numbers_of_all_later_epochs(datasets):
+    torch.manual_seed(1)
+    loader = DirectLoader(datasets["folders"], 8, True, num_workers=0)
+    taken(loader, 2)
+    twin, state = copy.deepcopy(loader), loader.state_dict()
+    twin.set_epoch(0)
+    expected = list(twin)[2:] + list(loader)
+    torch.manual_seed(2)
+    resumed = DirectLoader(datasets["folders"], 8, True, num_workers=0)
+    resumed.load_state_dict(state)
+    assert resumed.state_dict() == state and resumed.epoch == 0
+    assert_equal([*resumed, *resumed], expected)
+
+
+def test_a_state_at_the_end_of_an_epoch(datasets):
+    def resumed(state):
+        loader = DirectLoader(datasets["folders"], 8, True, num_workers=0)
+        loader.load_state_dict(state)
+        return loader
+
+    loader = DirectLoader(datasets["folders"], 8, True, num_workers=0)
+    at_last_step = [loader.state_dict() for _ in loader][-1]
+    after_loop, second = loader.state_dict(), keys(loader)
+    assert keys(resumed(at_last_step)) == [] and keys(resumed(after_loop)) == second
+    for state in (at_last_step, after_loop):
+        for epoch, expected in enumerate([[], second]):
+            (loader := resumed(state)).set_epoch(epoch)
+            assert keys(loader) == expected
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(0)
+    with pytest.warns(UserWarning, match="went back to 0"):
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        RandomSampler,
+        lambda dataset: RandomSampler(dataset, generator=torch.Generator().manual_seed(3)),
+        lambda dataset: WeightedRandomSampler(range(len(dataset)), 30),
+        lambda dataset: DistributedSampler(dataset, 2, 1),
+    ],
+)
+def test_a_sampler_resumes(datasets, make):
+    def loader():
+        return DirectLoader(datasets["folders"], 4, sampler=make(datasets["folders"]), num_workers=0)
+
+    unbroken, broken, resumed = loader(), loader(), loader()
+    for each in (unbroken, broken):
+        each.set_epoch(0)
+        first = keys(each)
+        each.set_epoch(1)
+    expected = list(unbroken)
+    taken(broken, 2)
+    resumed.load_state_dict(broken.state_dict())
+    assert_equal(list(resumed), expected[2:])
+    assert keys(expected) != first
+
+
+def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
+    def state_of(dataset, **options):
+        loader = DirectLoader(dataset, **{"batch_size": 4, "num_workers": 0, **options})
+        taken(loader, 1)
+        return loader.state_dict()
+
+    ours, in_order = datasets["folders"], {"sampler": range(37)}
+    same_keys = GenericDataset(corpus(tmp_path / "other", 37, seed=9), BOTH[1:])
+    uncropped = GenericDataset(ours._catalog.root, BOTH[1:])
+    for state, dataset, options, message in [
+        (state_of(Subset(ours, range(20))), ours, {}, "20 samples, where this dataset has 37"),
+        (state_of(Subset(ours, range(20))), Subset(ours, range(1, 21)), {}, "the subset differ"),
+        (state_of(same_keys), ours, {}, "other sizes"),
+        (state_of(datasets["pt-shards"]), ours, {}, "the shards"),
+        (state_of(ours, seed=1), ours, {}, "seed=1, and this loader has seed=0"),
+        (state_of(uncropped, batch_seconds=1), ours, {"batch_seconds": 1}, "other lengths"),
+        (state_of(ours, **in_order), ours, {"sampler": range(36, -1, -1)}, "another order"),
+        (state_of(ours, **in_order), ours, {"rank": 0, "world_size": 2, **in_order}, "a sampler cannot"),
+        (state_of(ours) | {"format_version": 2}, ours, {}, "newer release"),
+        (state_of(ours) | {"progress": {"epoch": -1}}, ours, {}, "damaged"),
+        ({"_num_yielded": 3}, ours, {}, "not the state of a DirectLoader"),
+    ]:
+        loader = DirectLoader(dataset, 4, num_workers=0, **options)
+        with pytest.raises(DataError, match=message):
+            loader.load_state_dict(state)
+            list(loader)
+
+
+def test_a_pickled_loader_goes_on_from_a_loaded_state(datasets):
+    loader = DirectLoader(datasets["folders"], 8, True, num_workers=1)
+    expected = list(copy.copy(loader))
+    taken(loader, 3)
+    loader.load_state_dict(loader.state_dict())
+    assert_equal(list(pickle.loads(pickle.dumps(loader))), expected[3:])
+
+
+@pytest.mark.parametrize(
+    "saved", json.loads(Path(ROOT, "tests/released/states-1.json").read_text()), ids=lambda each: each["name"]
+)
+def test_the_states_of_format_1_give_the_batches_that_they_gave(datasets, saved):
+    loader = DirectLoader(datasets[saved["name"].split()[0]], num_workers=0, **saved["options"])
+    loader.load_state_dict(saved["state"])
+    assert described(loader) == saved["rest"]
+
+
+def described(batches):
+    """Their keys, and what tells their crops and their random numbers."""
+    return [[b["key"], b["speech_tokens"][..., 0].sum().item(), round(b["drawn"].sum().item(), 3)] for b in batches]
