@@ -120,10 +120,10 @@ def _padded(samples: list[dict[str, Any]]) -> dict[str, Any]:
 def collate() -> Iterator[Figure]:
     dataset = _clips()
     rivals: dict[str, list[Iterable[Any]]] = {
-        "ours": [DirectLoader(dataset, 8, True, collate_fn=_padded, num_workers=workers) for workers in (*_WORKERS, 4)],
+        "ours": [DirectLoader(dataset, 8, True, collate_fn=_padded, num_workers=workers) for workers in range(5)],
         "DataLoader": [
             DataLoader(dataset, 8, True, collate_fn=_padded, num_workers=workers, persistent_workers=workers > 0)
-            for workers in (*_WORKERS, 4)
+            for workers in range(5)
         ],
     }
     what = "A `collate_fn` that pads, against a DataLoader with the same dataset and function"

@@ -23,6 +23,7 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, awkward, corp
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.loading.direct import readahead
+from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.loading.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
 
@@ -348,3 +349,24 @@ def test_the_multiprocessing_module_serves_as_a_context(data):
         GenericDataset(data, ["wavs"]), 8, num_workers=1, multiprocessing_context=multiprocessing
     ) as loader:
         assert sum(len(batch["key"]) for batch in loader) == 21
+
+
+@given(st.integers(0, 100), st.integers(0, 100), st.integers(0, 70))
+@settings(max_examples=300)
+def test_the_kernels_write_their_row_and_nothing_else_at_any_alignment(length, padding, offset):
+    samples, kernel = noise(length)[:, 0], load_kernel()
+    floats, raw = np.ones(300, np.float32), np.ones(500, np.uint8)
+    kernel.scale_and_pad(samples, floats[offset : offset + length + padding])
+    kernel.copy(samples.view(np.uint8), raw[offset : offset + 2 * length])
+    assert floats.tolist() == [1] * offset + (samples / 32768).tolist() + [0] * padding + [1] * (
+        300 - offset - length - padding
+    )
+    assert raw.tobytes() == b"\1" * offset + samples.tobytes() + b"\1" * (500 - offset - 2 * length)
+
+
+def test_large_tensors_of_a_collate_function_arrive_whole():
+    def collate(samples):
+        large = torch.arange(300_001) * samples[0]
+        return large, large[1:], large.view(1, -1).bfloat16(), large[::2], (large * 1j).conj()
+
+    assert_equal(list(DirectLoader(range(4), collate_fn=collate, num_workers=0)), [collate([n]) for n in range(4)])

@@ -50,9 +50,9 @@ class Ragged(Column[T]):
         values = np.empty(offsets[-1], self._values.array.dtype)
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             last = min(first + _ROWS_AT_ONCE, len(rows))
-            shifts = np.repeat(starts[first:last] - offsets[first:last], lengths[first:last])
-            targets = np.arange(offsets[first], offsets[last])
-            values[offsets[first] : offsets[last]] = self._values.array[targets + shifts]
+            sources = np.repeat(starts[first:last] - offsets[first:last], lengths[first:last])
+            sources += np.arange(offsets[first], offsets[last])
+            values[offsets[first] : offsets[last]] = self._values.array.take(sources)
         taken = copy.copy(self)
         taken._values, taken._offsets = Buffer(values), Buffer(offsets)
         return taken

@@ -38,7 +38,8 @@ def _seconds(pipeline: Pipeline, tick: Tick) -> Array:
         seconds[unknown] = _measured(catalog, catalog.leading, unknown, measure)
         if pipeline.index_file and not np.isnan(seconds[unknown]).all():
             keep_durations(catalog, seconds, pipeline.index_file)
-    return np.nan_to_num(seconds)
+        seconds[unknown] = np.nan_to_num(seconds[unknown])
+    return seconds
 
 
 def seconds(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:

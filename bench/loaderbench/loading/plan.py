@@ -102,8 +102,10 @@ class Plan:
         """
         order, random = self._order(cursor.epoch)
         for plan, steps in cursor.earlier:
-            shares = plan._shares(order, random, range(plan.world_size))
-            order = order[~np.isin(order, np.concatenate([share.rows_before(steps) for share in shares]))]
+            is_left = np.ones(order.max(initial=0) + 1, bool)
+            for share in plan._shares(order, random, range(plan.world_size)):
+                is_left[share.rows_before(steps)] = False
+            order = order[is_left.take(order)]
         return next(self._shares(order, random, [rank], dataloader_workers)).from_step(cursor.step)
 
     def batches_of(self, order: Array) -> Batches:
@@ -137,6 +139,8 @@ class Plan:
         random = np.random.default_rng(np.random.SeedSequence([self.seed, epoch]))
         if self.is_weighted or (self.parts and self.has_blocks and self.shuffle):
             return mixed(self.parts, self.samples, self.seed if self.shuffle else None, epoch, random), random
+        if self.budget and self.shuffle and self.blocks is None:
+            return self.budget.shuffled_in_groups(random), random
         rows = np.arange(self.samples, dtype=np.int32 if self.samples < 2**31 else np.int64)
         if self.shuffle:
             rows = shuffled(rows, self.blocks, bool(self.buffer), random)
@@ -220,7 +224,7 @@ class Plan:
     def _layout_of(self, order: Array) -> Layout:
         assert self.budget
         if len(order) == self.samples and not self.is_weighted:
-            return self.budget.whole._replace(groups=self.budget.whole.groups[order])
+            return self.budget.whole._replace(groups=self.budget.whole.groups.take(order))
         return self.budget.layout(self.budget.lengths[order % self.samples])
 
     def _evened(self, batches: int) -> int:
@@ -253,4 +257,4 @@ class Plan:
         ):
             if rank in ranks:
                 places = lined.places.take(numbers)
-                yield Batches.cut(order[places.rows], places.starts)
+                yield Batches.cut(order.take(places.rows), places.starts)

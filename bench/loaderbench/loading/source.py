@@ -1,8 +1,8 @@
 """A dataset as the GenericDatasets inside it, seen through any nesting of Subset and ConcatDataset."""
 
-import hashlib
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -231,16 +231,16 @@ class Source:
             )
 
     @cached_property
-    def digest(self) -> str:
+    def checksum(self) -> int:
         """Of all that an epoch's order depends on. It leaves out where the data is, since that may move."""
-        digest = hashlib.sha256(ascii((self.samples, self.corpora)).encode())
+        checksum = zlib.crc32(ascii((self.samples, self.corpora)).encode())
         arrays = [self.places]
         for pipeline in self.pipelines:
             arrays += [*pipeline.catalog.keys.to_buffers(), pipeline.plan().blocks]
         for array in arrays:
             if array is not None:
-                digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:32]
+                checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+        return checksum
 
     @cached_property
     def some_sizes(self) -> list[int]:

@@ -5,12 +5,11 @@ import time
 
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import default_workers
-from loaderbench.harness.feeds.dataset import pipeline_for
 from loaderbench.harness.measure import limits
 from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.studies.search import LEAST_ROUNDS, SEARCH_SHARE, Goal, Score, Search, Setting, good_enough
-from loaderbench.loading.direct.kernel import compile_kernels
+from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.results.schema import CaseResult, Recommendation
 
 _PROBES = 60  # sets the length of each: about what fits the budget
@@ -85,8 +84,7 @@ class _Tuner:
         setting = pick._replace(workers=max(default_workers("direct", session.cpus), pick.workers))
         if case.engine != "torch" or self._search.seconds_to_confirm([*finalists[:2], setting]) > self.seconds_left():
             return None
-        pipeline = pipeline_for(case, self._runner.subsets[case.data])
-        session.ranks.together("compiling", lambda: compile_kernels(pipeline))  # now, so that its time is known
+        session.ranks.together("compiling", lambda: bool(load_kernel()))  # now, so that its time is known
         return setting if self._search.seconds_to_confirm([pick, setting]) <= self.seconds_left() else None
 
     def confirm(self, finalists: list[Setting]) -> None:

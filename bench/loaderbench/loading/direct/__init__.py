@@ -12,6 +12,6 @@ builder.py    what a worker does for an epoch and for a batch
 lane.py       the samples of a batch, from whichever dataset each is in
 readahead.py  overlapping the reads of slow storage
 assemble.py   samples into a buffer
-kernel.py     the inner loop for PCM16
+kernel.py     the inner loops of that
 slot.py       one buffer
 """

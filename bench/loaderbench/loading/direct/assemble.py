@@ -16,16 +16,28 @@ from loaderbench.codecs.base import Codec
 from loaderbench.codecs.tensors import tensor_dtype
 from loaderbench.columns import Array
 from loaderbench.loading.collate import Collator, is_absent
-from loaderbench.loading.direct.kernel import scale_and_pad
 from loaderbench.loading.direct.slot import Place, Slot
+from loaderbench.system.compiling import kernels
 
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
 _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
 
 
+def load_kernel() -> Any:
+    return kernels("loaderbench.loading.direct.kernel")
+
+
 @functools.cache
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def _copied(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    is_plain = type(source) is torch.Tensor and source.is_cpu and not (source.is_conj() or source.is_neg())
+    if is_plain and source.nbytes > _SMALL_BYTES and source.is_contiguous() and (kernel := load_kernel()):
+        kernel.copy(*(each.view(-1).view(torch.uint8).numpy() for each in (source, target)))
+        return target
+    return target.copy_(source)
 
 
 @dataclass
@@ -61,7 +73,7 @@ class SlotCollator(Collator):
     def place_of(self, tensor: torch.Tensor) -> Place:
         """A tensor that collation left alone, such as one in a list, is copied into the slot now."""
         if id(tensor) not in self._places:
-            tensor = self.allocate(tuple(tensor.shape), tensor.dtype).copy_(tensor.detach())
+            tensor = _copied(tensor.detach(), self.allocate(tuple(tensor.shape), tensor.dtype))
         return self._places[id(tensor)][1]
 
     def _array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Array, Place]:
@@ -90,13 +102,13 @@ class SlotCollator(Collator):
         full = tuple(map(max, zip(*shapes, strict=True)))
         fill = self.fill_value(path, _torch_dtype(dtype)) if len(set(shapes)) > 1 else 0
         batch, place = self._array((len(arrays), *full), dtype)
-        suits_kernel = scale and len(full) == 1 and not fill and not self.left
+        suits_kernel = scale and len(full) == 1 and not fill and not self.left and load_kernel()
         prefilled = batch.nbytes <= _SMALL_BYTES and not suits_kernel and not self.left
         if prefilled:
             batch.fill(fill)
         for row, array in enumerate(arrays):
             if suits_kernel and array.dtype == _INT16 and array.flags.c_contiguous:
-                scale_and_pad()(array, batch[row])
+                load_kernel().scale_and_pad(array, batch[row])
                 continue
             shape = array.shape
             room: Any = (row, *map(slice, shape)) if prefilled else self.pad_row(batch, row, shape, full, fill)

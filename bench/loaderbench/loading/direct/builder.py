@@ -1,5 +1,6 @@
 """What a worker does: follow its task for the epoch, and make a batch in each slot that it is offered."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class BatchBuilder:
     def __init__(self, dataset: Any, source: Source, collation: Collation, workers: int) -> None:
         self.dataset, self._source, self._collation = dataset, source, collation
         self._readers = Readers(max(workers, 1))
+        self._keep_random_state = contextlib.nullcontext if workers else random_state_kept
         self._lanes: dict[int, Lane] = {}
         self._remaining: dict[int, Iterator[Array]] = {}
 
@@ -71,9 +73,9 @@ class BatchBuilder:
                 description = collator.fill(slot)
                 self._lanes[lane].batch_was_copied()
                 return FilledSlot(description, slot.used, tally)
-            with random_state_kept():
+            with self._keep_random_state():
                 return self._collated(self._spare(draws, tally), draws, tally, slot)
-        with random_state_kept():
+        with self._keep_random_state():
             samples = self._lanes[lane].load(draws, tally) if self._pipelines else self._ask_dataset(draws, tally)
             return self._collated(samples or self._spare(draws, tally), draws, tally, slot)
 

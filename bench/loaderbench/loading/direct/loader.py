@@ -15,8 +15,8 @@ from loaderbench.errors import WorkerError
 from loaderbench.loading import accelerate_hooks
 from loaderbench.loading.collate import autocollate
 from loaderbench.loading.dataset import Warner
+from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.loading.direct.builder import BatchBuilder, Collation
-from loaderbench.loading.direct.kernel import compile_kernels
 from loaderbench.loading.direct.landing import landing_for
 from loaderbench.loading.direct.ring import NO_BATCH, Ring
 from loaderbench.loading.direct.samplers import UsersSampler
@@ -151,9 +151,8 @@ class DirectLoader(accelerate_hooks.Preparable):
         self._schedule = Schedule(dataset, weights, users)
         self._schedule.source.check(self._settings().batching, is_sampled=users is not None)
         pipelines = self._schedule.source.pipelines
-        if not self._collation.function:
-            for pipeline in pipelines:
-                compile_kernels(pipeline)
+        if self._collation.function or any(pipeline.catalog.audio for pipeline in pipelines):
+            load_kernel()  # here, so that forked workers do not each load their own
         rates = {pipeline.options.sample_rate for pipeline in pipelines}
         self._warner = Warner(resampling=len(rates) == 1 and None not in rates)
         self._start_method = worker_context(multiprocessing_context).get_start_method()

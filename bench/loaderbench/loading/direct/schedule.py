@@ -187,7 +187,7 @@ class Schedule:
     # Saving and loading.
 
     def _about(self, settings: Settings) -> tuple[Data, Order]:
-        data = Data(self.source.samples, self.source.digest, self.source.some_sizes)
+        data = Data(self.source.samples, self.source.checksum, self.source.some_sizes)
         return data, Order(bool(settings.shuffle), int(settings.seed), self._weights, self.sampler is not None)
 
     def state(self, settings: Settings) -> dict[str, Any]:

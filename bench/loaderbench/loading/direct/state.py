@@ -47,7 +47,7 @@ class Order(msgspec.Struct):
 
 class Data(msgspec.Struct):
     samples: int
-    digest: str
+    checksum: int
     sizes: list[int]  # of a few files
 
 
@@ -83,7 +83,7 @@ def refusal(cause: str) -> DataError:
 def check_fits(state: State, data: Data, order: Order) -> None:
     if state.data.samples != data.samples:
         raise refusal(f"is of other data: {state.data.samples:,} samples, where this dataset has {data.samples:,}.")
-    if state.data.digest != data.digest:
+    if state.data.checksum != data.checksum:
         raise refusal("is of other data: the keys, the shards or the subset differ. A random_split needs a seed.")
     # A file or two may have been mended.
     if sum(old != new for old, new in zip(state.data.sizes, data.sizes, strict=False)) > len(data.sizes) / 2:

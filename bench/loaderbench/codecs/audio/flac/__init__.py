@@ -3,7 +3,6 @@
 Each function gives None for any other file, which is then libsndfile's to decode or to refuse.
 """
 
-import functools
 import io
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.columns import Array
+from loaderbench.system.compiling import kernels
 
 _START = (b"fLaC\x00\x00\x00\x22", b"fLaC\x80\x00\x00\x22")  # the magic, and the header of STREAMINFO
 _INFO_BYTES = 42
@@ -19,16 +19,8 @@ _LEAST_BLOCK, _LEAST_FRAME_BYTES, _MOST_HEADER_BYTES = 16, 10, 16
 _MOST_PROBES = 40
 
 
-@functools.cache
 def load_kernel() -> Any:
-    """It takes a second, and the first time ever it compiles; forked workers inherit both. None if numba is off."""
-    import numba
-
-    if numba.config.DISABLE_JIT:
-        return None
-    from loaderbench.codecs.audio.flac import kernel
-
-    return kernel
+    return kernels("loaderbench.codecs.audio.flac.kernel")
 
 
 class Stream(NamedTuple):

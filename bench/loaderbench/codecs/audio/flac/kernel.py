@@ -16,6 +16,7 @@ from numba import int64, uint64
 
 from loaderbench.codecs.audio.flac.instructions import LANES, VECTOR_ORDER, leading_zeros, peek, predict_row
 from loaderbench.columns import Array
+from loaderbench.system.compiling import entry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -261,20 +262,7 @@ def _deliver(samples: Array, lane: int, coding: int, wasted: Array, out: Array, 
 _BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 
 
-def _entry(signature: Any) -> Callable[[F], F]:
-    """Compiled on import, or read from the disk."""
-
-    def compile(function: F) -> F:
-        try:
-            compiled: F = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # there is no folder that numba may write to
-            compiled = numba.njit(signature, nogil=True, error_model="numpy")(function)
-        return compiled
-
-    return compile
-
-
-@_entry(int64(_BYTES, int64, int64, int64, int64, numba.int16[:, ::1]))
+@entry(int64(_BYTES, int64, int64, int64, int64, numba.int16[:, ::1]))
 def decode(data: Array, start: int, number: int, rate: int, block: int, out: Array) -> int:
     """Fill ``out``, which is [channels, samples], from frame ``number`` at the byte ``start``. Gives the next byte."""
     channels, total = out.shape
@@ -304,7 +292,7 @@ def decode(data: Array, start: int, number: int, rate: int, block: int, out: Arr
     return start
 
 
-@_entry(numba.types.UniTuple(int64, 2)(_BYTES, int64, int64, int64))
+@entry(numba.types.UniTuple(int64, 2)(_BYTES, int64, int64, int64))
 def find_frame(data: Array, wanted: int, rate: int, channels: int) -> tuple[int, int]:
     """The byte and the number of the frame ``wanted``; else of the last before it, or the first; else FAILED."""
     found = FAILED, FAILED

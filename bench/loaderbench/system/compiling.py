@@ -1,0 +1,30 @@
+"""Kernels that numba compiles once and keeps on disk: beside the package, or else in the user's cache folder."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@functools.cache
+def kernels(module: str) -> Any:
+    """A module of them, or None if numba is switched off. Forked workers inherit what has been loaded."""
+    import numba
+
+    return None if numba.config.DISABLE_JIT else import_module(module)
+
+
+def entry(signature: Any) -> Callable[[F], F]:
+    """For a kernel that Python calls. It is compiled on import, or read from the disk."""
+    import numba
+
+    def compile(function: F) -> F:
+        try:
+            compiled: F = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
+        except (RuntimeError, OSError):  # there is no folder that numba may write to
+            compiled = numba.njit(signature, nogil=True, error_model="numpy")(function)
+        return compiled
+
+    return compile
