@@ -93,6 +93,11 @@ def test_only_the_window_is_read_also_inside_a_segment(tmp_path, format):
     assert tally.bytes_read < samples.nbytes / 5 and tally.audio_seconds == 2
 
 
+def test_a_budget_of_tokens_knows_of_the_crop(root):
+    dataset = GenericDataset(root, ["wavs", "tokens"], crop=0.5, crop_with="tokens")
+    assert [len(batch["key"]) for batch in DirectLoader(dataset, batch_tokens=130, num_workers=0)] == [5, 5, 1]
+
+
 def test_crops_depend_on_the_seed_and_the_epoch_but_not_on_the_workers(root):
     def crops(workers, seed=0):
         loader = DirectLoader(GenericDataset(root, "wavs", crop=0.1), 3, num_workers=workers, seed=seed)

@@ -367,6 +367,13 @@ def test_the_kernels_write_their_row_and_nothing_else_at_any_alignment(length, p
 def test_large_tensors_of_a_collate_function_arrive_whole():
     def collate(samples):
         large = torch.arange(300_001) * samples[0]
-        return large, large[1:], large.view(1, -1).bfloat16(), large[::2], (large * 1j).conj()
+        return (
+            large,
+            large[1:],
+            large.view(1, -1).bfloat16(),
+            large[::2],
+            (large * 1j).conj(),
+            torch.nn.Parameter(torch.ones(2)),
+        )
 
     assert_equal(list(DirectLoader(range(4), collate_fn=collate, num_workers=0)), [collate([n]) for n in range(4)])

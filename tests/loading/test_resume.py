@@ -4,7 +4,7 @@ import copy
 import json
 import pickle
 from collections import Counter
-from itertools import islice
+from itertools import islice, permutations
 from pathlib import Path
 
 import pytest
@@ -96,6 +96,29 @@ def test_an_epoch_arrives_once_however_it_is_broken_off(datasets, layout, legs, 
     assert not whole - Counter(seen) and len(seen) - whole.total() <= may_repeat
 
 
+@pytest.mark.parametrize(("first", "then"), list(permutations([BATCHINGS[1], *BATCHINGS[3:]], 2)), ids=str)
+def test_the_rest_arrives_once_under_another_budget(datasets, first, then):
+    before, after = (DirectLoader(datasets["folders"], shuffle=True, num_workers=0, **each) for each in (first, then))
+    seen = keys(taken(before, 3))
+    after.load_state_dict(before.state_dict())
+    assert sorted(seen + keys(after)) == datasets["folders"].keys.tolist()
+
+
+def test_an_iterator_keeps_its_epoch_and_a_resumed_pass_that_is_left_is_warned_of(datasets):
+    loader, iterators = DirectLoader(datasets["folders"], 8, True, num_workers=0), []
+    expected = [keys(loader), keys(loader)]
+    for epoch in (0, 1):
+        loader.set_epoch(epoch)
+        iterators.append(iter(loader))
+    assert list(map(keys, iterators)) == expected
+    for _ in range(2):
+        taken(loader, 1)
+        loader.load_state_dict(loader.state_dict())
+    taken(loader, 1)
+    with pytest.warns(UserWarning, match="left 2 batches before its end"):
+        taken(loader, 1)
+
+
 def test_a_state_restores_the_random_numbers_of_all_later_epochs(datasets):
     torch.manual_seed(1)
     loader = DirectLoader(datasets["folders"], 8, True, num_workers=0)
@@ -161,6 +184,9 @@ def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
         taken(loader, 1)
         return loader.state_dict()
 
+    def sharded(seed):
+        return {"sampler": DistributedSampler(range(37), 2, 0, seed=seed), "rank": 0, "world_size": 2}
+
     ours, in_order = datasets["folders"], {"sampler": range(37)}
     same_keys = GenericDataset(corpus(tmp_path / "other", 37, seed=9), BOTH[1:])
     uncropped = GenericDataset(ours._catalog.root, BOTH[1:])
@@ -173,6 +199,7 @@ def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
         (state_of(uncropped, batch_seconds=1), ours, {"batch_seconds": 1}, "other lengths"),
         (state_of(ours, **in_order), ours, {"sampler": range(36, -1, -1)}, "another order"),
         (state_of(ours, **in_order), ours, {"rank": 0, "world_size": 2, **in_order}, "a sampler cannot"),
+        (state_of(ours, **sharded(1)), ours, sharded(2), "another order"),
         (state_of(ours) | {"format_version": 2}, ours, {}, "newer release"),
         (state_of(ours) | {"progress": {"epoch": -1}}, ours, {}, "damaged"),
         ({"_num_yielded": 3}, ours, {}, "not the state of a DirectLoader"),

@@ -109,6 +109,8 @@ for epoch in range(2):
     stream.set_epoch(epoch)
     for name, loader in loaders.items():
         found.setdefault(name, []).append(keys(loader))
+numbers = accelerator.prepare(DirectLoader(range(9), 4, num_workers=0))
+found["gathered"] = [number for batch in numbers for number in accelerator.gather_for_metrics(batch).tolist()]
 try:
     accelerator.prepare(DataLoader(files, batch_sampler=files.batch_sampler(4, rank=0, world_size=2)))
 except ValueError as error:
@@ -129,6 +131,7 @@ def test_ranks_share_the_samples_and_the_measuring_however_early_the_loader_was_
         first, second = (mine + theirs for mine, theirs in zip(one[name], other[name], strict=True))
         assert sorted(first) == sorted(second) == GenericDataset(data, "wavs").keys.tolist() and first != second, name
     assert sorted(one["measured"] + other["measured"]) == list(range(24)) and one["state"] == other["state"]
+    assert sorted(one["gathered"]) == list(range(9))
     assert "no process group" in one["warning"] and "shard this batch_sampler again" in one["twice"]
 
 
@@ -157,6 +160,9 @@ def test_skipped_batches_are_not_read_and_a_loaded_state_is_not_skipped_twice(da
     rest = accelerator.skip_first_batches(loader, 2)
     assert len(rest) == 4
     assert_equal([*rest, *loader], expected[2:])
+    accelerator.load_state("saved")
+    with pytest.raises(ValueError, match="had 2 batches of its epoch, but 1 are"):
+        list(skip_first_batches(loader, 1))
 
 
 def test_accumulated_gradients_are_applied_at_the_end_of_an_epoch(data, accelerator):

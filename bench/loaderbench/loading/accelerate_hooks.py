@@ -1,7 +1,7 @@
 """All that we change in accelerate, which knows only torch's DataLoader. Other loaders are left as they are.
 
-``prepare`` would ignore a DirectLoader and shard a stream a second time, and ``skip_first_batches`` would rebuild a
-DirectLoader as a DataLoader.
+``prepare`` would ignore a DirectLoader and shard a stream a second time, ``skip_first_batches`` would rebuild a
+DirectLoader as a DataLoader, and ``gather_for_metrics`` would fail on its batches of different sizes.
 """
 
 import contextlib
@@ -14,7 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import wrapt
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
 from loaderbench.errors import UsageError
@@ -89,9 +91,18 @@ def _to_be_sharded(loader: Any, processes: int) -> Any:
     return loader
 
 
+def _gathered(accelerator: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """accelerate's own gathering needs as many rows from each rank, since it would have repeated samples."""
+    if not tensor.ndim:
+        return accelerator.gather(tensor)  # type: ignore[no-any-return]
+    counts = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+    padded = accelerator.gather(accelerator.pad_across_processes(tensor)).unflatten(0, (len(counts), max(counts)))
+    return torch.cat([rows[:count] for rows, count in zip(padded, counts, strict=True)])
+
+
 def _patch(module: Any) -> None:
     prepare, prepare_data_loader = module.Accelerator.prepare, module.Accelerator.prepare_data_loader
-    skip = module.skip_first_batches
+    skip, gather_for_metrics = module.skip_first_batches, module.Accelerator.gather_for_metrics
 
     @functools.wraps(prepare)
     def prepare_any(accelerator: Any, *objects: Any, **keywords: Any) -> Any:
@@ -107,6 +118,13 @@ def _patch(module: Any) -> None:
         data_loader = _to_be_sharded(data_loader, accelerator.num_processes)
         return prepare_data_loader(accelerator, data_loader, *arguments, **keywords)
 
+    @functools.wraps(gather_for_metrics)
+    def gather_any(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+        is_ours = isinstance(accelerator.gradient_state.active_dataloader, GradientSync)
+        if is_ours and not use_gather_object and all(map(torch.is_tensor, tree_leaves(input_data))):
+            return tree_map(functools.partial(_gathered, accelerator), input_data)
+        return gather_for_metrics(accelerator, input_data, use_gather_object)
+
     @functools.wraps(skip)
     def skip_in_any(dataloader: Any, num_batches: int = 0) -> Any:
         if isinstance(dataloader, Preparable):
@@ -114,6 +132,7 @@ def _patch(module: Any) -> None:
         return skip(dataloader, num_batches)
 
     module.Accelerator.prepare, module.Accelerator.prepare_data_loader = prepare_any, prepare_any_loader
+    module.Accelerator.gather_for_metrics = gather_any
     for importer in list(sys.modules.values()):  # ``from accelerate import skip_first_batches`` may have run already
         if getattr(importer, "__dict__", {}).get("skip_first_batches") is skip:
             vars(importer)["skip_first_batches"] = skip_in_any

@@ -68,11 +68,15 @@ def _count_tokens(pipeline: Pipeline, name: str, tick: Tick, rows: Array) -> Arr
 
 
 def tokens(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:
-    """Of the first annotation that holds arrays."""
+    """Of the first annotation that holds arrays, as it is delivered."""
     catalog, name = pipeline.catalog, pipeline.catalog.token_field
     assert name is not None
     found = _found.setdefault(catalog, {})
     if "tokens" not in found:
         measure = partial(_count_tokens, pipeline, name, tick)
         found["tokens"] = _measured(catalog, name, np.arange(len(catalog)), measure)
-    return found["tokens"]
+    if not pipeline.crop or name not in pipeline.crop.together_with:
+        return found["tokens"]
+    whole = seconds(pipeline._replace(crop=None), tick)
+    kept = pipeline.crop.seconds / np.maximum(whole, pipeline.crop.seconds)
+    return np.asarray(np.ceil(found["tokens"] * kept))

@@ -6,6 +6,7 @@ except under a torch DataLoader, which decides for itself which worker does what
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -101,10 +102,15 @@ class Plan:
         each of its workers, or each of them would read every block.
         """
         order, random = self._order(cursor.epoch)
-        for plan, steps in cursor.earlier:
+        if cursor.earlier:
             is_left = np.ones(order.max(initial=0) + 1, bool)
-            for share in plan._shares(order, random, range(plan.world_size)):
-                is_left[share.rows_before(steps)] = False
+            for plan, steps in cursor.earlier:
+                # Each has the same draws, but a budget has its own order of them.
+                its_order, its_random = (order, random) if plan.budget is self.budget else plan._order(cursor.epoch)
+                if not is_left.all():
+                    its_order = its_order[is_left.take(its_order)]
+                for share in plan._shares(its_order, its_random, range(plan.world_size)):
+                    is_left[share.rows_before(steps)] = False
             order = order[is_left.take(order)]
         return next(self._shares(order, random, [rank], dataloader_workers)).from_step(cursor.step)
 
@@ -250,6 +256,10 @@ class Plan:
             through_buffer(order, min(self.buffer, math.ceil(_BUFFERED_SHARE * lane)), random)
         layout = self._layout_of(order)
         count = self._budgeted_batches if len(order) == self.samples else self._evened(len(layout.starts))
+        if (surplus := len(layout.starts) - count) >= (self.world_size if self.drop_last else 1):
+            warnings.warn(
+                f"This epoch drew longer samples than the first, so {surplus} batches are left out.", stacklevel=1
+            )
         lined = line_up(layout, count)
         keeps_order = self.has_blocks or not self.shuffle
         for rank, numbers in enumerate(

@@ -4,7 +4,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -79,6 +79,7 @@ class Source:
     leaves: tuple[Any, ...] = ()
     places: Array | None = None  # of each item among the samples of all leaves; None where it is the one leaf itself
     corpora: tuple[int, ...] = ()  # the lengths of a ConcatDataset's datasets
+    _budgets: dict[object, Budget] = field(default_factory=dict)  # which plans for other numbers of ranks share
 
     @classmethod
     def of(cls, dataset: Any) -> Self:
@@ -216,8 +217,10 @@ class Source:
     def _budget(self, batching: Batching, tick: Tick) -> Budget | None:
         if batching.limit is None:
             return None
-        measure = lengths.tokens if batching.batch_seconds is None else lengths.seconds
-        return Budget(self._of_items(measure, tick), batching.limit, batching.batch_size)
+        if (key := batching[:3]) not in self._budgets:
+            measure = lengths.tokens if batching.batch_seconds is None else lengths.seconds
+            self._budgets[key] = Budget(self._of_items(measure, tick), batching.limit, batching.batch_size)
+        return self._budgets[key]
 
     def warn_of_long_samples(self, budget: Budget, in_seconds: bool) -> None:
         if count := np.count_nonzero(budget.lengths > budget.limit):

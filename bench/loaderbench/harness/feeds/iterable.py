@@ -95,7 +95,7 @@ class IterableFeed(Feed):
 def named_loader(job: Job) -> Any:
     function = Plugin(job.case.loader or "").function
     try:
-        inspect.signature(function).bind(*job)
+        inspect.signature(function).bind(job.case, job.rank, job.world_size)
     except TypeError:
         raise UsageError(
             f"{job.case.loader} must take the arguments (case, rank, world_size); case has the options."

@@ -33,7 +33,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 
 
 def _copied(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    is_plain = type(source) is torch.Tensor and source.is_cpu and not (source.is_conj() or source.is_neg())
+    is_plain = source.is_cpu and not (source.is_conj() or source.is_neg())
     if is_plain and source.nbytes > _SMALL_BYTES and source.is_contiguous() and (kernel := load_kernel()):
         kernel.copy(*(each.view(-1).view(torch.uint8).numpy() for each in (source, target)))
         return target
@@ -129,7 +129,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Unlike ``persistent_id``, this is not called for each string and number."""
         if (
-            isinstance(value, torch.Tensor)
+            type(value) is torch.Tensor
             and value.layout == torch.strided
             and not (value.is_nested or value.is_quantized)
         ):

@@ -73,7 +73,7 @@ class DirectLoader(accelerate_hooks.Preparable):
     Args:
         dataset: A GenericDataset, or any nesting of Subset and ConcatDataset over those. Another map-style dataset
             works too, without the single-pass decoding and without lengths.
-        batch_size: By default 1. Beside ``batch_seconds`` or ``batch_tokens``, the most samples in a batch.
+        batch_size: Beside ``batch_seconds`` or ``batch_tokens``, the most samples in a batch; 1 then sets no limit.
         shuffle: A new order each epoch, which depends only on ``seed`` and the epoch.
         batch_seconds: The most audio in a batch, padding included. It puts samples of similar length together.
         batch_tokens: The same for the last axis of the first annotation of arrays.
@@ -99,7 +99,7 @@ class DirectLoader(accelerate_hooks.Preparable):
     def __init__(
         self,
         dataset: Any,
-        batch_size: int | None = None,
+        batch_size: int | None = 1,
         shuffle: bool = False,
         *,
         batch_seconds: float | None = None,
@@ -132,8 +132,8 @@ class DirectLoader(accelerate_hooks.Preparable):
         users = users if batch_sampler is None else UsersSampler(batch_sampler, gives_batches=True)
         if users and (shuffle or has_budget or weights is not None):
             raise ValueError("A sampler sets the order. Leave out shuffle, weights, batch_seconds and batch_tokens.")
-        if batch_size is None and not has_budget and batch_sampler is None:
-            batch_size = 1
+        if batch_size in (None, 1):
+            batch_size = None if has_budget or batch_sampler is not None else 1
         if num_workers is None:
             num_workers = default_workers(machine.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self.dataset, self.batch_size, self.shuffle, self.num_workers = dataset, batch_size, shuffle, num_workers
@@ -163,12 +163,13 @@ class DirectLoader(accelerate_hooks.Preparable):
     def _own_no_rings(self) -> None:
         self._idle: list[Ring] = []
         self._busy: list[Ring] = []
+        self._unstarted: weakref.WeakSet[Callable[[], Pass]] = weakref.WeakSet()
         for rings in (self._idle, self._busy):
             weakref.finalize(self, _close_all, rings)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has its own place in the epoch, and starts its own workers with their own buffers."""
-        return self.__dict__ | {"_idle": [], "_busy": [], "_schedule": self._schedule.copy()}
+        return self.__dict__ | {"_idle": [], "_busy": [], "_unstarted": None, "_schedule": self._schedule.copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -248,6 +249,9 @@ class DirectLoader(accelerate_hooks.Preparable):
 
     def set_epoch(self, epoch: int) -> None:
         """Until this is first called, each pass counts as the next epoch."""
+        if epoch != self.epoch:
+            for planned in list(self._unstarted):  # an iterator keeps the epoch that it was made in
+                planned()
         self._schedule.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -276,7 +280,7 @@ class DirectLoader(accelerate_hooks.Preparable):
     def _skipping(self, batches: int) -> Skipping:
         return Skipping(self, batches)
 
-    # A pass. It starts with its first batch, so a framework may make the iterator and only then set the epoch.
+    # A pass. It is planned as late as can be, since Lightning makes the iterator first and then sets the epoch.
 
     def __iter__(self) -> Iterator[Any]:
         skip, self._skip = self._skip, None
@@ -301,9 +305,21 @@ class DirectLoader(accelerate_hooks.Preparable):
 
         ``start`` is called when the workers are ready, and lets them make batches.
         """
-        self._follow_dataset()
-        self._warn_of_shared_samples()
-        this_pass = self._schedule.begin(self._settings(), skip)
+
+        @functools.cache
+        def planned() -> Pass:
+            self._follow_dataset()
+            self._warn_of_shared_samples()
+            return self._schedule.begin(self._settings(), skip)
+
+        self._unstarted.add(planned)
+        return self._deliveries(planned, start)
+
+    def _deliveries(
+        self, planned: Callable[[], Pass], start: Callable[[Ring], object]
+    ) -> Generator[Delivery, None, None]:
+        self._unstarted.discard(planned)
+        this_pass = planned()
         if len(this_pass.batches):
             sync = accelerate_hooks.GradientSync()
             with sync.active() if self._is_prepared else contextlib.nullcontext():
@@ -321,7 +337,7 @@ class DirectLoader(accelerate_hooks.Preparable):
         if users and self.world_size > 1 and not (users.knows_its_rank or self._schedule.shards_sampler):
             warnings.warn(
                 "A sampler's indices are taken as this rank's share, and this one shows no sign of sharding. If it "
-                "does shard, give the loader rank=0 and world_size=1; if not, every rank gets the same samples.",
+                "does shard, give it a world_size attribute; if not, every rank gets the same samples.",
                 stacklevel=2,
             )
 

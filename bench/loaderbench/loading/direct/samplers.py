@@ -1,7 +1,6 @@
 """A user's sampler or batch sampler in place of the plan. As under a DataLoader, its indices are one rank's."""
 
 import operator
-import zlib
 from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -41,10 +40,6 @@ def _as_draws(indices: Iterable[Any], samples: int) -> Array:
     return rows
 
 
-def checksum(batches: Batches) -> int:
-    return zlib.crc32(batches.rows.data)
-
-
 class UsersSampler(NamedTuple):
     sampler: Any
     gives_batches: bool
@@ -65,9 +60,9 @@ class UsersSampler(NamedTuple):
         has_epoch = any(hasattr(each, "set_epoch") for each in self._layers())
         return not has_epoch and any(getattr(each, "generator", None) is not None for each in self._layers())
 
-    @property
-    def epoch(self) -> int | None:
-        return next((each.epoch for each in self._layers() if isinstance(getattr(each, "epoch", None), int)), None)
+    def number(self, name: str) -> int | None:
+        """Such as its epoch or its seed, if it has one."""
+        return next((value for each in self._layers() if isinstance(value := getattr(each, name, None), int)), None)
 
     def set_epoch(self, epoch: int) -> None:
         for each in self._layers():

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 from loaderbench.columns import Array
 from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct import state as states
-from loaderbench.loading.direct.samplers import UsersSampler, checksum, share_of
+from loaderbench.loading.direct.samplers import UsersSampler, share_of
 from loaderbench.loading.direct.state import Data, Order, Progress, State, Stretch, refusal
 from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.ranks import this_rank
 from loaderbench.loading.seeds import SampleSeeds, global_seed
 from loaderbench.loading.source import Batching, Source
 
@@ -47,6 +48,7 @@ class Schedule:
         self._latest: Progress | None = None
         self._loaded: Progress | None = None  # until a pass has taken it up
         self._resumed_length = (-1, 0)  # an epoch that went on with other batches, and all its steps
+        self._resumed_pass: tuple[Progress, int] | None = None  # the latest, if it took up a state; and its last step
         self._sampler_passes = 0
         self._has_warned = False
 
@@ -103,18 +105,21 @@ class Schedule:
 
     def _seed(self, settings: Settings) -> int:
         """Ranks often have their own ``torch.manual_seed``, which a state that they share could not restore."""
-        if self._global_seed is None:
-            self._global_seed = global_seed() if settings.batching.world_size == 1 else 0
-        return self._global_seed
+        if self._global_seed is not None:
+            return self._global_seed
+        return global_seed() if settings.batching.world_size == 1 else 0
 
     # A pass.
 
     def begin(self, settings: Settings, skip: int | None = None) -> Pass:
         """``skip`` counts from the epoch's start, so it may say again what a loaded state says."""
-        progress = self._continued(self._starting_point(skip, settings), settings)
+        loaded = self._loaded
+        start = self._starting_point(skip, settings)
+        progress = self._continued(start, settings)
         if self._counts_epochs:
             self.epoch = progress.epoch + 1
-        seeds, plan = SampleSeeds(self._seed(settings), settings.seed, progress.epoch), self.plan(settings)
+        self._global_seed = self._seed(settings)
+        seeds, plan = SampleSeeds(self._global_seed, settings.seed, progress.epoch), self.plan(settings)
         if self.sampler:
             whole = self._sampled_batches(self.sampler, progress, settings, seeds)
             batches, spares = whole.from_step(progress.steps), whole.rows[:: len(whole.rows) // _SPARES + 1]
@@ -128,13 +133,17 @@ class Schedule:
             self._has_warned = True
             self.source.warn_of_long_samples(plan.budget, settings.batching.batch_seconds is not None)
         self._latest = progress
+        self._resumed_pass = (progress, progress.steps + len(batches)) if start is loaded and start.steps else None
         return Pass(batches, seeds, spares, progress)
 
     def _starting_point(self, skip: int | None, settings: Settings) -> Progress:
         loaded, self._loaded = self._loaded, None
-        latest, (epoch, steps) = self._latest, self._resumed_length
-        if latest and latest.epoch == epoch and not latest.finished and latest.steps < steps:
-            warnings.warn(f"Epoch {epoch} was left {steps - latest.steps} batches before its end.", stacklevel=2)
+        if self._resumed_pass and not loaded and (left := self._resumed_pass[1] - self._resumed_pass[0].steps):
+            warnings.warn(
+                f"The resumed epoch was left {left} batches before its end, and this pass starts afresh. "
+                "To go on where that one stopped, load its state_dict() first.",
+                stacklevel=2,
+            )
         if loaded and self.epoch < loaded.epoch:
             warnings.warn(
                 f"The loaded state is in epoch {loaded.epoch}, but set_epoch went back to {self.epoch}, so samples are "
@@ -146,6 +155,8 @@ class Schedule:
                 return loaded
             if skip == 0 and self._counts_epochs and loaded.steps >= self.steps(settings):
                 self.epoch += 1  # it was saved at an epoch's last step, and the caller is at the next epoch's first
+            elif loaded.steps:
+                raise refusal(f"has had {loaded.steps} batches of its epoch, but {skip} are to be skipped.")
         return Progress(self.epoch, [Stretch(settings.batching, skip or 0, self._planned(settings)[1])])
 
     def _continued(self, progress: Progress, settings: Settings) -> Progress:
@@ -175,11 +186,13 @@ class Schedule:
             self._sampler_passes += 1
         batches = sampler.batches(plan, seeds)
         self._sampler_passes += 1
-        progress.sampler_epoch = sampler.epoch
-        if batching.world_size == 1:
-            if progress.steps and progress.sampler_order not in (None, checksum(batches)):
-                raise refusal("was saved while the sampler gave another order. Seed it, and give it a set_epoch.")
-            progress.sampler_order = checksum(batches)
+        progress.sampler_epoch = sampler.number("epoch")
+        # Where each rank has its own indices, only the sampler's seed is the same on all.
+        is_shared = self.shards_sampler or batching.world_size == this_rank()[1] == 1
+        order = zlib.crc32(batches.rows.data if is_shared else ascii(sampler.number("seed")).encode())
+        if progress.steps and progress.sampler_order not in (None, order):
+            raise refusal("was saved while the sampler gave another order. Seed it, and give it a set_epoch.")
+        progress.sampler_order = order
         if self.shards_sampler:
             return share_of(batches, settings.rank, batching.world_size, batching.equal_steps)
         return batches

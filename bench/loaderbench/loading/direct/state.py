@@ -29,7 +29,7 @@ class Progress(msgspec.Struct):
     stretches: list[Stretch] = []
     finished: bool = False  # the loop over the epoch has come to its end
     sampler_epoch: int | None = None  # that a user's sampler had
-    sampler_order: int | None = None  # a checksum of its indices, on a single rank
+    sampler_order: int | None = None  # a checksum of its indices, or of its seed where ranks have their own
 
     @property
     def steps(self) -> int:

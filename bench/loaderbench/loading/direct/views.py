@@ -17,7 +17,7 @@ class EpochSetter:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
+        self._loader._schedule.set_epoch(epoch)  # which also holds for an iterator that has not started
 
     def __len__(self) -> int:
         return len(self._loader)
