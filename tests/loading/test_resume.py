@@ -142,7 +142,9 @@ def test_a_state_at_the_end_of_an_epoch(datasets):
     loader = DirectLoader(datasets["folders"], 8, True, num_workers=0)
     at_last_step = [loader.state_dict() for _ in loader][-1]
     after_loop, second = loader.state_dict(), keys(loader)
-    assert keys(resumed(at_last_step)) == [] and keys(resumed(after_loop)) == second
+    with pytest.warns(UserWarning, match="this pass is empty"):
+        assert keys(resumed(at_last_step)) == []
+    assert keys(resumed(after_loop)) == second
     for state in (at_last_step, after_loop):
         for epoch, expected in enumerate([[], second]):
             (loader := resumed(state)).set_epoch(epoch)

@@ -109,8 +109,9 @@ for epoch in range(2):
     stream.set_epoch(epoch)
     for name, loader in loaders.items():
         found.setdefault(name, []).append(keys(loader))
-numbers = accelerator.prepare(DirectLoader(range(9), 4, num_workers=0))
-found["gathered"] = [number for batch in numbers for number in accelerator.gather_for_metrics(batch).tolist()]
+for size in (1, 4):
+    numbers = accelerator.prepare(DirectLoader(range(9), size, num_workers=0))
+    found[size] = [number for batch in numbers for number in accelerator.gather_for_metrics(batch).tolist()]
 try:
     accelerator.prepare(DataLoader(files, batch_sampler=files.batch_sampler(4, rank=0, world_size=2)))
 except ValueError as error:
@@ -131,7 +132,7 @@ def test_ranks_share_the_samples_and_the_measuring_however_early_the_loader_was_
         first, second = (mine + theirs for mine, theirs in zip(one[name], other[name], strict=True))
         assert sorted(first) == sorted(second) == GenericDataset(data, "wavs").keys.tolist() and first != second, name
     assert sorted(one["measured"] + other["measured"]) == list(range(24)) and one["state"] == other["state"]
-    assert sorted(one["gathered"]) == list(range(9))
+    assert sorted(one["1"]) == sorted(one["4"]) == list(range(9))
     assert "no process group" in one["warning"] and "shard this batch_sampler again" in one["twice"]
 
 

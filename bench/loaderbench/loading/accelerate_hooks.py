@@ -37,7 +37,8 @@ class GradientSync:
     """A pass as accelerate sees one. At its last batch, ``accumulate`` steps however few batches it has gathered."""
 
     end_of_dataloader = False
-    remainder = 0  # there are no samples to even out the last batch, for ``gather_for_metrics`` to cut off
+    remainder = 0  # so that accelerate cuts nothing off the last batch
+    is_repeat = False  # this rank's batch only evens out the steps
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -93,8 +94,9 @@ def _to_be_sharded(loader: Any, processes: int) -> Any:
 
 def _gathered(accelerator: Any, tensor: torch.Tensor) -> torch.Tensor:
     """accelerate's own gathering needs as many rows from each rank, since it would have repeated samples."""
-    if not tensor.ndim:
-        return accelerator.gather(tensor)  # type: ignore[no-any-return]
+    tensor = torch.atleast_1d(tensor)
+    if accelerator.gradient_state.active_dataloader.is_repeat:
+        tensor = tensor[:0]
     counts = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
     padded = accelerator.gather(accelerator.pad_across_processes(tensor)).unflatten(0, (len(counts), max(counts)))
     return torch.cat([rows[:count] for rows, count in zip(padded, counts, strict=True)])

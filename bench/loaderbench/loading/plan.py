@@ -95,6 +95,10 @@ class Plan:
             return len(range(rank, self._budgeted_batches, self.world_size))
         return self.steps_for(self.samples, rank)
 
+    def ends_in_a_repeat(self, rank: int) -> bool:
+        """Whether a rank's last batch of ``batch_size`` is only there to even out the steps."""
+        return not self.budget and self.steps(rank) > len(range(rank, self.samples, self.world_size))
+
     def batches(self, cursor: Cursor, rank: int = 0, dataloader_workers: int | None = None) -> Batches:
         """A rank's batches from the cursor to the end of its epoch.
 

@@ -364,6 +364,7 @@ class DirectLoader(accelerate_hooks.Preparable):
             nonlocal is_kept
             this_pass.progress.stretches[-1].steps += 1
             sync.end_of_dataloader = ring.is_done
+            sync.is_repeat = ring.is_done and this_pass.ends_in_a_repeat
             # Now, since Lightning and the Trainer take len(loader) batches and never ask for the end.
             if ring.is_done and self.persistent_workers and ring in self._busy and not self._idle:
                 self._busy.remove(ring)

@@ -33,6 +33,7 @@ class Pass(NamedTuple):
     seeds: SampleSeeds
     spares: Array
     progress: Progress  # whoever hands out the batches counts them in its last stretch
+    ends_in_a_repeat: bool
 
 
 class Schedule:
@@ -134,7 +135,14 @@ class Schedule:
             self.source.warn_of_long_samples(plan.budget, settings.batching.batch_seconds is not None)
         self._latest = progress
         self._resumed_pass = (progress, progress.steps + len(batches)) if start is loaded and start.steps else None
-        return Pass(batches, seeds, spares, progress)
+        if self._counts_epochs and start is loaded and start.steps and not len(batches):
+            warnings.warn(
+                f"The state is from the last step of epoch {progress.epoch}, so this pass is empty. If your loop has "
+                "gone on to the next epoch, tell the loader with set_epoch.",
+                stacklevel=2,
+            )
+        is_plain = not self.sampler and len(progress.stretches) == 1
+        return Pass(batches, seeds, spares, progress, is_plain and plan.ends_in_a_repeat(settings.rank))
 
     def _starting_point(self, skip: int | None, settings: Settings) -> Progress:
         loaded, self._loaded = self._loaded, None
