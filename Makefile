@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel; librosa.load
+KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel, loaderbench.codecs.audio.mp3_kernel, \
+	loaderbench.loading.direct.kernel, loaderbench.stores.gather_kernel; librosa.load
 
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,5 +51,5 @@ test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/pytest -n 2 --dist worksteal -m 'not slow' $(CORE_TESTS)
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt litdata
+	$(BIN)/pip install --quiet --constraint constraints.txt litdata --editable '.[more-peers,dali]'
 	$(BIN)/python benchmarks/engines.py

@@ -1,167 +1,204 @@
-"""The direct engine beside its peers and the machine's limits: python benchmarks/engines.py [CHECK ...]"""
+"""DirectLoader beside its peers, on compressed speech above all: python benchmarks/engines.py [CHECK ...]"""
 
+import gc
 import json
 import os
-import socket
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-import msgspec
 import psutil
+import torch
 
-from common import BOTH, ROOT, SCRATCH, Figure, corpus, earlier, hardware, markdown, publish, run_checks, summary
-from loaderbench import DirectLoader, GenericDataset, autocollate, load_result, peers
-from loaderbench.harness.case import Case, changed
+import rivals
+import speech
+from common import ROOT, SCRATCH, Figure, consume, earlier, hardware, run_checks
+from headline import publish_headline
+from loaderbench import DirectLoader, GenericDataset, autocollate, peers
+from loaderbench.harness.case import Case
+from loaderbench.harness.measure import pagecache
 from loaderbench.harness.measure.usage import footprint
 from loaderbench.reports import units
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult
-from loaderbench.results.summary import rates
-from loaderbench.stores.verify import identical
 
-_LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
-_READ_LOOSE_FILES = ("spdl", "lhotse", "nodes")
-_STOCK = ("stock", "plain")
-_NOT_LOADERS = ("copying", "plain reads")
+_LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata", "dali": "nvidia"}
 _ROWS = ROOT / "results/engine-rows.json"
+_WORKERS, _THREADS = (0, 2), (2, 4)
+_THREADED = ("spdl", "nodes", "mlx", "dali", "grain", "ray")
+_TURN_SECONDS, _TURNS, _FEW_TURNS = 1.0, 9, 3
+_FAR_BEHIND = 0.75  # of the fastest peer: such a loader decides nothing, and gets few turns
 
-Rows = dict[tuple[str, str], CaseResult]  # by name and cache
-
-
-def _check_tensors(case: Case, names: list[str]) -> None:
-    dataset = GenericDataset(case.data, case.annotations, decoder="stock", sample_rate=case.sample_rate)
-    rows = {key: row for row, key in enumerate(dataset.keys)}
-    loaders = {name: getattr(peers, name)(changed(case, num_workers=0), 0, 1) for name in names}
-    ours = GenericDataset(case.data, case.annotations, sample_rate=case.sample_rate)
-    for name, loader in (loaders | {"direct": DirectLoader(ours, 8, True)}).items():
-        for _, batch in zip(range(12), loader, strict=False):
-            if not identical(batch, autocollate([dataset[rows[key]] for key in batch["key"]])):
-                raise AssertionError(f"{name} delivers other tensors than the stock decoder")
+Loaders = dict[int, Iterable[Any]]  # by their number of workers or threads
+Rates = dict[str, list[float]]  # samples a second in each turn
 
 
-def _contest(case: Case, names: list[str], ranks: int) -> Rows:
-    with tempfile.TemporaryDirectory() as folder, socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-        launcher.append(f"--master-port={probe.getsockname()[1]}")
-        probe.close()
-        script = [
-            str(ROOT / "benchmarks/contest.py"),
-            f"{folder}/result.json",
-            msgspec.json.encode(case).decode(),
-            *names,
-        ]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
-        subprocess.run([sys.executable, *(launcher if ranks > 1 else []), *script], env=environment, check=True)
-        cases = load_result(f"{folder}/result.json").cases
-    return {(each.stage, each.config.cache): each for each in cases if each.stage != "search"}
+def _turn(loader: Iterable[Any], samples: int, before_epoch: Callable[[], object]) -> float:
+    """Whole epochs, until they have taken long enough."""
+    epochs, spent = 0, 0.0
+    while spent < _TURN_SECONDS:
+        before_epoch()
+        began = time.perf_counter()
+        consume(loader)
+        epochs, spent = epochs + 1, spent + time.perf_counter() - began
+    return epochs * samples / spent
 
 
-def _table(columns: dict[str, dict[str, list[float]]]) -> str:
-    names = dict.fromkeys(name for cells in columns.values() for name in cells)
-    lines = [["loader", *columns]]
-    for name in names:
-        lines.append([name])
-        for cells in columns.values():
-            rate, low, high, workers = cells.get(name, [0, 0, 0, 0])
-            fastest = max(cell[0] for other, cell in cells.items() if other not in _NOT_LOADERS)
-            mark = "**" if rate == fastest else ""
-            lines[-1].append(
-                f"{mark}{units.number(rate)}{mark} ±{(high - low) / 2 / rate:.0%} ({workers})" if rate else ""
-            )
-    return markdown(lines)
+def _difference(loader: Iterable[Any], dataset: GenericDataset) -> float:
+    """The largest between its samples and the stock decoder's, over an epoch that must have each sample once."""
+    rows, largest, seen = {key: row for row, key in enumerate(dataset.keys)}, 0.0, []
+    for number, batch in enumerate(loader):
+        seen += batch["key"]
+        if number < 4:
+            expected = autocollate([dataset[rows[key]] for key in batch["key"]])["wavs"]
+            length = min(expected.shape[1], batch["wavs"].shape[1])
+            if max(expected.shape[1], batch["wavs"].shape[1]) > length + 1:  # resamplers round a length differently
+                raise AssertionError("its clips have other lengths")
+            largest = max(largest, (batch["wavs"][:, :length] - expected[:, :length]).abs().max().item())
+    if sorted(seen) != sorted(rows):
+        raise AssertionError("it does not deliver each sample once")
+    return largest
 
 
-def _measure(workload: str, data: Path, annotations: tuple[str, ...] = BOTH[1:], rate: int | None = None) -> Rows:
-    """Publish the workload's table, and return its rows on one rank."""
-    work = str(SCRATCH / "work")
-    case = Case(data=str(data), annotations=annotations, sample_rate=rate, epochs=5, max_seconds=0.2, work_dir=work)
-    names = [name for name in peers.NAMES if find_spec(_LIBRARIES.get(name, name))]
-    names = [name for name in names if name != "lhotse" or "wavs" in annotations]
-    _check_tensors(case, names)
-    by_ranks = {ranks: _contest(case, names, ranks) for ranks in (1, 2)}
-    columns: dict[str, dict[str, list[float]]] = {}
-    for ranks, rows in by_ranks.items():
-        for (name, cache), row in rows.items():
-            found = summary(row)
-            if name not in _NOT_LOADERS[:1] and found.cache_state != cache:
-                print(f"{name} was {found.cache_state}, so it is left out of the {cache} column")
-                continue
-            cell = [found.samples_per_s, *(found.samples_per_s_ci95 or ()), row.config.num_workers or 0]
-            columns.setdefault(f"{cache}, {units.counted(ranks, 'rank')}", {})[name] = [round(x) for x in cell]
-    kept = earlier(_ROWS, "workloads") | {workload: columns}
-    cell_names = ["samples/s", "low", "high", "workers"]
-    _ROWS.write_text(json.dumps({"version": 1, "hardware": hardware(), "cell": cell_names, "workloads": kept}) + "\n")
-    publish("engine-tables", "\n\n".join(f"### {name}\n\n{_table(table)}" for name, table in kept.items()))
-    return by_ranks[1]
+def _race(
+    workload: str,
+    contenders: dict[str, Callable[[], Loaders]],
+    reference: GenericDataset,
+    is_comparable: bool = True,
+    before_epoch: Callable[[], object] = lambda: None,
+) -> Rates:
+    """Each takes part with its best setting. All figures are kept, with how far its values are from stock's."""
+    best, rates, rows = {}, Rates(), dict[str, Any]()
+    for name, build in contenders.items():
+        try:
+            loaders = build()
+            for each in loaders.values():  # which also starts the workers
+                consume(each)
+            difference = _difference(next(iter(loaders.values())), reference) if is_comparable else None
+        except (RuntimeError, AssertionError) as error:
+            print(f"{name} is left out: {str(error)[:200]!r}", flush=True)
+            rows[name] = {"failed": True}
+            continue
+        trials = {workers: _turn(each, len(reference), before_epoch) for workers, each in loaders.items()}
+        workers = max(trials, key=trials.__getitem__)
+        best[name], rates[name] = loaders[workers], []
+        rows[name] = {"workers": workers, "difference": difference, "rates": rates[name]}
+        del loaders
+        gc.collect()
+    for turn in range(_TURNS):
+        for name in list(best)[:: -1 if turn % 2 else 1]:
+            rates[name].append(round(_turn(best[name], len(reference), before_epoch), 1))
+        if turn + 1 == _FEW_TURNS:
+            lead = max((sum(rates[name]) for name in best if name in peers.NAMES), default=0)
+            best = {n: each for n, each in best.items() if n not in peers.NAMES or sum(rates[n]) > _FAR_BEHIND * lead}
+    kept = earlier(_ROWS, "workloads") | {workload: rows}
+    saved = {"version": 2, "hardware": hardware(), "audio": speech.source(), "workloads": kept}
+    _ROWS.write_text(json.dumps(saved) + "\n")
+    print(workload, {name: round(stats.mean(each).value) for name, each in rates.items()}, flush=True)
+    return rates
 
 
-def _against(what: str, floor: float, ours: CaseResult, theirs: CaseResult) -> Figure:
-    ratio = stats.ratio(rates(ours), rates(theirs), paired=ours.cache == theirs.cache)
-    return Figure(what.format(theirs.stage), f"at least {floor:g}x", units.times(ratio), ratio.value >= floor)
+def _ours(root: Path, **options: Any) -> Callable[[], Loaders]:
+    return lambda: {n: DirectLoader(GenericDataset(root, "wavs", **options), 8, True, num_workers=n) for n in (2, 3)}
 
 
-def _fastest(rows: Rows, names: tuple[str, ...]) -> CaseResult:
-    return max((rows[name, "warm"] for name in names if (name, "warm") in rows), key=lambda r: summary(r).samples_per_s)
+def _stock(root: Path, **options: Any) -> Callable[[], Loaders]:
+    return lambda: {workers: rivals.stock(root, workers, **options) for workers in _WORKERS}
 
 
-def wav() -> Iterator[Figure]:
-    rows = _measure("WAV + npy", corpus("wav-npy-1200", samples=1200))
-    direct = rows["direct", "warm"]
-    yield _against("WAV + npy, warm: direct against the best stock DataLoader ({})", 4, direct, _fastest(rows, _STOCK))
-    yield _against(
-        "The same against the fastest peer on those files ({})", 2, direct, _fastest(rows, _READ_LOOSE_FILES)
-    )
-    yield _against(
-        "From memmap, against one core copying", 0.6, rows["direct from memmap", "warm"], rows["copying", "warm"]
-    )
-    lower = min(rows["plain reads", "cold"], direct, key=lambda row: summary(row).samples_per_s)
-    yield _against(
-        "Cold loose files, against the lower of plain reads and warm direct ({})", 0.7, rows["direct", "cold"], lower
-    )
+def _peer(name: str, root: Path, rate: int | None) -> Callable[[], Loaders]:
+    def build(workers: int) -> Any:
+        work = str(SCRATCH / "work")
+        case = Case(data=str(root), annotations=("wavs",), sample_rate=rate, num_workers=workers, work_dir=work)
+        return getattr(peers, name)(case, 0, 1)
+
+    return lambda: {workers: build(workers) for workers in (_THREADS if name in _THREADED else _WORKERS)}
+
+
+def _contest(workload: str, root: Path, rate: int | None = None) -> Rates:
+    """Ray's processes would keep running beside the others, so it has a race of its own."""
+    names = [name for name in peers.NAMES if name != "ray" and find_spec(_LIBRARIES.get(name, name))]
+    contenders = {"direct": _ours(root, sample_rate=rate), "stock": _stock(root, rate=rate)}
+    contenders |= {name: _peer(name, root, rate) for name in names}
+    return _race(workload, contenders, GenericDataset(root, "wavs", decoder="stock", sample_rate=rate))
+
+
+def _against(what: str, floor: float, rates: Rates, names: Iterable[str]) -> Figure:
+    """The fastest of ``names``."""
+    ratios = {n: stats.ratio(rates["direct"][: len(rates[n])], rates[n], paired=True) for n in names if n in rates}
+    name = min(ratios, key=lambda each: (len(rates[each]) < _TURNS, ratios[each].value))
+    return Figure(what.format(name), f"at least {floor:g}x", units.times(ratios[name]), ratios[name].value >= floor)
 
 
 def flac() -> Iterator[Figure]:
-    rows = _measure(
-        "FLAC + pt", corpus("flac-pt-400", samples=400, annotations={"wavs": "flac", "speech_tokens": "pt"})
-    )
-    direct = rows["direct", "warm"]
-    yield _against("FLAC + pt: direct on two cores against one", 1.6, direct, rows["direct on one core", "warm"])
-    yield _against("The same against the fastest peer ({})", 1, direct, _fastest(rows, peers.NAMES))
-
-
-def tokens() -> Iterator[Figure]:
-    rows = _measure(
-        "Tokens only, from .pt files",
-        corpus("tokens-2000", samples=2000, annotations={"speech_tokens": "pt"}),
-        ("speech_tokens",),
-    )
-    yield _against(
-        "Tokens only, from .pt files: direct against stock ({})", 3, rows["direct", "warm"], _fastest(rows, _STOCK)
-    )
+    rates = _contest("FLAC", speech.clips("flac", 500))
+    yield _against("FLAC, against the fastest peer ({})", 1.3, rates, peers.NAMES)
 
 
 def resampled() -> Iterator[Figure]:
-    _measure("WAV resampled from 16 to 24 kHz", corpus("copy-a", samples=300), rate=24000)
-    yield from ()
+    rates = _contest("FLAC to 24 kHz", speech.clips("flac", 300), 24000)
+    yield _against("FLAC resampled to 24 kHz, against the best stock DataLoader", 2, rates, ["stock", "plain"])
+    yield _against("The same against the fastest peer ({})", 1, rates, peers.NAMES)
 
 
-def digits() -> Iterator[Figure]:
-    if public := os.environ.get("LOADERBENCH_TEST_DATA"):
-        _measure("Free Spoken Digit Dataset (600 recordings)", Path(public, "digits"))
-    yield from ()
+def mp3() -> Iterator[Figure]:
+    rates = _contest("MP3", speech.clips("mp3", 400, 24000))
+    yield _against("MP3, against the best stock DataLoader", 1.3, rates, ["stock", "plain"])
+    yield _against("The same against the fastest peer ({})", 1, rates, peers.NAMES)
+
+
+def crops() -> Iterator[Figure]:
+    root = speech.clips("flac", 500)
+    contenders = {
+        "direct": _ours(root, crop=1),
+        "stock": _stock(root, crop=1),
+        "stock that seeks": _stock(root, crop=1, seeks=True),
+    }
+    rates = _race("1 s crops of FLAC", contenders, GenericDataset(root, "wavs"), is_comparable=False)
+    yield _against("1 s crops of FLAC, against a stock DataLoader that decodes whole files", 6, rates, ["stock"])
+    yield _against("The same against one that seeks", 1.3, rates, ["stock that seeks"])
+
+
+def wav() -> Iterator[Figure]:
+    rates = _contest("WAV", speech.clips("wav", 1000))
+    yield _against("WAV, against the fastest peer ({})", 1.4, rates, peers.NAMES)
+
+
+def cold() -> Iterator[Figure]:
+    root = speech.clips("wav", 1000)
+    paths = sorted(map(str, (root / "wavs").iterdir()))
+
+    def evict() -> None:
+        if (resident := pagecache.make_cold(paths, lambda: None)) is None or resident > 0.05:
+            raise SystemExit("The files cannot be made cold here.")
+
+    def plain_reads() -> Loaders:
+        return {threads: rivals.PlainReads(paths, threads) for threads in (4, 16)}
+
+    contenders = {"direct": _ours(root), "plain reads": plain_reads}
+    rates = _race("cold WAV", contenders, GenericDataset(root, "wavs"), is_comparable=False, before_epoch=evict)
+    yield _against("Cold loose WAV files, against threads that only read them", 0.7, rates, ["plain reads"])
+
+
+def serial() -> Iterator[Figure]:
+    """What the training process itself does for a batch bounds the rate, however many workers there are."""
+    with DirectLoader(GenericDataset(speech.clips("flac", 500), "wavs"), 8, True, num_workers=1) as loader:
+        consume(loader)
+        began = time.thread_time()
+        batches = sum(1 for _ in range(5) for _ in loader)
+        each = (time.thread_time() - began) / batches
+    measured = f"{units.duration(each)}, which allows {units.number(1 / each)} batches a second"
+    yield Figure("The training process's own CPU time for a batch", "", measured, True)
 
 
 def flat() -> Iterator[Figure]:
     this, seen = psutil.Process(), []
-    with DirectLoader(GenericDataset(corpus("copy-a", samples=300), BOTH[1:]), 8, True) as loader:
+    with DirectLoader(GenericDataset(speech.clips("wav", 1000), "wavs"), 8, True) as loader:
         for _ in range(100):
-            for batch in loader:
-                batch["wavs"].numpy()[:, ::1024].sum()
+            consume(loader)
             family = [this, *this.children()]
             seen.append((sum(f.pss for p in family if (f := footprint(p.pid))), sum(p.num_fds() for p in family)))
     (pss, files), (later_pss, later_files) = seen[9], seen[-1]
@@ -171,5 +208,18 @@ def flat() -> Iterator[Figure]:
     )
 
 
+def ray() -> Iterator[Figure]:
+    if find_spec("ray"):
+        root = speech.clips("flac", 500)
+        contenders = {"direct": _ours(root), "ray": _peer("ray", root, None)}
+        rates = _race("FLAC beside Ray", contenders, GenericDataset(root, "wavs", decoder="stock"))
+        yield _against("FLAC, against Ray Data", 1.3, rates, ["ray"])
+
+
 if __name__ == "__main__":
-    sys.exit(run_checks("engines", [wav, flac, tokens, resampled, digits, flat]))
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    warnings.simplefilter("ignore")
+    status = run_checks("engines", [flac, resampled, mp3, crops, wav, cold, serial, flat, ray])
+    publish_headline(_ROWS)
+    sys.exit(status)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from helpers import assert_equal, audio, decoded, noise, outcome, riff_chunk
 from loaderbench import DataError, load_tensor
+from loaderbench.codecs.audio import blockwise
 
 DECODERS = pytest.mark.parametrize("decoder", ["stock", "fast"])
 SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
@@ -238,3 +239,25 @@ def test_a_wav_that_goes_on_past_its_stated_size_loads_whole():
     value, tally = decoded(audio(first) + more.tobytes(), "a.wav", channels="keep")
     assert_equal(value, reference(audio(np.concatenate([first, more]))))
     assert tally.files.repaired == 1
+
+
+RATES = [8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000, 44101]
+
+
+@given(st.sampled_from(RATES), st.sampled_from(RATES), st.integers(8000, 90_000), st.sampled_from(["PCM_16", "FLOAT"]))
+@settings(max_examples=150)
+def test_resampling_stays_within_a_ten_thousandth_of_stock(rate, target, frames, subtype):
+    content = audio(np.sign(noise(frames, 2)) * 0.999, rate=rate, subtype=subtype)
+    options = {"sample_rate": target, "channels": "keep"}
+    fast, stock = (decoded(content, "a.wav", decoder=name, **options)[0] for name in ("fast", "stock"))
+    torch.testing.assert_close(fast, stock, rtol=0, atol=1e-4 if blockwise.between(rate, target) else 0)
+
+
+@pytest.mark.parametrize("rates", [(16000, 24000), (44100, 16000), (22050, 24000), (48000, 44100)])
+def test_the_usual_ratios_go_by_blocks_with_the_same_bits_on_any_number_of_threads(rates):
+    results, threads = np.empty((2, 100_000 * rates[1] // rates[0]), np.float32), torch.get_num_threads()
+    for count, out in zip((1, 8), results, strict=True):
+        torch.set_num_threads(count)
+        blockwise.between(*rates).resample(noise(100_000)[:, 0], 1 / 32768, out)
+    torch.set_num_threads(threads)
+    np.testing.assert_array_equal(*results)

@@ -4,7 +4,7 @@ from helpers import BOTH, assert_equal, corpus
 from loaderbench import GenericDataset, autocollate, peers
 from loaderbench.harness.case import Case
 
-LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata"}
+LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata", "dali": "nvidia.dali"}
 
 
 @pytest.mark.filterwarnings("ignore")

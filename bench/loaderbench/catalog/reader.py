@@ -29,6 +29,14 @@ class Mapped(NamedTuple):
     sound: Any
 
 
+class Gathered(NamedTuple):
+    """One field of a batch: arrays of one or two axes, which are still in their store."""
+
+    dtype: Any
+    shapes: Array  # int64, a row for each sample
+    pad_into: Callable[[Array, float], bool]  # a batch and its pad value; False if the store turns out to be damaged
+
+
 class Announced(NamedTuple):
     """A sample that the kernel is fetching. Call one of the two."""
 
@@ -55,6 +63,14 @@ class Reader(ABC):
 
     def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
         """All of ``rows`` at once, as views whose pages may not have been fetched; None if it cannot."""
+        return None
+
+    def gather(self, rows: Array) -> dict[str, Gathered] | None:
+        """All of ``rows`` with no work in Python for each; None if it cannot."""
+        return None
+
+    def load_kernels(self) -> None:
+        """Those that ``gather`` needs, so that forked workers do not each load their own."""
         return None
 
     def announce(self, row: int, key: str) -> Announced | None:

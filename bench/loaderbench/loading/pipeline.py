@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
-from loaderbench.codecs.audio import flac
+from loaderbench.codecs.audio import flac, mp3
 from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
@@ -89,8 +89,10 @@ class Pipeline(NamedTuple):
             or (self.options.decoder == "stock" and not (catalog.shared_files or self.crop))
         ):
             return
-        if not catalog.has_paths or ".flac" in map(last_suffix, catalog.some_files()):
-            flac.load_kernel()
+        suffixes = set(map(last_suffix, catalog.some_files())) if catalog.has_paths else {".flac", ".mp3"}
+        for suffix, codec in ((".flac", flac), (".mp3", mp3)):
+            if suffix in suffixes:
+                codec.load_kernel()
 
     def load(
         self,

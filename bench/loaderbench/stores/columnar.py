@@ -36,7 +36,7 @@ from loaderbench.stores.base import StoreReader, StoreWriter
 from loaderbench.tally import Tally
 
 # Tensors of these dtypes are handed on as NumPy views, which the direct engine copies straight into a batch.
-_AS_NUMPY = {(name, np.dtype(name).char) for name in ("int16", "int32", "int64", "float16", "float32", "float64")}
+AS_NUMPY = {(name, np.dtype(name).char) for name in ("int16", "int32", "int64", "float16", "float32", "float64")}
 _MOST_ARRAYS = 200  # each is an open file
 
 
@@ -198,7 +198,7 @@ class ColumnarReader(StoreReader):
             # Fetching its pages here keeps that time with the reading, not with the copy that follows.
             values[:: mmap.PAGESIZE // values.itemsize].copy()
             return Sound(values.reshape(shape), structure[3])
-        if top and (structure[3], values.dtype.char) in _AS_NUMPY:
+        if top and (structure[3], values.dtype.char) in AS_NUMPY:
             return values.reshape(shape)
         owned = (values if values.flags.owndata else values.copy()).reshape(shape)
         return torch.from_numpy(owned).view(getattr(torch, structure[3]))
@@ -224,7 +224,7 @@ class ColumnarReader(StoreReader):
                     return None
                 kind, array, _, rate_or_dtype = structure
                 values = arrays[array][start : start + math.prod(shape)].reshape(shape)
-                if kind == "tensor" and (rate_or_dtype, values.dtype.char) not in _AS_NUMPY:
+                if kind == "tensor" and (rate_or_dtype, values.dtype.char) not in AS_NUMPY:
                     return None
                 fields[name] = Sound(values, rate_or_dtype) if kind == "sound" else values
                 size += values.nbytes

@@ -2,18 +2,21 @@
 
 import contextlib
 import os
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from loaderbench.catalog.reader import Announced, Fields
+from loaderbench.catalog.reader import Announced, Fields, Gathered
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
-from loaderbench.stores.columnar import ColumnarReader, ColumnarWriter
+from loaderbench.stores.columnar import AS_NUMPY, ColumnarReader, ColumnarWriter
 from loaderbench.system import libc
+from loaderbench.system.compiling import kernels
 from loaderbench.tally import Tally
+
+_UNSIGNED = {2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
 class Writer(ColumnarWriter):
@@ -29,6 +32,14 @@ class Writer(ColumnarWriter):
 
     def close(self) -> None:
         self._closing.close()
+
+
+def _pad_into(kernel: Any, values: Array, starts: Array, shapes: Array, batch: Array, fill: float) -> bool:
+    """The kernel copies bits, so it needs to know only the size of the dtype."""
+    bits = _UNSIGNED[values.itemsize]
+    fill_bits = np.array(fill, values.dtype).view(bits)[()] if fill else bits(0)
+    lines = batch.reshape(len(batch), -1, batch.shape[-1])
+    return bool(kernel.pad(values.view(bits), starts, shapes, fill_bits, lines.view(bits)))
 
 
 class Reader(ColumnarReader):
@@ -51,6 +62,38 @@ class Reader(ColumnarReader):
             return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist(), tally)
         except (LookupError, ValueError):
             return None  # it is damaged, and reading the samples one by one will say which
+
+    def load_kernels(self) -> Any:
+        if self.options.check_samples or any(each.kind != "array" for each in self.catalog.annotations.values()):
+            return None
+        return kernels("loaderbench.stores.gather_kernel")
+
+    @cached_property
+    def _first_structures(self) -> dict[str, tuple[int, list[Any]]]:
+        """That of the first sample, for each annotation, and its number. It is empty unless all are plain tensors."""
+        structures = {name: each for name, each, _ in self._described(int(self.catalog.stored(0)))}
+        arrays = self.handles()
+        for name in self.numbers:
+            kind, array, *rest = structures.get(name, ["", ""])
+            if kind != "tensor" or rest[0] not in (1, 2) or (rest[1], arrays[array].dtype.char) not in AS_NUMPY:
+                return {}
+        return {name: (self.layout["structures"].index(each), each) for name, each in structures.items()}
+
+    def gather(self, rows: Array) -> dict[str, Gathered] | None:
+        try:
+            if not (kernel := self.load_kernels()) or not self._first_structures:
+                return None
+            arrays, stored, fields = self.handles(), self.catalog.stored(rows).astype(np.int64), {}
+            for name, (structure, (_, array, axes, _)) in self._first_structures.items():
+                number, values = self.numbers[name], arrays[array]
+                starts, shapes = np.empty(len(rows), np.int64), np.empty((len(rows), axes), np.int64)
+                offsets, index = arrays[f"{number}_offsets"], arrays[f"{number}_index"]
+                if kernel.find(offsets, index, stored, self.has_checksums, starts, shapes) != structure:
+                    return None
+                fields[name] = Gathered(values.dtype, shapes, partial(_pad_into, kernel, values, starts, shapes))
+        except (LookupError, ValueError, TypeError):
+            return None  # likewise
+        return fields
 
     def announce(self, row: int, key: str) -> Announced | None:
         arrays = self.handles()

@@ -15,6 +15,7 @@ from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
+from loaderbench.system import libc
 from loaderbench.tally import Tally
 
 _BLOCK_VALUES = 2**20  # a minute of speech, so most files take one read
@@ -28,8 +29,8 @@ _CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"OggS", b"NIST", b"FORM", b"riff", b"
 class _Reader(soundfile.SoundFile):  # type: ignore[misc]
     """Reads in blocks until the sound ends, so that the header's length sizes no allocation."""
 
-    def __init__(self, file: io.BytesIO | bytes, limit: int) -> None:
-        super().__init__(file)
+    def __init__(self, file: io.BytesIO | bytes | int, limit: int) -> None:
+        super().__init__(file, closefd=False)
         self._limit = limit
 
     def seekable(self) -> bool:
@@ -65,9 +66,11 @@ def _refuse_if_long(file: io.BytesIO, limit: int) -> None:
             check_size((last + 1) * FLOAT_BYTES * sound.channels, limit)
 
 
-def _read(file: io.BytesIO, options: Options, stated_frames: int | None = None, path: str | None = None) -> Sound:
-    """``path`` names a file with the same content, to be read in its place."""
-    with _Reader(os.fsencode(path) if path else file, options.max_sample_bytes) as reader:
+def _read(
+    file: io.BytesIO, options: Options, stated_frames: int | None = None, same: bytes | int | None = None
+) -> Sound:
+    """``same`` is the path or the descriptor of a file with the same content, to be read in its place."""
+    with _Reader(file if same is None else same, options.max_sample_bytes) as reader:
         frames = reader.frames if stated_frames is None else stated_frames
         if frames * reader.channels * FLOAT_BYTES > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
             _refuse_if_long(io.BytesIO(file.getvalue()), options.max_sample_bytes)
@@ -113,18 +116,24 @@ def _read_flac(content: bytes, options: Options) -> tuple[Sound, bool]:
 def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     """The sound, and whether the file had to be repaired or lacks a part."""
     # The usual way to call librosa is on a path. Through a Python file object it would take a quarter longer.
-    path = file.name if options.decoder == "stock" and file.is_on_disk else None
+    path = os.fsencode(file.name) if options.decoder == "stock" and file.is_on_disk else None
     if path and wav.is_simplest(file.content):
-        return _read(io.BytesIO(file.content), options, path=path), False
+        return _read(io.BytesIO(file.content), options, same=path), False
     body = file.content[extent.after_tags(file.content) :]
     if body[:4] == b"fLaC":
         return _read_flac(body, options)
     if body[:4] not in _CONTAINERS:
-        frames, damaged = mp3.stream(file.content) or (io.BytesIO(file.content), False)
-        return _read(frames, options), damaged
+        frames, damaged = mp3.stream(file.content, options.decoder == "fast") or (io.BytesIO(file.content), False)
+        if type(frames) is not io.BytesIO:  # it overstates its length, which a real file cannot
+            return _read(frames, options), damaged
+        # The decoder reads twice for each frame, and a system call costs far less than a call back into Python.
+        with open(libc.anonymous_file(b"mp3"), "w+b") as copy:
+            copy.write(frames.getbuffer())
+            copy.seek(0)
+            return _read(frames, options, same=copy.fileno()), damaged
     fixed, cut_short = wav.repaired(body), extent.is_cut_short(body)
     readable = wav.without_tags(fixed or body)
-    sound = _read(io.BytesIO(readable), options, path=path if readable is file.content else None)
+    sound = _read(io.BytesIO(readable), options, same=path if readable is file.content else None)
     return sound, cut_short or fixed is not None
 
 

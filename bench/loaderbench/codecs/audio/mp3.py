@@ -10,8 +10,12 @@ import io
 import os
 from typing import Any
 
+import numpy as np
+
 from loaderbench.codecs.audio.extent import after_tags, is_not_sound
+from loaderbench.columns import Array
 from loaderbench.errors import Refused
+from loaderbench.system.compiling import kernels
 
 _KBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),  # MPEG-1
@@ -33,6 +37,18 @@ def _frame(head: bytes) -> tuple[int, tuple[int, bool]]:
     if not kbits or not rate:
         return 0, (0, False)
     return (144000 if version == 3 else 72000) * kbits // rate + (head[2] >> 1 & 1), (rate, head[3] >> 6 == 3)
+
+
+@functools.cache
+def _sizes() -> Array:
+    """For the kernel. The second byte of any header starts with three ones."""
+    sizes = np.zeros(2**16, np.int64)
+    sizes[0xE000:] = [_frame.__wrapped__(b"\xff" + bits.to_bytes(2) + b"\0")[0] for bits in range(0xE000, 2**16)]
+    return sizes
+
+
+def load_kernel() -> Any:
+    return kernels("loaderbench.codecs.audio.mp3_kernel")
 
 
 def _frame_size(content: bytes, at: int) -> int:
@@ -72,13 +88,16 @@ class _Longer(io.BytesIO):
         return super().readinto(buffer)
 
 
-def _frames(content: bytes, at: int | None) -> tuple[bytearray, int, bool]:
+def _frames(content: bytes, at: int | None, kernel: Any) -> tuple[bytearray, int, bool]:
     """All frames from ``at`` on, their number, and whether anything but tags and padding had to be passed over."""
     frames, count, damaged, formats = bytearray(), 0, False, set()
     while at is not None:
         start = at
         while (frame := _frame(content[at : at + 4]))[0] and at + frame[0] <= len(content):
-            at, count = at + frame[0], count + 1
+            at, more = (
+                kernel.run_of_frames(np.frombuffer(content, np.uint8), at, _sizes()) if kernel else (at + frame[0], 1)
+            )
+            count += more
             formats.add(frame[1])
         frames += content[start:at]
         end, at = at, _next_run(content, max(after_tags(content, at), start + 1), len(content))
@@ -92,13 +111,13 @@ def _frames(content: bytes, at: int | None) -> tuple[bytearray, int, bool]:
     return frames, count, damaged
 
 
-def stream(content: bytes) -> tuple[io.BytesIO, bool] | None:
+def stream(content: bytes, is_compiled: bool) -> tuple[io.BytesIO, bool] | None:
     """The frames as a file that libsndfile decodes to its end, and whether some are lost. None if it is no MP3."""
     start = after_tags(content)
     if (at := _next_run(content, start, start + _MOST_JUNK)) is None:
         return None
     first_size = _frame_size(content, at)
-    frames, count, damaged = _frames(content, at)
+    frames, count, damaged = _frames(content, at, load_kernel() if is_compiled else None)
     # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
     xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
     if xing < 0 or xing + 16 > at + first_size or not content[xing + 7] & 1:

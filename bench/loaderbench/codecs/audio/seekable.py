@@ -14,6 +14,8 @@ from loaderbench.codecs.options import Options
 from loaderbench.errors import check_size
 from loaderbench.tally import Tally
 
+_SMALL_FLAC_BYTES = 2**18  # about 15 s of speech
+
 
 class Seekable(NamedTuple):
     frames: int
@@ -52,9 +54,22 @@ def _read(file: Any, rate: int, options: Options, tally: Tally, first: int, end:
     return seek_and_read(file, Segment(first / rate, (end - first) / rate), options, tally)
 
 
+def _read_in_memory(whole: flac.InMemory, tally: Tally, first: int, end: int) -> Sound | None:
+    sound = whole.read(first, end)
+    tally.files.fast += sound is not None
+    return sound
+
+
 def in_file(file: Any, options: Options, tally: Tally) -> Seekable | None:
     """None for a file whose header cannot be relied on."""
     if stream := flac.stream_of(file):
+        is_small = (
+            stream.end <= _SMALL_FLAC_BYTES
+            and stream.samples * stream.channels * FLOAT_BYTES <= options.max_sample_bytes
+        )
+        if options.decoder == "fast" and is_small:
+            whole = flac.InMemory.of(file, stream)
+            return whole and Seekable(stream.samples, stream.rate, partial(_read_in_memory, whole, tally))
         if flac.is_out_of_order(file):
             return None
         return Seekable(stream.samples, stream.rate, partial(_read, file, stream.rate, options, tally))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import soxr
 
+from loaderbench.codecs.audio import blockwise
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
@@ -63,7 +64,7 @@ def resampled_length(frames: int, rate: int, target: int) -> int:
 
 
 def resampled(sound: Sound, target: int, options: Options) -> Sound:
-    samples, rate = to_float(sound.samples), sound.rate
+    samples, rate = sound
     length = resampled_length(samples.shape[-1], rate, target)
     check_size(length * FLOAT_BYTES * math.prod(samples.shape[:-1]), options.max_sample_bytes)
     if not 1 / _MOST_RATE_CHANGE <= target / rate <= _MOST_RATE_CHANGE:
@@ -71,9 +72,23 @@ def resampled(sound: Sound, target: int, options: Options) -> Sound:
     if options.decoder == "stock" and length:
         import librosa
 
-        return Sound(np.asarray(librosa.resample(samples, orig_sr=rate, target_sr=target)), target)
+        return Sound(np.asarray(librosa.resample(to_float(samples), orig_sr=rate, target_sr=target)), target)
+    resampler = blockwise.between(rate, target)
+    if not resampler or not resampler.suits(samples.shape[-1]):
+        return by_soxr(sound, target)
+    result = np.empty((*samples.shape[:-1], length), np.float32)
+    made = int(samples.shape[-1] * target / rate + 0.5)  # soxr rounds the length, and librosa fills that up with a zero
+    result[..., made:] = 0
+    for source, out in zip(np.atleast_2d(samples), np.atleast_2d(result), strict=True):
+        resampler.resample(source, float(PCM16_SCALE) if samples.dtype == np.int16 else 1, out[:made])
+    return Sound(result, target)
+
+
+def by_soxr(sound: Sound, target: int) -> Sound:
+    """librosa's very values."""
+    samples, length = to_float(sound.samples), resampled_length(sound.samples.shape[-1], sound.rate, target)
     result = np.zeros((*samples.shape[:-1], length), np.float32)
     for source, out in zip(np.atleast_2d(samples), np.atleast_2d(result), strict=True):
-        channel = soxr.resample(source, rate, target, quality="HQ")[:length]
+        channel = soxr.resample(source, sound.rate, target, quality="HQ")[:length]
         out[: len(channel)] = channel
     return Sound(result, target)

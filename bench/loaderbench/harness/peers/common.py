@@ -1,11 +1,11 @@
 """What the peers share: the list of files, plain decoding, and a place for their own formats.
 
-All of them collate with ``autocollate``, so that none is slowed by a poorer collation than ours.
+Those with no collation of their own use ``autocollate``, so that none is slowed by a poorer collation than ours.
 """
 
 import io
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from filelock import FileLock
 
 from loaderbench.codecs.audio import sound
 from loaderbench.codecs.base import last_suffix
-from loaderbench.codecs.options import Options
 from loaderbench.codecs.registry import codec_of_kind
 from loaderbench.columns import Array
-from loaderbench.errors import UsageError
+from loaderbench.errors import UsageError, printable
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.plugins import catalog_of
 from loaderbench.harness.runner.repack import work_dir
+from loaderbench.loading.collate import autocollate
 from loaderbench.loading.plan import Plan
 from loaderbench.stores.convert import Conversion
 
@@ -50,7 +50,7 @@ def is_audio(name: str) -> bool:
 def resampled(samples: Array, rate: int, target: int | None) -> torch.Tensor:
     """``[T]`` or ``[C, T]`` to mono, through soxr where a peer has no resampler that gives the same values."""
     mono = sound.with_channels(sound.Sound(samples, rate), "mono")
-    return torch.from_numpy((sound.resampled(mono, target, Options()) if target and target != rate else mono).samples)
+    return torch.from_numpy((sound.by_soxr(mono, target) if target and target != rate else mono).samples)
 
 
 def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
@@ -68,6 +68,23 @@ def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
 
 def load(record: Record, rate: int | None) -> Record:
     return {name: value if name == "key" else decoded(value, rate) for name, value in record.items()}
+
+
+def load_batch(batch: Sequence[Record], rate: int | None) -> Any:
+    return autocollate([load(record, rate) for record in batch])
+
+
+def sounds_and_arrays(records: list[Record], peer: str) -> tuple[list[str], list[str]]:
+    """The annotations of each kind, for a peer that reads no others."""
+    paths = {name: path for name, path in records[0].items() if name != "key"}
+    if others := [name for name, path in paths.items() if not is_audio(path) and last_suffix(path) != ".npy"]:
+        raise UsageError(f"The peer {peer} reads only audio and .npy files. Leave out {printable(others[0])}.")
+    return [name for name in paths if is_audio(paths[name])], [name for name in paths if not is_audio(paths[name])]
+
+
+def only_channel(sounds: torch.Tensor) -> torch.Tensor:
+    """``[B, T, C]`` to ``[B, T]``."""
+    return sounds[..., 0] if sounds.shape[-1] == 1 else sounds.mean(-1)
 
 
 def worker_options(case: Case) -> dict[str, Any]:

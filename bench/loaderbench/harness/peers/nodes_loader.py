@@ -1,20 +1,19 @@
 """torchdata.nodes: a Batcher and a ParallelMapper of threads over the loose files."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torchdata.nodes as tn
 
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
-from loaderbench.loading.collate import autocollate
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:
     records, threads = common.records(case), case.num_workers or 0
 
-    def load(batch: list[common.Record]) -> Any:
-        return autocollate([common.load(record, case.sample_rate) for record in batch])
+    load = partial(common.load_batch, rate=case.sample_rate)
 
     def batches(epoch: int) -> Iterator[Any]:
         node = tn.IterableWrapper(common.share(records, case, epoch, rank, world_size))

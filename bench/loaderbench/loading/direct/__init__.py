@@ -7,7 +7,8 @@ samplers.py   a user's sampler in place of the plan
 views.py      the loader as training frameworks look for it
 ring.py       which worker makes which batch, and which buffer is whose
 landing.py    from a buffer to the caller: views, pinned copies, or copies on a device
-worker.py     a worker process, and the line to it
+worker.py     a worker process
+line.py       messages to and from it
 builder.py    what a worker does for an epoch and for a batch
 lane.py       the samples of a batch, from whichever dataset each is in
 readahead.py  overlapping the reads of slow storage

@@ -4,13 +4,14 @@ import functools
 import io
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from loaderbench.catalog.reader import Gathered
 from loaderbench.codecs.audio.sound import PCM16_SCALE, Sound
 from loaderbench.codecs.base import Codec
 from loaderbench.codecs.tensors import tensor_dtype
@@ -20,6 +21,7 @@ from loaderbench.loading.direct.slot import Place, Slot
 from loaderbench.system.compiling import kernels
 
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
+_MOST_GATHERED_BYTES = 2**30  # a damaged shape in an old store must not size a buffer
 _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
 
 
@@ -51,13 +53,42 @@ class SlotCollator(Collator):
 
     def fill(self, slot: Slot, collate_fn: Callable[[Any], Any] | None = None) -> bytes:
         """Write the batch, and return a description of it for ``Slot.open``."""
+        self._begin(slot)
+        return self._described(collate_fn(self.samples) if collate_fn else self.batch())
+
+    def fill_gathered(self, slot: Slot, keys: list[str], fields: dict[str, Gathered]) -> bytes | None:
+        """The same for a batch that a store can write itself. None if the usual way must make it, or refuse it."""
+        if "shapes" in fields or (isinstance(self.pad_value, Mapping) and not self.pad_value.keys() <= fields.keys()):
+            return None
+        self._begin(slot)
+        batch: dict[str, Any] = {"key": keys}
+        all_shapes, longest, payload, padded = {}, 0, 0, 0
+        for name, (dtype, shapes, pad_into) in fields.items():
+            listed = shapes.tolist()
+            full, size = tuple(map(max, zip(*listed, strict=True))), sum(map(math.prod, listed)) * dtype.itemsize
+            if not 0 < len(keys) * math.prod(full) * dtype.itemsize <= _MOST_GATHERED_BYTES:
+                return None
+            array, batch[name] = self._array((len(keys), *full), dtype)
+            is_ragged = size < array.nbytes
+            if not pad_into(array, self.fill_value((name,), batch[name].dtype) if is_ragged else 0):
+                return None
+            sizes, all_shapes[name] = self._array(shapes.shape, _INT64)
+            sizes[...] = shapes
+            longest, payload, padded = longest or full[-1], payload + size, padded + array.nbytes
+        self.tally.samples, self.tally.longest, self.tally.padded_bytes = len(keys), longest, padded
+        self.tally.bytes_read = self.tally.bytes_used = self.tally.payload_bytes = payload
+        return self._described(batch | {"shapes": all_shapes})
+
+    def _begin(self, slot: Slot) -> None:
         slot.empty()
         self._slot = slot
         self._places: dict[int, tuple[torch.Tensor, Place]] = {}
+
+    def _described(self, batch: Any) -> bytes:
         description = io.BytesIO()
         pickler = _Pickler(description, pickle.HIGHEST_PROTOCOL)
         pickler.collator = self
-        pickler.dump(collate_fn(self.samples) if collate_fn else self.batch())
+        pickler.dump(batch)
         return description.getvalue()
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -114,6 +145,8 @@ class SlotCollator(Collator):
             room: Any = (row, *map(slice, shape)) if prefilled else self.pad_row(batch, row, shape, full, fill)
             if scale and array.dtype == _INT16:
                 np.multiply(array, PCM16_SCALE, batch[room])
+            elif suits_kernel and array.dtype == dtype and array.flags.c_contiguous:
+                load_kernel().copy(array.view(np.uint8), batch[room].view(np.uint8))
             else:
                 batch[room] = array
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)

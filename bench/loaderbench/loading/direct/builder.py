@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,9 @@ class BatchBuilder:
             for number, batches in task.batches.items():
                 lane = self._lanes.setdefault(number, Lane(self._source, self._readers))
                 lane.start(batches, task.seeds)
+            self._may_gather = not (
+                self._collation.left or self._pipelines[0].catalog.audio or self._pipelines[0].with_rates
+            )
             kinds = [[(name, codec.kind) for name, codec in each.catalog.codecs.items()] for each in self._pipelines]
             self._are_alike = (
                 all(each == kinds[0] for each in kinds) and len({p.with_rates for p in self._pipelines}) == 1
@@ -67,6 +71,10 @@ class BatchBuilder:
     def build(self, lane: int, slot: Slot) -> FilledSlot:
         draws, tally = next(self._remaining[lane]), Tally()
         if self._pipelines and self._are_alike and not self._runs_users_code:
+            if self._may_gather:
+                collator = SlotCollator((), tally, *self._collation[:2])
+                if description := self._lanes[lane].gather(len(draws), partial(collator.fill_gathered, slot)):
+                    return FilledSlot(description, slot.used, tally)
             # Each value goes from the bytes that were read straight into the slot.
             if samples := self._lanes[lane].load(draws, tally, finish=False):
                 collator = SlotCollator(samples, tally, *self._collation[:2], self._pipelines[0].catalog.codecs)

@@ -1,11 +1,12 @@
 """The samples of one lane's batches, from whichever of a source's datasets each is in."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from loaderbench.catalog.reader import Reader
+from loaderbench.catalog.reader import Gathered, Reader
 from loaderbench.columns import Array
 from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct.readahead import ReadAhead
@@ -56,6 +57,18 @@ class Lane:
         for start, end in pairwise([0, *(np.flatnonzero(np.diff(leaves)) + 1).tolist(), len(rows)]):
             samples += self._load(leaves.item(start), rows[start:end], draws[start:end], tally, finish)
         return samples
+
+    def gather(self, count: int, write: Callable[[list[str], dict[str, Gathered]], bytes | None]) -> bytes | None:
+        """Give its next batch to ``write`` in one piece. If that cannot be done, ``load`` is to be called instead."""
+        rows = self._rows[self._done : self._done + count]
+        if len(self._pipelines) > 1 or (fields := self._readers[0].gather(rows)) is None:
+            return None
+        key = self._pipelines[0].catalog.keys._item
+        if written := write([key(row) for row in rows.tolist()], fields):
+            self._done += count
+            self._readers[0].skip(count)
+            self._readers[0].batch_was_copied(count)
+        return written
 
     def _load(self, leaf: int, rows: list[int], draws: Array, tally: Tally, finish: bool) -> list[Any]:
         def seed(at: int) -> None:

@@ -153,6 +153,8 @@ class DirectLoader(accelerate_hooks.Preparable):
         pipelines = self._schedule.source.pipelines
         if self._collation.function or any(pipeline.catalog.audio for pipeline in pipelines):
             load_kernel()  # here, so that forked workers do not each load their own
+        for pipeline in pipelines:
+            pipeline.reader().load_kernels()
         rates = {pipeline.options.sample_rate for pipeline in pipelines}
         self._warner = Warner(resampling=len(rates) == 1 and None not in rates)
         self._start_method = worker_context(multiprocessing_context).get_start_method()

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from loaderbench.catalog.base import Catalog
-from loaderbench.catalog.reader import Announced, Fields, Reader
+from loaderbench.catalog.reader import Announced, Fields, Gathered, Reader
 from loaderbench.columns import Array
 from loaderbench.loading.crop import CroppingReader
 from loaderbench.tally import Tally
@@ -69,6 +69,16 @@ class ReadAhead(Reader):
         else:
             self._position += len(rows)
         return samples
+
+    def gather(self, rows: Array) -> dict[str, Gathered] | None:
+        """``skip`` must follow if the caller uses them."""
+        if not self._whole_batches or (fields := self._reader.gather(rows)) is None:
+            return None
+        self._waits_before = waits()
+        return fields
+
+    def skip(self, rows: int) -> None:
+        self._position += rows
 
     def batch_was_copied(self, samples: int) -> None:
         """If most samples of a whole batch had to wait for their pages, reading ahead pays more from now on."""

@@ -22,6 +22,7 @@ from loaderbench.system import libc
 
 _ALIGNMENT = 64  # of each tensor: a cache line, as torch's own allocator gives
 SMALL_BYTES = 4 * 2**20  # a slot of up to this size is never given back
+_IN_NUMPY = {name: np.dtype(name) for name in ("float32", "float16", "int64", "int32", "int16", "uint8")}
 _GROWTH = 1.25  # so that slightly larger batches need no new mapping
 
 
@@ -136,11 +137,13 @@ class _Unpickler(pickle.Unpickler):
 def _tensor_at(
     memory: Array, lend: bool, convert: Convert | None, offset: int, shape: tuple[int, ...], dtype_name: str
 ) -> torch.Tensor:
-    dtype, count = getattr(torch, dtype_name), math.prod(shape)
-    if count:
-        tensor = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+    if 0 in shape:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype_name))
+    elif dtype_name in _IN_NUMPY:  # which takes a third of the time
+        tensor = torch.from_numpy(np.ndarray(shape, _IN_NUMPY[dtype_name], memory, offset))
     else:
-        tensor = torch.empty(shape, dtype=dtype)
+        tensor = torch.frombuffer(memory, dtype=getattr(torch, dtype_name), count=math.prod(shape), offset=offset)
+        tensor = tensor.view(shape)
     if not lend:
         tensor = tensor.clone()
     return convert(tensor) if convert else tensor

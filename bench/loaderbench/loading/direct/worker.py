@@ -1,18 +1,19 @@
-"""A worker and the line to it. It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
+"""A worker process, and its stand-in for a loader without workers.
+
+It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
 
 import contextlib
 import multiprocessing
 import os
 import pickle
-import select
 import signal
+import socket
 import threading
 import time
 import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +23,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from loaderbench.errors import DataError, WorkerError, describe
 from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
+from loaderbench.loading.direct.line import Line
 from loaderbench.loading.direct.slot import Slot
 from loaderbench.loading.seeds import seed_all
 from loaderbench.system import libc, workers
@@ -78,7 +80,7 @@ def _introduce(start: _Start, dataset: Any) -> None:
 
 
 def _serve(
-    builder: BatchBuilder, slots: list[Slot], line: Connection, other_end: Connection | None, start: _Start
+    builder: BatchBuilder, slots: list[Slot], end: socket.socket, other_end: socket.socket | None, start: _Start
 ) -> None:
     """A worker process's life, until it is sent None."""
     if other_end:
@@ -90,10 +92,10 @@ def _serve(
     workers.set_up_worker(die_with_parent=start.owner is None)
     if start.owner:
         workers.end_with(start.owner)
-    workers.is_direct_worker, is_introduced = True, False
+    workers.is_direct_worker, is_introduced, line = True, False, Line(end)
     libc.keep_freed_memory()
     with contextlib.suppress(EOFError, OSError):
-        while (request := pickle.loads(line.recv_bytes())) is not None:
+        while (request := pickle.loads(line.receive())) is not None:
             try:
                 if not is_introduced:  # here, so that an error in worker_init_fn is the answer to the first task
                     is_introduced = True
@@ -101,7 +103,7 @@ def _serve(
                 answer: bytes | Exception = msgspec.msgpack.encode(_answer(builder, slots, request))
             except Exception as error:
                 answer = _sendable(error)
-            line.send_bytes(pickle.dumps(answer))
+            line.send(pickle.dumps(answer))
 
 
 def _disown() -> None:
@@ -137,20 +139,19 @@ class LocalWorker:
 
 class WorkerProcess:
     def __init__(self, builder: BatchBuilder, slots: list[Slot], options: WorkerOptions, number: int) -> None:
-        self._line, theirs = options.context.Pipe()
+        ours, theirs = socket.socketpair()
+        self._line = Line(ours)
         method = options.context.get_start_method()
         # The kernel ties a worker's life to the thread that started it, which is right only for our main one.
         is_tied = threading.current_thread() is threading.main_thread() and method != "forkserver"
         start = _Start(number, options.workers, options.init, options.seed + number, None if is_tied else os.getpid())
         with theirs:
-            arguments = (builder, slots, theirs, self._line if method == "fork" else None, start)
+            arguments = (builder, slots, theirs, ours if method == "fork" else None, start)
             self._process = options.context.Process(target=_serve, args=arguments, daemon=True)
             self._process.start()
         _processes.add(self._process)
         self.pid: int = self._process.pid
         self._unanswered = 0
-        self._poll = select.poll()
-        self._poll.register(self._line, select.POLLIN)
 
     def _died(self) -> WorkerError:
         self._process.join(_EXIT_SECONDS)
@@ -163,16 +164,16 @@ class WorkerProcess:
     def send(self, request: Task | BatchRequest) -> None:
         self._unanswered += 1
         try:
-            self._line.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+            self._line.send(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         except OSError:
             raise self._died() from None
 
     def has_answer(self) -> bool:
-        return bool(self._poll.poll(0))
+        return self._line.has_message()
 
     def receive(self, timeout: float) -> Any:
         began = time.monotonic()
-        while not self._poll.poll(_CHECK_MILLISECONDS):
+        while not self._line.has_message(_CHECK_MILLISECONDS):
             if not self._process.is_alive():
                 raise self._died()
             if timeout and time.monotonic() - began > timeout:
@@ -180,7 +181,7 @@ class WorkerProcess:
                     f"No batch for {timeout:g} s: a read or a transform is stuck. If not, raise timeout=."
                 )
         try:
-            answer = pickle.loads(self._line.recv_bytes())
+            answer = pickle.loads(self._line.receive())
         except (EOFError, OSError):
             raise self._died() from None
         self._unanswered -= 1
@@ -192,7 +193,7 @@ class WorkerProcess:
     def close(self) -> None:
         if not self._unanswered:  # an idle worker may end in an orderly way
             with contextlib.suppress(OSError):
-                self._line.send_bytes(pickle.dumps(None))
+                self._line.send(pickle.dumps(None))
             self._process.join(_EXIT_SECONDS)
         self._process.kill()
         self._process.join(_EXIT_SECONDS)

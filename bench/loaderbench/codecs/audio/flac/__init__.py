@@ -75,6 +75,35 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
     return _sound(samples, stream) if end == len(content) else None
 
 
+class InMemory(NamedTuple):
+    """A small file that has been read whole. That is quicker than the several reads which find a stretch."""
+
+    stream: Stream
+    data: Array
+    starts: Array  # the byte of each frame
+
+    @classmethod
+    def of(cls, file: Any, stream: Stream) -> "InMemory | None":
+        data, starts = np.zeros(stream.end + 8, np.uint8), np.empty(stream.frames, np.int64)
+        file.seek(0)
+        file.readinto(data[:-8].data)
+        is_whole = load_kernel().find_all_frames(data, stream.start, stream.rate, stream.channels, starts)
+        return cls(stream, data, starts) if is_whole else None
+
+    def read(self, first: int, end: int) -> Sound | None:
+        return _decoded(self.data, self.starts.item(first // self.stream.block), self.stream, first, end)
+
+
+def _decoded(data: Array, start: int, stream: Stream, first: int, end: int) -> Sound | None:
+    """The samples from ``first`` up to ``end``, whose first frame is at the byte ``start``."""
+    frame = first // stream.block
+    offset = frame * stream.block
+    samples = np.empty((stream.channels, min(end + -end % stream.block, stream.samples) - offset), np.int16)
+    if load_kernel().decode(data, start, frame, stream.rate, stream.block, samples) < 0:
+        return None
+    return _sound(samples[:, first - offset : end - offset], stream)
+
+
 class _Mark(NamedTuple):
     byte: int
     frame: int
@@ -121,14 +150,10 @@ def read_stretch(file: Any, stream: Stream, first: int, end: int) -> Sound | Non
     frames = range(first // stream.block, -(-end // stream.block))
     if (start := _seek(file, stream, frames.start)) is None:
         return None
-    offset = frames.start * stream.block
-    samples = np.empty((stream.channels, min(frames.stop * stream.block, stream.samples) - offset), np.int16)
     usual = len(frames) * (stream.end - stream.start) // stream.frames + stream.most_frame_bytes
     file.seek(start)
     content = file.read(usual)
     at, frame = load_kernel().find_frame(_padded(content), frames.stop, stream.rate, stream.channels)
     if frames.start <= frame < frames.stop:  # this stretch is louder than most
         content += file.read(max(0, at + (frames.stop - frame) * stream.most_frame_bytes - len(content)))
-    if load_kernel().decode(_padded(content), 0, frames.start, stream.rate, stream.block, samples) < 0:
-        return None
-    return _sound(samples[:, first - offset : end - offset], stream)
+    return _decoded(_padded(content), 0, stream, first, end)

@@ -28,6 +28,7 @@ _LEFT_SIDE, _SIDE_RIGHT, _MID_SIDE = 8, 9, 10  # ways to code two channels
 _MOST_ORDER = 32
 _RESIDUAL_BITS = 30  # with more, adding the prediction could overflow
 _VALID_BITS = 57  # of what ``peek`` gives
+_STRETCH = 128  # bytes that are searched at once
 _RATES = np.array([0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000])
 _FIXED_WEIGHTS = np.array([[0, 0, 0, 0], [1, 0, 0, 0], [2, -1, 0, 0], [3, -3, 1, 0], [4, -6, 4, -1]])
 
@@ -292,15 +293,48 @@ def decode(data: Array, start: int, number: int, rate: int, block: int, out: Arr
     return start
 
 
+@_compiled
+def _next_sync(data: Array, at: int) -> int:
+    """The next place that has the two bytes with which a frame starts, or FAILED. Nearly all stretches have none."""
+    end = len(data) - 8
+    while at < end:
+        if at + _STRETCH <= end:
+            has_sync = False
+            for place in range(uint64(at), uint64(at + _STRETCH)):  # this loop becomes vector instructions
+                has_sync |= (data[place] == _SYNC >> 8) & (data[place + uint64(1)] == _SYNC & 255)
+            if not has_sync:
+                at += _STRETCH
+                continue
+        for place in range(at, min(at + _STRETCH, end)):
+            if data[place] == _SYNC >> 8 and data[place + 1] == _SYNC & 255:
+                return place
+        at += _STRETCH
+    return FAILED
+
+
 @entry(numba.types.UniTuple(int64, 2)(_BYTES, int64, int64, int64))
 def find_frame(data: Array, wanted: int, rate: int, channels: int) -> tuple[int, int]:
     """The byte and the number of the frame ``wanted``; else of the last before it, or the first; else FAILED."""
-    found = FAILED, FAILED
-    for at in range(len(data) - 8):
-        if data[at] == _SYNC >> 8 and data[at + 1] == _SYNC & 255:
-            number = _header(data, at, rate, channels)[0]
-            if number != FAILED and (number <= wanted or found[0] == FAILED):
-                found = at, number
-            if number >= wanted:
-                break
+    found, at = (FAILED, FAILED), _next_sync(data, 0)
+    while at != FAILED:
+        number = _header(data, at, rate, channels)[0]
+        if number != FAILED and (number <= wanted or found[0] == FAILED):
+            found = at, number
+        if number >= wanted:
+            break
+        at = _next_sync(data, at + 1)
     return found
+
+
+@entry(numba.boolean(_BYTES, int64, int64, int64, int64[::1]))
+def find_all_frames(data: Array, start: int, rate: int, channels: int, starts: Array) -> bool:
+    """Fill ``starts`` with the byte of each frame. False if some are lacking, or more follow."""
+    count, at = 0, _next_sync(data, start)
+    while at != FAILED:
+        number = _header(data, at, rate, channels)[0]
+        if number != FAILED and count == len(starts):
+            return False
+        if number == count:
+            starts[count], count = at, count + 1
+        at = _next_sync(data, at + 1)
+    return count == len(starts)
