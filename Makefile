@@ -7,7 +7,7 @@ KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel, loaderbench.cod
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo install test test-all test-newest lint
+.PHONY: bench demo fuzz install test test-all test-newest lint
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
@@ -49,6 +49,9 @@ $(NEWEST)/installed: pyproject.toml
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/pytest -n 2 --dist worksteal -m 'not slow' $(CORE_TESTS)
+
+fuzz: install
+	PYTHONPATH=tests $(BIN)/python tests/codecs/fuzz_flac.py 600
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt litdata --editable '.[more-peers,dali]'

@@ -93,7 +93,11 @@ def _race(
             rates[name].append(round(_turn(best[name], len(reference), before_epoch), 1))
         if turn + 1 == _FEW_TURNS:
             lead = max((sum(rates[name]) for name in best if name in peers.NAMES), default=0)
-            best = {n: each for n, each in best.items() if n not in peers.NAMES or sum(rates[n]) > _FAR_BEHIND * lead}
+            best = {
+                n: each
+                for n, each in best.items()
+                if n not in peers.NAMES or n == "plain" or sum(rates[n]) > _FAR_BEHIND * lead
+            }
     kept = earlier(_ROWS, "workloads") | {workload: rows}
     saved = {"version": 2, "hardware": hardware(), "audio": speech.source(), "workloads": kept}
     _ROWS.write_text(json.dumps(saved) + "\n")
@@ -129,7 +133,7 @@ def _contest(workload: str, root: Path, rate: int | None = None) -> Rates:
 def _against(what: str, floor: float, rates: Rates, names: Iterable[str]) -> Figure:
     """The fastest of ``names``."""
     ratios = {n: stats.ratio(rates["direct"][: len(rates[n])], rates[n], paired=True) for n in names if n in rates}
-    name = min(ratios, key=lambda each: (len(rates[each]) < _TURNS, ratios[each].value))
+    name = min(ratios, key=lambda each: ratios[each].value)
     return Figure(what.format(name), f"at least {floor:g}x", units.times(ratios[name]), ratios[name].value >= floor)
 
 

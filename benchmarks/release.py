@@ -67,7 +67,7 @@ def _loader(environment: dict[str, str], arguments: list[str]) -> Iterator[Calla
         yield rate
 
 
-def _against_release(what: str, root: Path, *annotations: str) -> Figure:
+def _against_release(what: str, root: Path, *annotations: str, floor: float = 0.95) -> Figure:
     ratios, arguments = [], [str(root), *annotations]
     with _both_versions() as (today, release):
         for _ in range(_STARTS):
@@ -75,22 +75,34 @@ def _against_release(what: str, root: Path, *annotations: str) -> Figure:
                 first, second, third, fourth = ours(), old(), old(), ours()
                 ratios.append((first + fourth) / (second + third))
     ratio = stats.mean(ratios)
-    return Figure(f"DirectLoader against 0.1.0's: {what}", "at least 0.95x", units.times(ratio), ratio.value >= 0.95)
+    return Figure(
+        f"DirectLoader against 0.1.0's: {what}", f"at least {floor:g}x", units.times(ratio), ratio.value >= floor
+    )
 
 
 def files() -> Iterator[Figure]:
     yield _against_release("WAV + npy", corpus("wav-npy"), *BOTH[1:])
 
 
+@contextlib.contextmanager
+def _store(backend: str) -> Iterator[Path]:
+    """Written by the release, so that both versions can read it."""
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as store, _both_versions() as (_, release):
+        flags = ["--backend", backend, "--to", store, "--shard-bytes", str(8 * 2**20)]
+        command = [sys.executable, "-m", "loaderbench", "convert", str(corpus("wav-npy")), *BOTH, *flags]
+        subprocess.run(command, check=True, capture_output=True, env=release)
+        yield Path(store)
+
+
 def stores() -> Iterator[Figure]:
     for backend in ("memmap", "parquet", "webdataset"):
-        with tempfile.TemporaryDirectory(dir=SCRATCH) as store:
-            flags = ["--backend", backend, "--to", store, "--shard-bytes", str(8 * 2**20)]
-            command = [sys.executable, "-m", "loaderbench", "convert", str(corpus("wav-npy")), *BOTH, *flags]
-            subprocess.run(command, check=True, capture_output=True)
-            yield _against_release(f"the same from {backend}", Path(store), *BOTH[1:])
-            if backend == "memmap":
-                yield _against_release("its tokens alone", Path(store), "speech_tokens")
+        with _store(backend) as store:
+            yield _against_release(f"the same from {backend}", store, *BOTH[1:])
+
+
+def tokens() -> Iterator[Figure]:
+    with _store("memmap") as store:
+        yield _against_release("tokens from memmap", store, "speech_tokens", floor=2)
 
 
 def epoch_start() -> Iterator[Figure]:
@@ -108,4 +120,4 @@ def epoch_start() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_checks("release", [files, stores, epoch_start]))
+    sys.exit(run_checks("release", [files, stores, tokens, epoch_start]))

@@ -12,7 +12,7 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import audio
+from helpers import audio, write
 from loaderbench.codecs.audio import flac
 
 LIMIT = 2**30
@@ -107,3 +107,32 @@ def test_the_library_decodes_where_numba_is_switched_off(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     program = "import loaderbench; print(len(loaderbench.load_tensor('a.flac')))"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"99\n"
+
+
+def test_frames_are_found_in_a_small_file_unless_it_is_cut_short_or_joined_to_another():
+    samples = signal("tones", 50_001, 2, 0)
+    content = audio(samples, "FLAC")
+    stream = flac.stream_of(io.BytesIO(content))
+    whole = flac.InMemory.of(io.BytesIO(content), stream)
+    for first, end in [(0, 1), (4095, 4097), (20_000, 50_001)]:
+        np.testing.assert_array_equal(whole.read(first, end).samples.T, samples[first:end])
+    for other in (content[: len(content) // 2], content * 2):
+        assert flac.InMemory.of(io.BytesIO(other), stream._replace(end=len(other))) is None
+
+
+@pytest.mark.slow
+def test_kernels_compile_without_avx2_and_where_nothing_may_be_written(tmp_path, monkeypatch):
+    samples = signal("tones", 50_001, 1, 0)
+    write(tmp_path, {"data/wavs/a.flac": audio(samples, "FLAC")})
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "")
+    program = """
+import numba.core.caching, loaderbench as lb
+numba.core.caching.CacheImpl._locator_classes = []  # as when no folder can be written to
+((batch, tally),) = lb.DirectLoader(lb.GenericDataset("data", "wavs"), num_workers=0).deliveries()
+print(tally.files.fast, int((batch["wavs"].double() * 32768).abs().sum()))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], text=True)
+        == f"1 {np.abs(samples.astype(int)).sum()}\n"
+    )

@@ -43,8 +43,9 @@ def _flat(records: list[common.Record], rate: int | None, block: dict[str, Any])
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:
-    records, ray = common.records(case), _started_ray()
+    records = common.records(case)
     sounds, arrays = common.sounds_and_arrays(records, "ray")
+    ray = _started_ray()
 
     def batches(epoch: int) -> Iterator[Any]:
         rows = common.share(list(range(len(records))), case, epoch, rank, world_size)

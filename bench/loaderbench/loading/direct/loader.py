@@ -30,14 +30,16 @@ from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
 from loaderbench.tally import Delivery
 
-_MOST_DEFAULT_WORKERS = 8  # each has its own buffers, and eight feed most models
+# The training process can receive the batches of about twenty workers that decode FLAC, and each has its own
+# buffers. On shards, workers beyond the plan's eight lanes would read the same ones twice.
+_MOST_DEFAULT_WORKERS, _MOST_ON_SHARDS = 16, 8
 
 accelerate_hooks.install()
 
 
-def default_workers(cpus: int) -> int:
+def default_workers(cpus: int, may_have_shards: bool = True) -> int:
     """One for each CPU: unlike with a DataLoader, the training process has little to do to receive a batch."""
-    return min(max(cpus, 1), _MOST_DEFAULT_WORKERS)
+    return min(max(cpus, 1), _MOST_ON_SHARDS if may_have_shards else _MOST_DEFAULT_WORKERS)
 
 
 def _close_all(rings: list[Ring]) -> None:
@@ -134,8 +136,11 @@ class DirectLoader(accelerate_hooks.Preparable):
             raise ValueError("A sampler sets the order. Leave out shuffle, weights, batch_seconds and batch_tokens.")
         if batch_size in (None, 1):
             batch_size = None if has_budget or batch_sampler is not None else 1
+        self._schedule = Schedule(dataset, weights, users)
+        pipelines = self._schedule.source.pipelines
         if num_workers is None:
-            num_workers = default_workers(machine.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+            cpus = machine.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            num_workers = default_workers(cpus, any(each.catalog.blocks is not None for each in pipelines))
         self.dataset, self.batch_size, self.shuffle, self.num_workers = dataset, batch_size, shuffle, num_workers
         self.batch_seconds, self.batch_tokens, self.bucket = batch_seconds, batch_tokens, bucket
         self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
@@ -148,9 +153,7 @@ class DirectLoader(accelerate_hooks.Preparable):
             raise ValueError(f"device is {self.device}, but torch sees no GPU. Leave it out.")
         if self.prefetch_factor < 1 or min(num_workers, seed) < 0:
             raise ValueError("prefetch_factor must be 1 or more, and num_workers and seed 0 or more")
-        self._schedule = Schedule(dataset, weights, users)
         self._schedule.source.check(self._settings().batching, is_sampled=users is not None)
-        pipelines = self._schedule.source.pipelines
         if self._collation.function or any(pipeline.catalog.audio for pipeline in pipelines):
             load_kernel()  # here, so that forked workers do not each load their own
         for pipeline in pipelines:

@@ -1,0 +1,51 @@
+"""Batches of tokens that a memory map writes in compiled calls."""
+
+import numpy as np
+import pytest
+
+from helpers import assert_equal, npy, write
+from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
+from loaderbench.cli import main
+from loaderbench.stores.memmap import Reader
+
+
+def store_of(folder, arrays, backend="memmap"):
+    files = {f"{name}/{row:02}.npy": npy(array) for name, each in arrays.items() for row, array in enumerate(each)}
+    flags = ["--backend", backend, "--to", str(folder / "store"), "--missing", "keep"]
+    assert main(["convert", str(write(folder / "data", files)), "-a", *arrays, *flags]) == 0
+    return GenericDataset(folder / "store", missing="keep")
+
+
+def expected(dataset, **padding):
+    return [autocollate([dataset[row] for row in range(at, at + 4)], **padding) for at in range(0, len(dataset), 4)]
+
+
+@pytest.mark.parametrize("backend", ["memmap", "tensordict"])
+@pytest.mark.parametrize("dtype", ["i2", "i4", "i8", "f2", "f4"])
+def test_they_equal_autocollates_with_no_sample_read_in_python(tmp_path, monkeypatch, backend, dtype):
+    flat = [np.arange(n % 7, dtype=dtype) + n for n in range(1, 13)]
+    deep = [np.arange((1 + n % 3) * n, dtype=dtype).reshape(-1, n) for n in range(1, 13)]
+    dataset, padding = store_of(tmp_path, {"flat": flat, "deep": deep}, backend), {"pad_value": {"deep": -3}}
+    wanted = expected(dataset, **padding)
+    monkeypatch.setattr(Reader, "views", None)
+    deliveries = list(DirectLoader(dataset, 4, num_workers=0, **padding).deliveries())
+    assert_equal([batch for batch, _ in deliveries], wanted)
+    assert sum(tally.bytes_read for _, tally in deliveries) == sum(array.nbytes for array in flat + deep)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_batch_of_unlike_or_lacking_arrays_goes_the_usual_way(tmp_path):
+    mixed = [np.ones(n, "i2" if n != 6 else "f4") for n in range(1, 17)]
+    dataset = store_of(tmp_path, {"mixed": mixed, "some": [np.arange(3)] * 14})
+    assert_equal(list(DirectLoader(dataset, 4, num_workers=0)), expected(dataset))
+
+
+@pytest.mark.parametrize("name", ["0_index.bin", "0_offsets.bin"])
+def test_any_changed_entry_is_noticed(tmp_path, name):
+    dataset = store_of(tmp_path, {"tokens": [np.arange(n) for n in range(1, 5)]})
+    path = tmp_path / "store" / name
+    whole = path.read_bytes()
+    for at in range(0, len(whole) - 8 * ("offsets" in name), 4):  # a last offset that is too large changes nothing
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(DataError, match="damaged"):
+            list(DirectLoader(dataset, 4, num_workers=0))
