@@ -7,6 +7,7 @@ DirectLoader as a DataLoader, and ``gather_for_metrics`` would fail on its batch
 import contextlib
 import copy
 import functools
+import inspect
 import json
 import sys
 import warnings
@@ -136,7 +137,7 @@ def _patch(module: Any) -> None:
     module.Accelerator.prepare, module.Accelerator.prepare_data_loader = prepare_any, prepare_any_loader
     module.Accelerator.gather_for_metrics = gather_any
     for importer in list(sys.modules.values()):  # ``from accelerate import skip_first_batches`` may have run already
-        if getattr(importer, "__dict__", {}).get("skip_first_batches") is skip:
+        if inspect.getattr_static(importer, "skip_first_batches", None) is skip:  # which wakes no lazy module
             vars(importer)["skip_first_batches"] = skip_in_any
 
 
