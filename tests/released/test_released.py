@@ -112,7 +112,7 @@ def test_every_public_name_takes_the_same_arguments():
         for old, new in zip(positional, now[name][: len(positional)], strict=True):
             was_required = old[2] == "'_empty'"  # such an argument may gain a default
             assert new == old or (was_required and new[:2] == old[:2]), name
-        assert all(each in now[name] for each in released), name
+        assert all(each in now[name] for each in released if each not in positional), name
         assert all(each[2] != "'_empty'" for each in now[name] if each not in released), f"{name} needs a new argument"
 
 
