@@ -205,7 +205,10 @@ def test_pinning_is_timed_with_a_stand_in_for_the_gpu(workers, watch, monkeypatc
 
 
 class Event:
-    """A stand-in for a GPU that has 100 ms of work for each step, and so never stands idle. It cannot be waited for."""
+    """A stand-in for a GPU that never stands idle. It cannot be waited for.
+
+    It has a minute of work for each step: less than the host takes to load a batch would contradict that.
+    """
 
     device, made = 0, 0
 
@@ -217,7 +220,7 @@ class Event:
 
     def elapsed_time(self, later):
         assert self.query() and later.query()
-        return 0 if self.number % 2 else 100
+        return 0 if self.number % 2 else 60_000
 
 
 def test_a_wait_on_the_host_is_no_bottleneck_while_the_gpu_has_work(watch, monkeypatch):
