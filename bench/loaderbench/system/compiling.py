@@ -16,15 +16,22 @@ def kernels(module: str) -> Any:
     return None if numba.config.DISABLE_JIT else import_module(module)
 
 
+def _cached(compiler: Any, signature: Any, function: Any, **options: Any) -> Any:
+    try:
+        return compiler(signature, cache=True, error_model="numpy", **options)(function)
+    except (RuntimeError, OSError):  # there is no folder that numba may write to
+        return compiler(signature, error_model="numpy", **options)(function)
+
+
 def entry(signature: Any) -> Callable[[F], F]:
     """For a kernel that Python calls. It is compiled on import, or read from the disk."""
     import numba
 
-    def compile(function: F) -> F:
-        try:
-            compiled: F = numba.njit(signature, nogil=True, cache=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # there is no folder that numba may write to
-            compiled = numba.njit(signature, nogil=True, error_model="numpy")(function)
-        return compiled
+    return functools.partial(_cached, numba.njit, signature, nogil=True)
 
-    return compile
+
+def callback(signature: Any) -> Callable[[Any], Any]:
+    """The same for one that a C library calls, at its ``address``."""
+    import numba
+
+    return functools.partial(_cached, numba.cfunc, signature)

@@ -113,6 +113,22 @@ def _read_flac(content: bytes, options: Options) -> tuple[Sound, bool]:
     return sound, True
 
 
+def _read_mp3(content: bytes, options: Options) -> tuple[Sound, bool]:
+    """Or whatever else starts like none of the containers."""
+    is_fast = options.decoder == "fast"
+    if (frames := mp3.frames_of(content, is_fast)) is None:
+        return _read(io.BytesIO(content), options), False
+    if is_fast and (sound := mp3.read_plain(frames, options.max_sample_bytes)):
+        return sound, frames.damaged
+    if frames.length > len(frames.content):  # a real file cannot overstate its length
+        return _read(frames.file(), options), frames.damaged
+    # The decoder reads twice for each frame, and a system call costs far less than a call back into Python.
+    with open(libc.anonymous_file(b"mp3"), "w+b") as copy:
+        copy.write(frames.content)
+        copy.seek(0)
+        return _read(frames.file(), options, same=copy.fileno()), frames.damaged
+
+
 def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     """The sound, and whether the file had to be repaired or lacks a part."""
     # The usual way to call librosa is on a path. Through a Python file object it would take a quarter longer.
@@ -123,14 +139,7 @@ def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     if body[:4] == b"fLaC":
         return _read_flac(body, options)
     if body[:4] not in _CONTAINERS:
-        frames, damaged = mp3.stream(file.content, options.decoder == "fast") or (io.BytesIO(file.content), False)
-        if type(frames) is not io.BytesIO:  # it overstates its length, which a real file cannot
-            return _read(frames, options), damaged
-        # The decoder reads twice for each frame, and a system call costs far less than a call back into Python.
-        with open(libc.anonymous_file(b"mp3"), "w+b") as copy:
-            copy.write(frames.getbuffer())
-            copy.seek(0)
-            return _read(frames, options, same=copy.fileno()), damaged
+        return _read_mp3(file.content, options)
     fixed, cut_short = wav.repaired(body), extent.is_cut_short(body)
     readable = wav.without_tags(fixed or body)
     sound = _read(io.BytesIO(readable), options, same=path if readable is file.content else None)

@@ -8,11 +8,13 @@ be a small part of a variable-rate file.
 import functools
 import io
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from soundfile import _ffi, _snd
 
 from loaderbench.codecs.audio.extent import after_tags, is_not_sound
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.columns import Array
 from loaderbench.errors import Refused
 from loaderbench.system.compiling import kernels
@@ -111,8 +113,20 @@ def _frames(content: bytes, at: int | None, kernel: Any) -> tuple[bytearray, int
     return frames, count, damaged
 
 
-def stream(content: bytes, is_compiled: bool) -> tuple[io.BytesIO, bool] | None:
-    """The frames as a file that libsndfile decodes to its end, and whether some are lost. None if it is no MP3."""
+class Frames(NamedTuple):
+    """A file that libsndfile decodes to its end."""
+
+    content: bytearray
+    length: int  # as the decoder is told it, which may be more than the truth
+    damaged: bool  # some frames are lost
+
+    def file(self) -> io.BytesIO:
+        is_true = self.length == len(self.content)
+        return io.BytesIO(self.content) if is_true else _Longer(bytes(self.content), self.length)
+
+
+def frames_of(content: bytes, is_compiled: bool) -> Frames | None:
+    """None if it is no MP3."""
     start = after_tags(content)
     if (at := _next_run(content, start, start + _MOST_JUNK)) is None:
         return None
@@ -121,8 +135,36 @@ def stream(content: bytes, is_compiled: bool) -> tuple[io.BytesIO, bool] | None:
     # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
     xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
     if xing < 0 or xing + 16 > at + first_size or not content[xing + 7] & 1:
-        return _Longer(bytes(frames), max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE), damaged
+        return Frames(frames, max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE, damaged)
     field = slice(xing + 8 - at, xing + 12 - at)
     damaged |= int.from_bytes(frames[field]) > count  # encoders differ on whether the Xing frame counts
     frames[field] = (count - 1).to_bytes(4)  # it holds no sound
-    return io.BytesIO(frames), damaged
+    return Frames(frames, len(frames), damaged)
+
+
+@functools.cache
+def _callbacks() -> Any:
+    names = ("get_filelen", "seek", "read", "tell")
+    addresses = {name: _ffi.cast(f"sf_vio_{name}", getattr(load_kernel(), name).address) for name in names}
+    return _ffi.new("SF_VIRTUAL_IO*", addresses)
+
+
+def read_plain(frames: Frames, limit: int) -> Sound | None:
+    """By libsndfile, with no Python between it and the bytes. None if it is too long or there is an error."""
+    if not load_kernel():
+        return None
+    file, info = load_kernel().in_memory(frames.content, frames.length), _ffi.new("SF_INFO*")
+    if not (decoder := _snd.sf_open_virtual(_callbacks(), _snd.SFM_READ, info, _ffi.from_buffer(file))):
+        return None
+    try:
+        if not 0 < info.frames * info.channels * FLOAT_BYTES <= limit:
+            return None
+        samples = np.empty((info.frames, info.channels), np.float32)
+        done = _snd.sf_readf_float(decoder, _ffi.from_buffer("float[]", samples), info.frames)
+        if _snd.sf_error(decoder):
+            return None
+    finally:
+        _snd.sf_close(decoder)
+    if done < len(samples):
+        samples = samples[:done].copy()  # a view would keep the spare room
+    return Sound(samples[:, 0] if info.channels == 1 else samples.T, info.samplerate)

@@ -1,12 +1,25 @@
-"""Walking an MP3's frames, compiled by numba: in Python it costs a tenth of what decoding them does."""
+"""Walking an MP3's frames, and handing them to libsndfile, compiled by numba.
+
+The library reads twice for each frame. Through Python that costs a quarter of the decoding, and through a file a tenth.
+"""
+
+import os
+from typing import Any
 
 import numba
+import numpy as np
 from numba import int64, types
 
 from loaderbench.columns import Array
-from loaderbench.system.compiling import entry
+from loaderbench.system.compiling import callback, entry
 
 _FORMAT_BITS = 0x180C  # of a header's second and third byte: its version and its rate
+_ID3V1_SIZE = 128
+
+# A file in memory, for sf_open_virtual, is these three numbers and then its bytes. Its length may be overstated.
+_POSITION, _SIZE, _LENGTH = range(3)
+_NUMBERS_BYTES = 24
+_FILE = types.CPointer(int64)
 
 
 @entry(
@@ -27,3 +40,44 @@ def run_of_frames(data: Array, at: int, sizes: Array) -> tuple[int, int]:
             break
         at, count, first_format = at + sizes[bits], count + 1, format
     return at, count
+
+
+def in_memory(content: bytearray, length: int) -> Array:
+    file = np.empty(_NUMBERS_BYTES + len(content), np.uint8)
+    file[:_NUMBERS_BYTES].view(np.int64)[:] = 0, len(content), length
+    file[_NUMBERS_BYTES:] = np.frombuffer(content, np.uint8)
+    return file
+
+
+@callback(int64(_FILE))
+def get_filelen(file: Any) -> Any:
+    return file[_LENGTH]
+
+
+@callback(int64(_FILE))
+def tell(file: Any) -> Any:
+    return file[_POSITION]
+
+
+@callback(int64(int64, types.intc, _FILE))
+def seek(offset: int, whence: int, file: Any) -> Any:
+    if whence == os.SEEK_CUR:
+        offset += file[_POSITION]
+    elif whence == os.SEEK_END:
+        offset += file[_LENGTH]
+    file[_POSITION] = max(offset, 0)
+    return file[_POSITION]
+
+
+@callback(int64(types.voidptr, int64, types.voidptr))
+def read(buffer: Any, count: int, address: Any) -> int:
+    file, target = numba.carray(address, 3, np.int64), numba.carray(buffer, count, np.uint8)
+    if file[_POSITION] == file[_LENGTH] - _ID3V1_SIZE >= file[_SIZE]:  # the decoder looks for a closing tag
+        target[:] = 0
+        return count
+    source = numba.carray(address, _NUMBERS_BYTES + file[_SIZE], np.uint8)[_NUMBERS_BYTES + file[_POSITION] :]
+    count = min(count, len(source))
+    for at in range(count):
+        target[at] = source[at]
+    file[_POSITION] += count
+    return count
