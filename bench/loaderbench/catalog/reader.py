@@ -34,6 +34,8 @@ class Gathered(NamedTuple):
 
     dtype: Any
     shapes: Array  # int64, a row for each sample
+    largest: tuple[int, ...]  # along each axis
+    values: int  # in all samples
     pad_into: Callable[[Array, float], bool]  # a batch and its pad value; False if the store turns out to be damaged
 
 

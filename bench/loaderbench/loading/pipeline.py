@@ -107,10 +107,10 @@ class Pipeline(NamedTuple):
         Without ``finish``, values may be views of what was read. The caller then copies each once, straight into
         its batch, and there must be no transform.
         """
-        keys, samples = self.catalog.keys, []
+        keys, samples = self.catalog.keys._items(rows), []
         read_together = None if finish else reader.read_batch(rows, tally)
         for at, row in enumerate(rows):
-            key, audio_seconds = keys._item(row), tally.audio_seconds
+            key, audio_seconds = keys[at], tally.audio_seconds
             try:
                 if read_together:
                     fields = read_together[at]

@@ -1,4 +1,4 @@
-"""A batch of arrays from the columnar layout in two compiled calls: one finds them, and one copies and pads them."""
+"""A batch of arrays from the columnar layout in compiled calls that find, measure, and copy and pad them."""
 
 import zlib
 
@@ -37,6 +37,16 @@ def find(offsets: Array, index: Array, stored: Array, has_checksums: bool, start
         for axis in range(shapes.shape[1]):
             shapes[at, axis] = index[first + 2 + axis]
     return structure
+
+
+@entry(types.UniTuple(int64, 3)(int64[:, ::1]))
+def extent(shapes: Array) -> tuple[int, int, int]:
+    """The longest first axis, the longest last axis, and the number of values. There are one or two axes."""
+    most_first = most_last = values = 0
+    for shape in shapes:
+        most_first, most_last = max(most_first, shape[0]), max(most_last, shape[-1])
+        values += shape[0] * shape[1] if len(shape) == 2 else shape[0]
+    return most_first, most_last, values
 
 
 @entry(

@@ -64,9 +64,12 @@ class Reader(ColumnarReader):
             return None  # it is damaged, and reading the samples one by one will say which
 
     def load_kernels(self) -> Any:
-        if self.options.check_samples or any(each.kind != "array" for each in self.catalog.annotations.values()):
-            return None
-        return kernels("loaderbench.stores.gather_kernel")
+        return kernels("loaderbench.stores.gather_kernel") if self._may_gather else None
+
+    @cached_property
+    def _may_gather(self) -> bool:
+        kinds = {annotation.kind for annotation in self.catalog.annotations.values()}
+        return kinds == {"array"} and not self.options.check_samples
 
     @cached_property
     def _first_structures(self) -> dict[str, tuple[int, list[Any]]]:
@@ -90,7 +93,8 @@ class Reader(ColumnarReader):
                 offsets, index = arrays[f"{number}_offsets"], arrays[f"{number}_index"]
                 if kernel.find(offsets, index, stored, self.has_checksums, starts, shapes) != structure:
                     return None
-                fields[name] = Gathered(values.dtype, shapes, partial(_pad_into, kernel, values, starts, shapes))
+                extent, pad_into = kernel.extent(shapes), partial(_pad_into, kernel, values, starts, shapes)
+                fields[name] = Gathered(values.dtype, shapes, extent[:axes], extent[2], pad_into)
         except (LookupError, ValueError, TypeError):
             return None  # likewise
         return fields

@@ -23,6 +23,7 @@ from loaderbench.system.compiling import kernels
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
 _MOST_GATHERED_BYTES = 2**30  # a damaged shape in an old store must not size a buffer
 _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
+_NO_SAMPLES = np.empty(0, _INT16)
 
 
 def load_kernel() -> Any:
@@ -32,6 +33,11 @@ def load_kernel() -> Any:
 @functools.cache
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _copied(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -63,14 +69,13 @@ class SlotCollator(Collator):
         self._begin(slot)
         batch: dict[str, Any] = {"key": keys}
         all_shapes, longest, payload, padded = {}, 0, 0, 0
-        for name, (dtype, shapes, pad_into) in fields.items():
-            listed = shapes.tolist()
-            full, size = tuple(map(max, zip(*listed, strict=True))), sum(map(math.prod, listed)) * dtype.itemsize
+        for name, (dtype, shapes, full, values, pad_into) in fields.items():
+            size = values * dtype.itemsize
             if not 0 < len(keys) * math.prod(full) * dtype.itemsize <= _MOST_GATHERED_BYTES:
                 return None
             array, batch[name] = self._array((len(keys), *full), dtype)
-            is_ragged = size < array.nbytes
-            if not pad_into(array, self.fill_value((name,), batch[name].dtype) if is_ragged else 0):
+            is_filled = self.pad_value and size < array.nbytes
+            if not pad_into(array, self.fill_value((name,), batch[name].dtype) if is_filled else 0):
                 return None
             sizes, all_shapes[name] = self._array(shapes.shape, _INT64)
             sizes[...] = shapes
@@ -80,7 +85,6 @@ class SlotCollator(Collator):
         return self._described(batch | {"shapes": all_shapes})
 
     def _begin(self, slot: Slot) -> None:
-        slot.empty()
         self._slot = slot
         self._places: dict[int, tuple[torch.Tensor, Place]] = {}
 
@@ -141,12 +145,14 @@ class SlotCollator(Collator):
             if suits_kernel and array.dtype == _INT16 and array.flags.c_contiguous:
                 load_kernel().scale_and_pad(array, batch[row])
                 continue
+            if suits_kernel and array.dtype == dtype and array.flags.c_contiguous:
+                load_kernel().copy(array.view(np.uint8), batch[row, : len(array)].view(np.uint8))
+                load_kernel().scale_and_pad(_NO_SAMPLES, batch[row, len(array) :])
+                continue
             shape = array.shape
             room: Any = (row, *map(slice, shape)) if prefilled else self.pad_row(batch, row, shape, full, fill)
             if scale and array.dtype == _INT16:
                 np.multiply(array, PCM16_SCALE, batch[room])
-            elif suits_kernel and array.dtype == dtype and array.flags.c_contiguous:
-                load_kernel().copy(array.view(np.uint8), batch[room].view(np.uint8))
             else:
                 batch[room] = array
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)
@@ -161,12 +167,12 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Unlike ``persistent_id``, this is not called for each string and number."""
+        if type(value) is Place:
+            return Place, (value.offset, value.shape, _name_of(value.dtype))
         if (
             type(value) is torch.Tensor
             and value.layout == torch.strided
             and not (value.is_nested or value.is_quantized)
         ):
-            value = self.collator.place_of(value)
-        if type(value) is not Place:
-            return NotImplemented
-        return Place, (value.offset, value.shape, str(value.dtype).removeprefix("torch."))
+            return self.reducer_override(self.collator.place_of(value))
+        return NotImplemented

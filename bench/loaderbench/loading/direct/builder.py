@@ -1,4 +1,4 @@
-"""What a worker does: follow its task for the epoch, and make a batch in each slot that it is offered."""
+"""What a worker does: follow its task for the epoch, and make batches in each slot that it is offered."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +13,7 @@ from loaderbench.loading.batches import Batches
 from loaderbench.loading.direct.assemble import SlotCollator
 from loaderbench.loading.direct.lane import Lane, Readers
 from loaderbench.loading.direct.slot import Slot
+from loaderbench.loading.pipeline import Pipeline
 from loaderbench.loading.seeds import SampleSeeds, random_state_kept
 from loaderbench.loading.source import Source
 from loaderbench.tally import Tally
@@ -27,19 +28,30 @@ class Task(NamedTuple):
     release: bool = False  # first unmap the dataset's files, and forget its cached shards
 
 
-BatchRequest = tuple[int, int]  # make the next batch of this lane, in this slot
+BatchRequest = tuple[list[int], int]  # make the next batch of each of these lanes, all in this slot
+
+
+class Made(NamedTuple):
+    """A batch in a slot."""
+
+    description: bytes  # for Slot.open; empty if there is no batch, since a collate_fn would have had no samples
+    tally: Tally
+    was_gathered: bool = False
 
 
 class FilledSlot(NamedTuple):
-    description: bytes  # for Slot.open; empty if there is no batch, since a collate_fn would have had no samples
+    batches: list[Made]
     used: int
-    tally: Tally
 
 
 class Collation(NamedTuple):
     pad_value: float | Mapping[str, float] = 0
     left: bool = False
     function: Callable[[list[Any]], Any] | None = None  # the user's, in place of autocollate
+
+
+def _fields(pipeline: Pipeline) -> tuple[Any, ...]:
+    return pipeline.with_rates, *((name, codec.kind) for name, codec in pipeline.catalog.codecs.items())
 
 
 class BatchBuilder:
@@ -55,46 +67,46 @@ class BatchBuilder:
             lane.stop(task.release)
         self._task, self._pipelines = task, self._source.pipelines
         self._remaining = {number: iter(batches) for number, batches in task.batches.items()}
-        self._runs_users_code = bool(self._collation.function) or any(each.transform for each in self._pipelines)
+        self._is_single_pass = self._may_gather = False
         if self._pipelines:
             for number, batches in task.batches.items():
                 lane = self._lanes.setdefault(number, Lane(self._source, self._readers))
                 lane.start(batches, task.seeds)
-            self._may_gather = not (
-                self._collation.left or self._pipelines[0].catalog.audio or self._pipelines[0].with_rates
-            )
-            kinds = [[(name, codec.kind) for name, codec in each.catalog.codecs.items()] for each in self._pipelines]
-            self._are_alike = (
-                all(each == kinds[0] for each in kinds) and len({p.with_rates for p in self._pipelines}) == 1
+            first = self._pipelines[0]
+            runs_users_code = self._collation.function or any(each.transform for each in self._pipelines)
+            self._is_single_pass = not runs_users_code and len(set(map(_fields, self._pipelines))) == 1
+            self._may_gather = self._is_single_pass and not (
+                self._collation.left or first.catalog.audio or first.with_rates
             )
 
-    def build(self, lane: int, slot: Slot) -> FilledSlot:
+    def fill(self, lanes: list[int], slot: Slot) -> FilledSlot:
+        slot.empty()
+        batches = [self.build(lane, slot) for lane in lanes]
+        return FilledSlot(batches, slot.used)
+
+    def build(self, lane: int, slot: Slot) -> Made:
         draws, tally = next(self._remaining[lane]), Tally()
-        if self._pipelines and self._are_alike and not self._runs_users_code:
-            if self._may_gather:
-                collator = SlotCollator((), tally, *self._collation[:2])
-                if description := self._lanes[lane].gather(len(draws), partial(collator.fill_gathered, slot)):
-                    return FilledSlot(description, slot.used, tally)
-            # Each value goes from the bytes that were read straight into the slot.
-            if samples := self._lanes[lane].load(draws, tally, finish=False):
-                collator = SlotCollator(samples, tally, *self._collation[:2], self._pipelines[0].catalog.codecs)
-                description = collator.fill(slot)
-                self._lanes[lane].batch_was_copied()
-                return FilledSlot(description, slot.used, tally)
-            with self._keep_random_state():
-                return self._collated(self._spare(draws, tally), draws, tally, slot)
-        with self._keep_random_state():
-            samples = self._lanes[lane].load(draws, tally) if self._pipelines else self._ask_dataset(draws, tally)
-            return self._collated(samples or self._spare(draws, tally), draws, tally, slot)
-
-    def _collated(self, samples: list[Any], draws: Array, tally: Tally, slot: Slot) -> FilledSlot:
         pad_value, left, function = self._collation
-        if function and not samples:
-            return FilledSlot(b"", 0, tally)
-        if function:
-            self._task.seeds.apply_to_batch(draws.item(0))
-        description = SlotCollator(samples, tally, pad_value, left).fill(slot, function)
-        return FilledSlot(description, slot.used, tally)
+        if self._may_gather:
+            write = partial(SlotCollator((), tally, pad_value, left).fill_gathered, slot)
+            if description := self._lanes[lane].gather(len(draws), write):
+                return Made(description, tally, was_gathered=True)
+        # In a single pass, each value goes from the bytes that were read straight into the slot.
+        if self._is_single_pass and (samples := self._lanes[lane].load(draws, tally, finish=False)):
+            description = SlotCollator(samples, tally, pad_value, left, self._pipelines[0].catalog.codecs).fill(slot)
+            self._lanes[lane].batch_was_copied()
+            return Made(description, tally)
+        with self._keep_random_state():
+            samples = [] if self._is_single_pass else self._samples(lane, draws, tally)
+            samples = samples or self._spare(draws, tally)
+            if function and not samples:
+                return Made(b"", tally)
+            if function:
+                self._task.seeds.apply_to_batch(draws.item(0))
+            return Made(SlotCollator(samples, tally, pad_value, left).fill(slot, function), tally)
+
+    def _samples(self, lane: int, draws: Array, tally: Tally) -> list[Any]:
+        return self._lanes[lane].load(draws, tally) if self._pipelines else self._ask_dataset(draws, tally)
 
     def _ask_dataset(self, draws: Array, tally: Tally) -> list[Any]:
         samples = []

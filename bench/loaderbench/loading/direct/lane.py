@@ -63,8 +63,7 @@ class Lane:
         rows = self._rows[self._done : self._done + count]
         if len(self._pipelines) > 1 or (fields := self._readers[0].gather(rows)) is None:
             return None
-        key = self._pipelines[0].catalog.keys._item
-        if written := write([key(row) for row in rows.tolist()], fields):
+        if written := write(self._pipelines[0].catalog.keys._items(rows.tolist()), fields):
             self._done += count
             self._readers[0].skip(count)
             self._readers[0].batch_was_copied(count)

@@ -18,9 +18,11 @@ from loaderbench.loading.dataset import Warner
 from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.loading.direct.builder import BatchBuilder, Collation
 from loaderbench.loading.direct.landing import landing_for
-from loaderbench.loading.direct.ring import NO_BATCH, Ring
+from loaderbench.loading.direct.ring import Ring
+from loaderbench.loading.direct.rings import Rings
 from loaderbench.loading.direct.samplers import UsersSampler
 from loaderbench.loading.direct.schedule import Pass, Schedule, Settings
+from loaderbench.loading.direct.slot import NO_BATCH
 from loaderbench.loading.direct.views import EpochSetter, Skipping
 from loaderbench.loading.direct.worker import WorkerOptions
 from loaderbench.loading.plan import Plan
@@ -40,11 +42,6 @@ accelerate_hooks.install()
 def default_workers(cpus: int, may_have_shards: bool = True) -> int:
     """One for each CPU: unlike with a DataLoader, the training process has little to do to receive a batch."""
     return min(max(cpus, 1), _MOST_ON_SHARDS if may_have_shards else _MOST_DEFAULT_WORKERS)
-
-
-def _close_all(rings: list[Ring]) -> None:
-    while rings:
-        rings.pop().close()
 
 
 def _collation(collate_fn: Any, pad_value: float | Mapping[str, float], left: bool) -> Collation:
@@ -166,15 +163,12 @@ class DirectLoader(accelerate_hooks.Preparable):
         self._own_no_rings()
 
     def _own_no_rings(self) -> None:
-        self._idle: list[Ring] = []
-        self._busy: list[Ring] = []
+        self._rings = Rings()
         self._unstarted: weakref.WeakSet[Callable[[], Pass]] = weakref.WeakSet()
-        for rings in (self._idle, self._busy):
-            weakref.finalize(self, _close_all, rings)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has its own place in the epoch, and starts its own workers with their own buffers."""
-        return self.__dict__ | {"_idle": [], "_busy": [], "_unstarted": None, "_schedule": self._schedule.copy()}
+        return self.__dict__ | {"_rings": None, "_unstarted": None, "_schedule": self._schedule.copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -333,7 +327,7 @@ class DirectLoader(accelerate_hooks.Preparable):
 
     def _follow_dataset(self) -> None:
         if self._schedule.follow(self.dataset):
-            _close_all(self._idle)
+            self._rings.close_idle()
 
     def _warn_of_shared_samples(self) -> None:
         users = self._schedule.sampler
@@ -352,18 +346,10 @@ class DirectLoader(accelerate_hooks.Preparable):
         options = WorkerOptions(self.num_workers, worker_context(self._start_method), self.worker_init_fn, seed)
         return Ring(builder, options, self.prefetch_factor, landing_for(self.device, self.pin_memory), self.timeout)
 
-    def _take_ring(self) -> Ring:
-        if self._idle and not self._idle[-1].suits(self.device):
-            _close_all(self._idle)
-        ring = self._idle.pop() if self._idle else self._new_ring()
-        ring.device = self.device
-        self._busy.append(ring)
-        return ring
-
     def _run(
         self, this_pass: Pass, start: Callable[[Ring], object], sync: accelerate_hooks.GradientSync
     ) -> Generator[Delivery, None, None]:
-        ring, is_kept = self._take_ring(), False
+        ring, is_kept = self._rings.take(self.device, self._new_ring), False
 
         def handed_out(delivery: Delivery) -> Delivery:
             nonlocal is_kept
@@ -371,10 +357,8 @@ class DirectLoader(accelerate_hooks.Preparable):
             sync.end_of_dataloader = ring.is_done
             sync.is_repeat = ring.is_done and this_pass.ends_in_a_repeat
             # Now, since Lightning and the Trainer take len(loader) batches and never ask for the end.
-            if ring.is_done and self.persistent_workers and ring in self._busy and not self._idle:
-                self._busy.remove(ring)
-                self._idle.append(ring)
-                is_kept = True
+            if ring.is_done and self.persistent_workers:
+                is_kept = self._rings.keep(ring)
             return delivery
 
         try:
@@ -387,14 +371,11 @@ class DirectLoader(accelerate_hooks.Preparable):
             raise
         finally:
             if not is_kept:
-                if ring in self._busy:
-                    self._busy.remove(ring)
-                ring.close()
+                self._rings.discard(ring)
 
     def close(self) -> None:
         """End the workers. The next epoch starts new ones."""
-        _close_all(self._idle)
-        _close_all(self._busy)
+        self._rings.close()
 
     def __enter__(self) -> Self:
         return self

@@ -25,8 +25,8 @@ from loaderbench.tally import Delivery
 _MOST_LENT = 4
 # A free slot that is so many times the median of so many recent batches was grown by a rare one, and is given back.
 _OVERSIZE, _RECENT_BATCHES = 4, 32
-
-NO_BATCH = object()  # in a delivery, where a collate_fn would have had no samples
+# A batch that a store gathers takes less time to make than to pass on, so several share a slot and a message.
+_MOST_TOGETHER, _TOGETHER_BYTES = 8, 2 * 2**20
 
 _Received = tuple[Delivery, Callable[[], object] | None]  # with what to call as it is handed out
 
@@ -45,6 +45,12 @@ def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
     return owners
 
 
+def _together_after(filled: FilledSlot) -> int:
+    if not filled.batches[-1].was_gathered:
+        return 1
+    return max(1, min(_MOST_TOGETHER, _TOGETHER_BYTES * len(filled.batches) // filled.used))
+
+
 class _Station:
     """A worker with its slots."""
 
@@ -54,6 +60,8 @@ class _Station:
         self.free = list(range(len(self.slots)))  # the last freed is used first, so spare ones stay unallocated
         self.filling: deque[int] = deque()
         self.lent: list[int] = []
+        self.together = 1  # batches in the next request
+        self.unpacked: deque[_Received] = deque()
         self.worker: WorkerProcess | LocalWorker
         if options.workers:
             self.worker = WorkerProcess(builder, self.slots, options, number)
@@ -70,6 +78,7 @@ class _Station:
             if len(numbers := numbers[numbers < len(batches)]):
                 own[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
         self.worker.send(task._replace(batches=own))
+        self.together = 1
         self.numbers = (start + place for start in count(0, round_length) for place in places)
         self.next_number = next(self.numbers)
 
@@ -134,11 +143,13 @@ class Ring:
 
     def _order(self, station: _Station) -> None:
         while station.next_number < self._allowed and len(station.filling) < station.prefetch:
+            lanes: list[int] = []
+            while station.next_number < self._allowed and len(lanes) < station.together:
+                lanes.append(self._turns[station.next_number % len(self._turns)])
+                self._ordered = max(self._ordered, station.next_number + 1)
+                station.next_number = next(station.numbers)
             station.filling.append(station.free.pop())
-            lane = self._turns[station.next_number % len(self._turns)]
-            station.worker.send((lane, station.filling[-1]))
-            self._ordered = max(self._ordered, station.next_number + 1)
-            station.next_number = next(station.numbers)
+            station.worker.send((lanes, station.filling[-1]))
 
     def __iter__(self) -> Iterator[Delivery]:
         for station in self._stations:  # each has confirmed its task, and gone straight on to its first batch
@@ -164,7 +175,10 @@ class Ring:
         return self._stations[self._round[self._taken % len(self._round)]]
 
     def _next_is_ready(self) -> bool:
-        return self._taken < self._end and self._next_station().worker.has_answer()
+        if self._taken == self._end:
+            return False
+        station = self._next_station()
+        return bool(station.unpacked) or station.worker.has_answer()
 
     def _hand_out(self, received: _Received | Exception) -> Delivery:
         if isinstance(received, Exception):
@@ -177,8 +191,15 @@ class Ring:
 
     def _receive(self) -> _Received:
         station = self._next_station()
-        filled: FilledSlot = station.worker.receive(self._timeout)
+        if not station.unpacked:
+            self._unpack(station)
         self._taken += 1
+        return station.unpacked.popleft()
+
+    def _unpack(self, station: _Station) -> None:
+        """Wait for its next slot."""
+        filled: FilledSlot = station.worker.receive(self._timeout)
+        station.together = _together_after(filled)
         self._recent_bytes.append(filled.used)
         slot = station.filling.popleft()
         self._landing.settle()
@@ -190,12 +211,14 @@ class Ring:
         if lend:  # order first, so that the worker is busy while the batch is unpacked
             station.lent.append(slot)
             self._order(station)
-        unpack = partial(station.slots[slot].open, filled.description, filled.used, lend, self._landing.pins_slots)
-        batch, hand_over = self._landing.receive(unpack) if filled.description else (NO_BATCH, None)
+        descriptions = [made.description for made in filled.batches]
+        unpack = partial(station.slots[slot].open, descriptions, filled.used, lend, self._landing.pins_slots)
+        batches, hand_over = self._landing.receive(unpack)
         if not lend:
             station.free.append(slot)
             self._order(station)
-        return Delivery(batch, filled.tally), hand_over
+        for batch, made in zip(batches, filled.batches, strict=True):
+            station.unpacked.append((Delivery(batch, made.tally), hand_over))
 
     def rest(self, release: bool) -> None:
         """After an epoch, stop reading ahead. With ``release``, also unmap the files and forget cached shards."""

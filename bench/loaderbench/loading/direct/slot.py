@@ -1,4 +1,4 @@
-"""A buffer for one batch, which a worker fills and the training process reads in place."""
+"""A buffer for one batch or a few small ones, which a worker fills and the training process reads in place."""
 
 import contextlib
 import io
@@ -24,6 +24,8 @@ _ALIGNMENT = 64  # of each tensor: a cache line, as torch's own allocator gives
 SMALL_BYTES = 4 * 2**20  # a slot of up to this size is never given back
 _IN_NUMPY = {name: np.dtype(name) for name in ("float32", "float16", "int64", "int32", "int16", "uint8")}
 _GROWTH = 1.25  # so that slightly larger batches need no new mapping
+
+NO_BATCH = object()  # where a collate_fn would have had no samples
 
 
 class Place(NamedTuple):
@@ -56,7 +58,7 @@ class Slot:
         self._map, self._size = mmap.mmap(self._descriptor, size), size
 
     def empty(self) -> None:
-        """In the worker, before a batch."""
+        """In the worker, before filling it."""
         self.used = 0
         if self._size > SMALL_BYTES and os.fstat(self._descriptor).st_size < self._size:  # see give_back
             self._map, self._size = None, 0
@@ -71,20 +73,23 @@ class Slot:
         return self._map, offset
 
     def open(
-        self, description: bytes, used: int, lend: bool, pin_for: torch.device | None, convert: Convert | None
-    ) -> Any:
-        """In the training process: the batch that ``description`` describes, as views if ``lend``, or as copies."""
+        self, descriptions: list[bytes], used: int, lend: bool, pin_for: torch.device | None, convert: Convert | None
+    ) -> list[Any]:
+        """In the training process: its batches, as views if ``lend``, or as copies."""
         if used > self._size:
             self._remap(os.fstat(self._descriptor).st_size)
         if pin_for and self._pinned is None and self._map:
             self._pin(pin_for)
-        # Every tensor refers to this one array, so it lives exactly as long as any view of the batch does.
+        # Every tensor refers to this one array, so it lives exactly as long as any view of a batch does.
         lease = np.frombuffer(self._map or bytearray(), np.uint8, used)
         if lend:
             self._lease = _leases[id(lease)] = weakref.ref(lease, partial(_leases.pop, id(lease)))
-        unpickler = _Unpickler(io.BytesIO(description))
-        unpickler.tensor_at = partial(_tensor_at, lease, lend, convert)
-        return unpickler.load()
+        tensor_at, batches = partial(_tensor_at, lease, lend, convert), []
+        for description in descriptions:
+            unpickler = _Unpickler(io.BytesIO(description))
+            unpickler.tensor_at = tensor_at
+            batches.append(unpickler.load() if description else NO_BATCH)
+        return batches
 
     def is_free(self) -> bool:
         """Whether the caller has let go of the batch."""

@@ -38,8 +38,8 @@ def _answer(builder: BatchBuilder, slots: list[Slot], request: Task | BatchReque
     if isinstance(request, Task):
         builder.begin(request)
         return None
-    lane, slot = request
-    return builder.build(lane, slots[slot])
+    lanes, slot = request
+    return builder.fill(lanes, slots[slot])
 
 
 def _sendable(error: Exception) -> Exception:
