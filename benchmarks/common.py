@@ -111,11 +111,12 @@ def earlier(path: Path, name: str) -> dict[str, Any]:
 
 
 def publish(section: str, text: str) -> None:
-    """Replace the text between a section's markers on the page of figures."""
-    page = ROOT / "docs/figures.md"
-    before, opening, rest = page.read_text().partition(f"<!-- {section} -->\n")
-    _, closing, after = rest.partition("<!-- end -->")
-    page.write_text(f"{before}{opening}{text}\n{closing}{after}")
+    """Replace the text between a section's markers, on whichever page has them."""
+    for page in (ROOT / "docs/figures.md", ROOT / "results/README.md"):
+        before, opening, rest = page.read_text().partition(f"<!-- {section} -->\n")
+        if opening:
+            _, closing, after = rest.partition("<!-- end -->")
+            page.write_text(f"{before}{opening}{text}\n{closing}{after}")
 
 
 def markdown(rows: list[list[str]]) -> str:

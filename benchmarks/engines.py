@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import subprocess
 import sys
 import time
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 import psutil
 import torch
 
+import release
 import rivals
 import speech
 from common import ROOT, SCRATCH, Figure, consume, earlier, hardware, run_checks
@@ -29,8 +31,15 @@ _LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata
 _ROWS = ROOT / "results/engine-rows.json"
 _WORKERS, _THREADS = (0, 2), (2, 4)
 _THREADED = ("spdl", "nodes", "mlx", "dali", "grain", "ray")
-_TURN_SECONDS, _TURNS, _FEW_TURNS = 1.0, 9, 3
-_FAR_BEHIND = 0.75  # of the fastest peer: such a loader decides nothing, and gets few turns
+_TURN_SECONDS, _TURNS = 1.0, 12
+
+_START_UP = """
+import sys, time, torch
+began = time.perf_counter()
+from loaderbench import DirectLoader, GenericDataset
+next(epoch := iter(DirectLoader(GenericDataset(sys.argv[1], "wavs"), 8, True, num_workers=2)))
+print(time.perf_counter() - began)
+"""
 
 Loaders = dict[int, Iterable[Any]]  # by their number of workers or threads
 Rates = dict[str, list[float]]  # samples a second in each turn
@@ -91,13 +100,6 @@ def _race(
     for turn in range(_TURNS):
         for name in list(best)[:: -1 if turn % 2 else 1]:
             rates[name].append(round(_turn(best[name], len(reference), before_epoch), 1))
-        if turn + 1 == _FEW_TURNS:
-            lead = max((sum(rates[name]) for name in best if name in peers.NAMES), default=0)
-            best = {
-                n: each
-                for n, each in best.items()
-                if n not in peers.NAMES or n == "plain" or sum(rates[n]) > _FAR_BEHIND * lead
-            }
     kept = earlier(_ROWS, "workloads") | {workload: rows}
     saved = {"version": 2, "hardware": hardware(), "audio": speech.source(), "workloads": kept}
     _ROWS.write_text(json.dumps(saved) + "\n")
@@ -106,7 +108,7 @@ def _race(
 
 
 def _ours(root: Path, **options: Any) -> Callable[[], Loaders]:
-    return lambda: {n: DirectLoader(GenericDataset(root, "wavs", **options), 8, True, num_workers=n) for n in (2, 3)}
+    return lambda: {n: DirectLoader(GenericDataset(root, "wavs", **options), 8, True, num_workers=n) for n in (2, 4)}
 
 
 def _stock(root: Path, **options: Any) -> Callable[[], Loaders]:
@@ -132,7 +134,7 @@ def _contest(workload: str, root: Path, rate: int | None = None) -> Rates:
 
 def _against(what: str, floor: float, rates: Rates, names: Iterable[str]) -> Figure:
     """The fastest of ``names``."""
-    ratios = {n: stats.ratio(rates["direct"][: len(rates[n])], rates[n], paired=True) for n in names if n in rates}
+    ratios = {n: stats.ratio(rates["direct"], rates[n], paired=True) for n in names if n in rates}
     name = min(ratios, key=lambda each: ratios[each].value)
     return Figure(what.format(name), f"at least {floor:g}x", units.times(ratios[name]), ratios[name].value >= floor)
 
@@ -198,6 +200,13 @@ def serial() -> Iterator[Figure]:
     yield Figure("The training process's own CPU time for a batch", "", measured, True)
 
 
+def start_up() -> Iterator[Figure]:
+    command = [sys.executable, "-c", _START_UP, str(speech.clips("flac", 500))]
+    runs = [float(subprocess.check_output(command)) for _ in range(_TURNS + 1)][1:]  # the first may compile
+    took = stats.mean(runs).value
+    yield Figure("From torch's import to the first batch of FLAC", "under 1 s", units.duration(took), took < 1)
+
+
 def flat() -> Iterator[Figure]:
     this, seen = psutil.Process(), []
     with DirectLoader(GenericDataset(speech.clips("wav", 1000), "wavs"), 8, True) as loader:
@@ -224,6 +233,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
-    status = run_checks("engines", [flac, resampled, mp3, crops, wav, cold, serial, flat, ray])
+    status = run_checks(
+        "engines", [flac, ray, resampled, mp3, crops, wav, release.tokens, cold, start_up, serial, flat]
+    )
     publish_headline(_ROWS)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""The table and the plot at the top of docs/figures.md, from the rates that engines.py has kept."""
+"""The plot of docs/figures.md and the table of every loader's rate, from the rates that engines.py has kept."""
 
 import json
 from pathlib import Path
@@ -36,7 +36,7 @@ def publish_headline(path: Path) -> None:
     leading = means.get("FLAC") or next(iter(means.values()))
     names = sorted(leading, key=lambda name: -leading[name].value)
     table = markdown([["samples/s", *means], *([name, *(cell(each, name) for each in means)] for name in names)])
-    publish("headline", f"{table}\n\nThe audio is {saved['audio']}.")
+    publish("rates", f"{table}\n\nThe audio is {saved['audio']}.")
 
     figure = Figure(figsize=(2.4 * len(means), 2.2), layout="constrained")
     for axes, (workload, rates) in zip(figure.subplots(1, len(means), squeeze=False)[0], means.items(), strict=True):

@@ -120,4 +120,4 @@ def epoch_start() -> Iterator[Figure]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_checks("release", [files, stores, tokens, epoch_start]))
+    sys.exit(run_checks("release", [files, stores, epoch_start]))

@@ -130,6 +130,30 @@ def test_mp3_has_its_decoded_length(decoder):
     assert 160000 <= kept(whole + ID3 + whole, decoder).shape[1] < 164000
 
 
+@given(
+    st.builds(noise, st.integers(3000, 20000), st.integers(1, 2)),
+    st.sampled_from([8000, 24000, 44100]),
+    st.sampled_from(["CONSTANT", "VARIABLE"]),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 700), st.binary(max_size=4)), max_size=2),
+    st.sampled_from([40_000, 2**30]),
+)
+@settings(max_examples=150)
+def test_both_decoders_make_the_same_of_any_mp3(samples, rate, mode, edits, limit):
+    content = audio(samples, "MP3", rate, bitrate_mode=mode, compression_level=0.5)
+    for share, removed, added in edits:
+        at = int(share * len(content))
+        content = content[:at] + added + content[at + removed :]
+    options = {"channels": "keep", "max_sample_bytes": limit}
+    assert_equal(*(outcome(content, "a.mp3", decoder=decoder, **options) for decoder in ("fast", "stock")))
+
+
+def test_an_mp3_reaches_the_library_with_no_python_between(monkeypatch):
+    content = audio(noise(9000, 2), "MP3")
+    wanted = kept(content, "stock")
+    monkeypatch.setattr("loaderbench.codecs.audio.library._read", None)
+    assert_equal(kept(content, "fast"), wanted)
+
+
 @DECODERS
 @pytest.mark.parametrize("format", ["WAV", "FLAC"])
 def test_the_size_limit(decoder, format):

@@ -6,6 +6,7 @@ import pytest
 from helpers import assert_equal, npy, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
+from loaderbench.loading.direct.builder import BatchBuilder
 from loaderbench.stores.memmap import Reader
 
 
@@ -49,3 +50,36 @@ def test_any_changed_entry_is_noticed(tmp_path, name):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
         with pytest.raises(DataError, match="damaged"):
             list(DirectLoader(dataset, 4, num_workers=0))
+
+
+@pytest.fixture
+def many(tmp_path):
+    """Enough batches for several of the groups in which they travel."""
+    return store_of(tmp_path, {"tokens": [np.arange(1 + row * 7 % 23) + row for row in range(4 * 45)]})
+
+
+@pytest.mark.parametrize("workers", [0, 1, 2])
+def test_batches_that_share_a_buffer_are_right_whichever_are_held(many, workers):
+    wanted = expected(many)
+    with DirectLoader(many, 4, num_workers=workers) as loader:
+        assert_equal(list(loader), wanted)
+        assert_equal([batch for number, batch in enumerate(loader) if number % 11 == 5], wanted[5::11])
+        for batch, other in zip(loader, wanted, strict=True):
+            assert_equal(batch, other)
+
+
+def test_small_batches_travel_in_few_messages(many, monkeypatch):
+    fill, sizes = BatchBuilder.fill, []
+    monkeypatch.setattr(BatchBuilder, "fill", lambda *given: sizes.append(len(given[1])) or fill(*given))
+    assert len(list(DirectLoader(many, 4, num_workers=0))) == 45
+    assert sizes == [1, 8, 8, 8, 8, 8, 4]
+
+
+def test_a_state_from_within_a_group_resumes_at_the_next_batch(many):
+    with DirectLoader(many, 4, True, num_workers=2) as first, DirectLoader(many, 4, True, num_workers=1) as second:
+        batches = []
+        for batch in first:
+            batches.append(batch)
+            if len(batches) == 13:
+                second.load_state_dict(first.state_dict())
+        assert_equal(list(second), batches[13:])
