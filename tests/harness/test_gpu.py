@@ -127,7 +127,6 @@ def test_watch_goes_by_how_long_the_gpu_stands_idle(tmp_path, lags, idle, bottle
     command = [*LOADERBENCH, "watch", "-o", "watched.json", "train.py", str(lags)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    print(done.stdout, done.stderr)
     result = loaderbench.load_result("watched.json")
     rank = result.watch.loaders[0].ranks[0]
     assert rank.wait_share > 0.5 and idle[0] <= rank.gpu_idle_share <= idle[1]
