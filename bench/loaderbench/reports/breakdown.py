@@ -48,7 +48,7 @@ def finding(found: Diagnosis, rank: RankWatch) -> str:
 
 
 def next_step(remedy: Remedy) -> str:
-    how = remedy.name if remedy.name.startswith("mend") else f"set {remedy.how}"
+    how = remedy.name if remedy.mends_a_function else f"set {remedy.how}"
     return f"Next, {how}: {'measured at' if remedy.measured else 'projected at up to'} {units.number(remedy.gain)}x."
 
 

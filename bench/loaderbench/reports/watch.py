@@ -10,7 +10,7 @@ from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table
 from loaderbench.results import costs
 from loaderbench.results.schema import Diagnosis, Result
 from loaderbench.results.waiting import loader_share, loop_seconds, lost_share, slowest
-from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
+from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch, Watch
 
 _RANKS_SHOWN = 16  # of more, those that wait most
 _FEW_BATCHES = 20
@@ -74,7 +74,7 @@ def _remedies(found: Diagnosis, loader: LoaderWatch) -> Table:
     rows = [[each.name, f"{units.number(each.gain)}x", "projected", short(each.how)] for each in found.remedies]
     rank = slowest(loader)
     if replayed := max(each.replayed_step_seconds or 0.0 for each in loader.ranks):
-        gain = (rank.wait_seconds / rank.waits + (rank.step_seconds or 0)) / replayed
+        gain = rank.period / replayed
         rows.insert(0, ["no loading at all", f"{units.number(gain)}x", "measured", "the ceiling, from --replay"])
     return Table(
         "Remedies, by how much faster this loop would go", ["remedy", "gain", "basis", "how"] if rows else [], rows
@@ -116,7 +116,7 @@ def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:
         yield "The ranks wait at different steps, and then for each other, so together they lose more than any one."
     if (growth := max(each.resources.worker_growth_bytes for each in loader.ranks)) > _GROWTH_BYTES:
         yield f"A worker has grown by {units.size(growth)}. If the dataset holds Python lists, see loaderbench memory."
-    making = [part for part in costs.stages(rank) if part.stage in ("dataset", "collate")]
+    making = [part for part in costs.stages(rank) if part.stage in MAKING]
     queued, working = sum(part.queued for part in making), sum(part.seconds for part in making)
     in_step = rank.step_spent.queued / (rank.step_spent.wall or 1)
     in_loading = queued / (queued + working) if queued > _CROWDED * (rank.step_seconds or 0) else 0

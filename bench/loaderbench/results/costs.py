@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from loaderbench.results.watched import LoaderWatch, RankWatch, Site, Spent, Work
+from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch, Site, Spent, Work
 
 _SETTLED_SHARE = 0.25  # of the workers' batches that must be later ones, for their first ones to be left out
 
@@ -44,7 +44,7 @@ def _stages(work: Work, in_workers: bool) -> list[Part]:
     helped = min(1.0, work.helper_cpu / blocked) if blocked else 0.0
     parts = []
     for stage, spent in work.stages.items() if work.batches else ():
-        moved = spent.blocked * helped if stage in ("dataset", "collate") else 0.0
+        moved = spent.blocked * helped if stage in MAKING else 0.0
         cpu, idle, queued = (total / work.batches for total in (spent.cpu + moved, spent.blocked - moved, spent.queued))
         parts.append(Part(stage, in_workers, cpu, idle, queued))
     return parts
@@ -91,6 +91,6 @@ def restart_seconds(rank: RankWatch) -> float:
     """What an epoch's stall has beyond the sampler and the making of one batch."""
     if not rank.stalls:
         return 0.0
-    making = sum(part.seconds for part in stages(rank) if part.stage in ("dataset", "collate"))
+    making = sum(part.seconds for part in stages(rank) if part.stage in MAKING)
     making += rank.new_workers.spent("sampler").wall / max(rank.new_workers.batches, 1)
     return max(0.0, (rank.stall_seconds - rank.stall_sampler_seconds) / rank.stalls - making)

@@ -1,21 +1,21 @@
-"""What each remedy would gain, projected from a watched loader's costs. docs/method.md explains the model."""
+"""What each remedy would gain, projected from a watched loader's costs. docs/watch.md explains the model."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from loaderbench.results import costs
 from loaderbench.results.costs import Part
 from loaderbench.results.schema import Remedy
-from loaderbench.results.watched import LoaderWatch, RankWatch
+from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch
 
 _WORTHWHILE = 1.03
 _WORTH_LOSING_WORKERS = 1.08  # without them, worker_init_fn does not run and random numbers differ
 _MOST_WORKERS = 64
 _FUNCTIONS_TRIED = 3
 _RECEIVING_SECONDS = 0.001  # for a loader that has no workers yet: about what a batch of two tensors takes
-_MAKING = ("dataset", "collate")
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _Loop:
     ranks_now = [
         _Rank(each, costs.in_the_way(loader, each), loader.num_workers, costs.restart_seconds(each)) for each in ranks
     ]
-    period = quickest.wait_seconds / quickest.waits + spent.wall / steps
-    step = min(max(0.0, spent.wall - spent.queued) / steps, period * (1 - (loader.wait_share or 0)))
+    step = min(max(0.0, spent.wall - spent.queued) / steps, quickest.period * (1 - (loader.wait_share or 0)))
     return _Loop(ranks_now, step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
 
 
@@ -80,7 +79,7 @@ def _with_workers(rank: _Rank, count: int) -> _Rank:
         return replace(rank, workers=0, restart=0.0, parts=kept)
     if rank.workers:
         return replace(rank, workers=count)
-    parts = [part._replace(in_workers=part.stage in _MAKING) for part in rank.parts]
+    parts = [part._replace(in_workers=part.stage in MAKING) for part in rank.parts]
     return replace(rank, workers=count, parts=[*parts, Part("receive", False, _RECEIVING_SECONDS, 0)])
 
 
@@ -98,15 +97,11 @@ def _changes(loader: LoaderWatch, slowest: RankWatch, now: _Loop) -> Iterator[tu
     sites = [part.site for part in costs.functions(slowest) if part.site]
     for site in list({(site.function, site.file): site for site in reversed(sites)}.values())[::-1][:_FUNCTIONS_TRIED]:
         how = f"{site.file}:{site.line}; the gain is that of its taking no time"
-        yield (
-            f"mend {site.function}",
-            how,
-            replace(now, ranks=[_without(r, site.function, site.file) for r in now.ranks]),
-        )
+        yield f"mend {site.function}", how, now.each(partial(_without, function=site.function, file=site.file))
     if loader.kind == "iterable":
         return
     counts = range(loader.num_workers + 1, max(_MOST_WORKERS, math.ceil(now.cpus)) + 1)
-    if loops := {count: replace(now, ranks=[_with_workers(rank, count) for rank in now.ranks]) for count in counts}:
+    if loops := {count: now.each(partial(_with_workers, count=count)) for count in counts}:
         best = min(loop.period() for loop in loops.values())
         count = next(count for count, loop in loops.items() if loop.period() <= _WORTHWHILE * best)
         how = f"num_workers={count}" + ("" if loader.num_workers else ", persistent_workers=True")
@@ -127,7 +122,7 @@ def _changes(loader: LoaderWatch, slowest: RankWatch, now: _Loop) -> Iterator[tu
 def remedies(loader: LoaderWatch, slowest: RankWatch, cpus: float) -> list[Remedy]:
     """Those that are worth having, the largest first."""
     now = _loop(loader, [rank for rank in loader.ranks if rank.wait_share is not None], cpus)
-    measured = slowest.wait_seconds / slowest.waits + slowest.step_spent.wall / slowest.steps
+    measured = slowest.period
     unexplained, found = max(0.0, measured - now.period()), []
     for name, how, after in _changes(loader, slowest, now):
         # What the model misses is mostly batches of uneven cost, and workers too busy to hand theirs over.

@@ -255,6 +255,11 @@ class Remedy(Struct):
     case: int = 0  # the place in `cases` of the runs that measured it
     measured: bool = True  # if not, it is projected, and has no case
 
+    @property
+    def mends_a_function(self) -> bool:
+        """The others change a setting."""
+        return self.name.startswith("mend")
+
 
 class HotSpot(Struct):
     """A function of the user's, with the library calls that it makes."""

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+MAKING = ("dataset", "collate")  # the stages that make a batch
 _MOST_SITES = 500
 
 
@@ -102,6 +103,11 @@ class RankWatch(Struct, kw_only=True):
     step_seconds: float | None = None
     wait_p50: float | None = None
     wait_p99: float | None = None
+
+    @property
+    def period(self) -> float:
+        """Seconds from one batch to the next."""
+        return self.wait_seconds / self.waits + (self.step_seconds or 0)
 
 
 class LoaderWatch(Struct, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from loaderbench.harness.feeds.base import LEAST_ROUNDS
-from loaderbench.harness.feeds.dataset import DatasetFeed
+from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.dataset import dataset_of
 from loaderbench.loading.direct.loader import DirectLoader
@@ -23,7 +23,7 @@ class DirectFeed(DatasetFeed):
         case, workers = self.job.case, self.job.case.num_workers or 0
         self.loader = DirectLoader(
             dataset_of(self.pipeline),
-            None if case.has_budget else case.batch_size,
+            batching_of(case, self.job.world_size).batch_size,
             case.shuffle,
             batch_seconds=case.batch_seconds,
             batch_tokens=case.batch_tokens,

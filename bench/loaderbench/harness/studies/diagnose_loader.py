@@ -118,6 +118,6 @@ def diagnose_loader(session: Session, case: Case, seconds: float) -> None:
     found, session.result.watch = watched.diagnosis, watched.watch
     gains = [_remedy(session, each, given, how) for how, each in remedies.items() if each.summary and given.summary]
     are_all_measured = bool(gains) and len(gains) == len(remedies)
-    projected = [each for each in found.remedies if each.name.startswith("mend") or not are_all_measured]
+    projected = [each for each in found.remedies if each.mends_a_function or not are_all_measured]
     found.remedies = sorted(gains + projected, key=lambda remedy: -remedy.gain)
     session.result.diagnosis = found
