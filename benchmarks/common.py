@@ -117,6 +117,8 @@ def publish(section: str, text: str) -> None:
         if opening:
             _, closing, after = rest.partition("<!-- end -->")
             page.write_text(f"{before}{opening}{text}\n{closing}{after}")
+            return
+    raise LookupError(f"No page has the marker of {section}.")
 
 
 def markdown(rows: list[list[str]]) -> str:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import release
 import rivals
 import speech
 from common import ROOT, SCRATCH, Figure, consume, earlier, hardware, run_checks
-from headline import publish_headline
+from headline import EQUAL, publish_headline
 from loaderbench import DirectLoader, GenericDataset, autocollate, peers
 from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
@@ -29,7 +29,7 @@ from loaderbench.results import stats
 
 _LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata", "dali": "nvidia"}
 _ROWS = ROOT / "results/engine-rows.json"
-_WORKERS, _THREADS = (0, 2), (2, 4)
+_WORKERS, _THREADS = (0, 2, 4), (2, 4)
 _THREADED = ("spdl", "nodes", "mlx", "dali", "grain", "ray")
 _TURN_SECONDS, _TURNS = 1.0, 12
 
@@ -86,13 +86,15 @@ def _race(
             loaders = build()
             for each in loaders.values():  # which also starts the workers
                 consume(each)
-            difference = _difference(next(iter(loaders.values())), reference) if is_comparable else None
+            trials = [{n: _turn(each, len(reference), before_epoch) for n, each in loaders.items()} for _ in range(2)]
+            workers = max(loaders, key=lambda n: max(trial[n] for trial in trials))
+            difference = _difference(loaders[workers], reference) if is_comparable else None
         except (RuntimeError, AssertionError) as error:
             print(f"{name} is left out: {str(error)[:200]!r}", flush=True)
-            rows[name] = {"failed": True}
+            rows[name], rates[name] = {"failed": True}, []
             continue
-        trials = {workers: _turn(each, len(reference), before_epoch) for workers, each in loaders.items()}
-        workers = max(trials, key=trials.__getitem__)
+        if name == "direct" and difference and difference > EQUAL:
+            raise SystemExit(f"DirectLoader's values differ from stock's by {difference}.")
         best[name], rates[name] = loaders[workers], []
         rows[name] = {"workers": workers, "difference": difference, "rates": rates[name]}
         del loaders
@@ -103,7 +105,7 @@ def _race(
     kept = earlier(_ROWS, "workloads") | {workload: rows}
     saved = {"version": 2, "hardware": hardware(), "audio": speech.source(), "workloads": kept}
     _ROWS.write_text(json.dumps(saved) + "\n")
-    print(workload, {name: round(stats.mean(each).value) for name, each in rates.items()}, flush=True)
+    print(workload, {name: round(stats.mean(each).value) for name, each in rates.items() if each}, flush=True)
     return rates
 
 
@@ -132,11 +134,14 @@ def _contest(workload: str, root: Path, rate: int | None = None) -> Rates:
     return _race(workload, contenders, GenericDataset(root, "wavs", decoder="stock", sample_rate=rate))
 
 
-def _against(what: str, floor: float, rates: Rates, names: Iterable[str]) -> Figure:
+def _against(what: str, floor: float, rates: Rates, names: Collection[str]) -> Figure:
     """The fastest of ``names``."""
-    ratios = {n: stats.ratio(rates["direct"], rates[n], paired=True) for n in names if n in rates}
+    ratios = {n: stats.ratio(rates["direct"], rates[n], paired=True) for n in names if rates.get(n)}
     name = min(ratios, key=lambda each: ratios[each].value)
-    return Figure(what.format(name), f"at least {floor:g}x", units.times(ratios[name]), ratios[name].value >= floor)
+    failed = "".join(f"; {each} fails" for each in names if rates.get(each) == [])
+    return Figure(
+        what.format(name + failed), f"at least {floor:g}x", units.times(ratios[name]), ratios[name].value >= floor
+    )
 
 
 def flac() -> Iterator[Figure]:

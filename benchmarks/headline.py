@@ -11,7 +11,7 @@ from loaderbench.reports import units
 from loaderbench.results import stats
 
 _WORKLOADS = ("WAV", "FLAC", "FLAC to 24 kHz", "MP3")
-_EQUAL = 1e-4  # a loader whose values are further from the stock decoder's does other work
+EQUAL = 1e-4  # a loader whose values are further from the stock decoder's does other work
 _PLOTTED = 6
 
 
@@ -29,7 +29,7 @@ def publish_headline(path: Path) -> None:
         if (mean := means[workload].get(name)) is None or mean.interval is None:
             return "fails" if name in workloads[workload] else ""
         mark = "**" if mean.value == max(each.value for each in means[workload].values()) else ""
-        other = " †" if workloads[workload][name]["difference"] > _EQUAL else ""
+        other = " †" if workloads[workload][name]["difference"] > EQUAL else ""
         spread = (mean.interval[1] - mean.interval[0]) / 2 / mean.value
         return f"{mark}{units.number(mean.value)}{mark} ±{spread:.0%}{other}"
 

@@ -266,3 +266,9 @@ def test_samples_keep_their_order_but_a_recordings_segments_go_together(tmp_path
     assert list(load(tmp_path, "path\nlong.wav\na.wav\n").keys) == ["long", "a"]
     dataset = load(tmp_path, "path,start,end\nlong.wav,1,2\na.wav,0,1\nlong.wav,0,1\n")
     assert list(dataset.keys) == ["long@1", "long@0", "a@0"]
+
+
+def test_the_rate_that_a_command_asks_for_is_reached_by_the_decoder_in_use(tmp_path):
+    write(tmp_path, {"a.wav": audio(noise(32000)), "data/wav.scp": b"a sox a.wav -r 24000 -t wav - |\n"})
+    wanted = load_tensor(tmp_path / "a.wav", sample_rate=24000, decoder="stock")
+    assert_equal(GenericDataset(tmp_path / "data", decoder="stock")[0]["audio"], wanted)

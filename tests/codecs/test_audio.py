@@ -1,6 +1,8 @@
 import contextlib
 import io
 import struct
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from hypothesis import strategies as st
 from helpers import assert_equal, audio, decoded, noise, outcome, riff_chunk
 from loaderbench import DataError, load_tensor
 from loaderbench.codecs.audio import blockwise
+from loaderbench.codecs.audio.sound import Sound, by_soxr, resampled
+from loaderbench.codecs.options import Options
 
 DECODERS = pytest.mark.parametrize("decoder", ["stock", "fast"])
 SUBTYPES = ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
@@ -275,6 +279,32 @@ def test_resampling_stays_within_a_ten_thousandth_of_stock(rate, target, frames,
     options = {"sample_rate": target, "channels": "keep"}
     fast, stock = (decoded(content, "a.wav", decoder=name, **options)[0] for name in ("fast", "stock"))
     torch.testing.assert_close(fast, stock, rtol=0, atol=1e-4 if blockwise.between(rate, target) else 0)
+
+
+@pytest.mark.parametrize("rate", RATES)
+def test_a_length_that_falls_half_way_is_rounded_as_by_soxr(rate):
+    sound = noise(52_000)[:, 0]
+    for target in RATES:
+        ties = [length for length in range(48_000, 52_000) if 2 * length * target % (2 * rate) == rate]
+        for clip in (Sound(sound[:length], rate) for length in ties[:12]):
+            ours, theirs = resampled(clip, target, Options()), by_soxr(clip, target)
+            np.testing.assert_allclose(ours.samples[-3:], theirs.samples[-3:], rtol=0, atol=1e-4)
+
+
+FORK_AFTER_RESAMPLING = """
+import multiprocessing, torch, loaderbench
+torch.set_num_threads(2)
+def length():
+    return len(loaderbench.load_tensor("a.wav", sample_rate=24000))
+length()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(length).get(30))
+"""
+
+
+def test_a_process_that_is_forked_after_resampling_can_resample(tmp_path):
+    (tmp_path / "a.wav").write_bytes(audio(noise(160_000)))
+    assert subprocess.check_output([sys.executable, "-c", FORK_AFTER_RESAMPLING], cwd=tmp_path) == b"240000\n"
 
 
 @pytest.mark.parametrize("rates", [(16000, 24000), (44100, 16000), (22050, 24000), (48000, 44100)])

@@ -78,7 +78,7 @@ def _has_time(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0 and value.shape[-1] > 0
 
 
-def _stretch_of(recording: Seekable, unread: Unread, limit: int) -> Seekable | None:
+def _stretch_of(recording: Seekable, unread: Unread, options: Options) -> Seekable | None:
     """The part of a file that its manifest asks for. None where the usual reading must decide, or say what is wrong."""
     segment, rate = unread.segment, recording.rate
     first, end = span_of(segment, rate, recording.frames)
@@ -89,7 +89,7 @@ def _stretch_of(recording: Seekable, unread: Unread, limit: int) -> Seekable | N
 
     def read(start: int, stop: int) -> Sound | None:
         sound = recording.read(first + start, first + stop)
-        return sound and as_asked(sound, segment, limit)
+        return sound and as_asked(sound, segment, options)
 
     return Seekable(min(end, recording.frames) - first, rate, read)
 
@@ -169,7 +169,7 @@ class CroppingReader(Reader):
         if type(stored) is Unread:
             with RangedFile(stored.path, tally, {}) as file:
                 recording = seekable.in_file(file, self._options, tally)
-                recording = recording and _stretch_of(recording, stored, self._options.max_sample_bytes)
+                recording = recording and _stretch_of(recording, stored, self._options)
                 if recording and (found := self._cut(recording, place, steps, is_in_file=True)):
                     return found
             stored = stored.whole(tally)

@@ -63,7 +63,10 @@ class Reader(ColumnarReader):
         except (LookupError, ValueError):
             return None  # it is damaged, and reading the samples one by one will say which
 
-    def load_kernels(self) -> Any:
+    def load_kernels(self) -> None:
+        self._kernel()
+
+    def _kernel(self) -> Any:
         return kernels("loaderbench.stores.gather_kernel") if self._may_gather else None
 
     @cached_property
@@ -84,7 +87,7 @@ class Reader(ColumnarReader):
 
     def gather(self, rows: Array) -> dict[str, Gathered] | None:
         try:
-            if not (kernel := self.load_kernels()) or not self._first_structures:
+            if not (kernel := self._kernel()) or not self._first_structures:
                 return None
             arrays, stored, fields = self.handles(), self.catalog.stored(rows).astype(np.int64), {}
             for name, (structure, (_, array, axes, _)) in self._first_structures.items():

@@ -137,7 +137,7 @@ class ManifestReader(FileReader):
         fields = self._read(paths, {}, tally) | self._catalog.values(row)
         tally.enter(self._cut)
         try:
-            fields[self._cut] = segments.as_asked(self._stretch(path, segment, tally), segment, self._limit)
+            fields[self._cut] = segments.as_asked(self._stretch(path, segment, tally), segment, self._options)
         except Refused as error:
             raise unreadable(path, error) from None
         tally.lap("decode")

@@ -5,6 +5,7 @@ It gives soxr's values to within rounding, up to twice as fast. soxr keeps the r
 
 import functools
 import math
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,12 @@ class Blockwise(NamedTuple):
         return bool(np.abs(found - expected).max() < _TOLERANCE)
 
 
+@functools.cache
+def _guard_forks() -> None:
+    """Once torch's FFT has started OpenMP's threads, a forked process would wait for them for ever."""
+    os.register_at_fork(after_in_child=functools.partial(torch.set_num_threads, 1))
+
+
 @functools.lru_cache(32)
 def between(rate: int, target: int) -> Blockwise | None:
     """None where soxr is faster, as at whole ratios, or where a trial does not give its values."""
@@ -69,6 +76,7 @@ def between(rate: int, target: int) -> Blockwise | None:
     shorter = min(down, up)
     if shorter == 1 or max(down, up) > min(_MOST_PERIOD, _MOST_RATIO * shorter):
         return None
+    _guard_forks()
     periods, margin = 2 ** max(3, round(math.log2(_BLOCK / shorter))), -(-_MARGIN // shorter)
     impulse = np.zeros(periods * down, np.float32)
     impulse[periods // 2 * down] = 1

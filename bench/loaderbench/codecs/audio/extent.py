@@ -8,7 +8,7 @@ from loaderbench.errors import Refused
 
 JOINED = "it holds several recordings joined end to end, and only the first would load; re-encode it as one"
 
-_ID3V1_BYTES = 128
+ID3V1_BYTES = 128
 _APE_FOOTER, _APE_HAS_HEADER = struct.Struct("<12xI4xI8x"), 2**31  # the tag's size without a header, and flags
 _STRAY_BYTES = 16  # too few to be sound: padding, or a line end that some program added
 _TAGS = (b"APETAGEX", b"LYRICSBEGIN")
@@ -36,8 +36,8 @@ def after_tags(content: bytes, at: int = 0) -> int:
 def before_tags(content: bytes) -> int:
     """Where the ID3v1 and APE tags at the end of ``content`` begin."""
     end = len(content)
-    if end >= _ID3V1_BYTES and content.startswith(b"TAG", end - _ID3V1_BYTES):
-        end -= _ID3V1_BYTES
+    if end >= ID3V1_BYTES and content.startswith(b"TAG", end - ID3V1_BYTES):
+        end -= ID3V1_BYTES
     if end >= _APE_FOOTER.size and content.startswith(b"APETAGEX", end - _APE_FOOTER.size):
         size, flags = _APE_FOOTER.unpack_from(content, end - _APE_FOOTER.size)
         end -= size + (_APE_FOOTER.size if flags & _APE_HAS_HEADER else 0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from soundfile import _ffi, _snd
 
-from loaderbench.codecs.audio.extent import after_tags, is_not_sound
+from loaderbench.codecs.audio.extent import ID3V1_BYTES, after_tags, is_not_sound
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.columns import Array
 from loaderbench.errors import Refused
@@ -24,7 +24,6 @@ _KBITS = {
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
 _RATES = {3: (44100, 48000, 32000, 0), 2: (22050, 24000, 16000, 0), 0: (11025, 12000, 8000, 0)}
-_ID3V1_SIZE = 128
 _LARGEST_FRAME = 1441
 _MOST_JUNK = 65536  # as far as mpg123 looks for a frame
 
@@ -84,7 +83,7 @@ class _Longer(io.BytesIO):
         return super().seek(self._length + offset) if whence == os.SEEK_END else super().seek(offset, whence)
 
     def readinto(self, buffer: Any, /) -> int:
-        if self.tell() == self._length - _ID3V1_SIZE:  # the decoder looks for a closing tag
+        if self.tell() == self._length - ID3V1_BYTES:  # the decoder looks for a closing tag
             buffer[:] = bytes(len(buffer))
             return len(buffer)
         return super().readinto(buffer)
@@ -135,7 +134,7 @@ def frames_of(content: bytes, is_compiled: bool) -> Frames | None:
     # A Xing header follows the first frame's side information. If its lowest flag is set, a frame count comes next.
     xing = max(content.find(name, at + 4, at + 42) for name in (b"Xing", b"Info"))
     if xing < 0 or xing + 16 > at + first_size or not content[xing + 7] & 1:
-        return Frames(frames, max(len(frames), count * (first_size + 1)) + 2 * _ID3V1_SIZE, damaged)
+        return Frames(frames, max(len(frames), count * (first_size + 1)) + 2 * ID3V1_BYTES, damaged)
     field = slice(xing + 8 - at, xing + 12 - at)
     damaged |= int.from_bytes(frames[field]) > count  # encoders differ on whether the Xing frame counts
     frames[field] = (count - 1).to_bytes(4)  # it holds no sound

@@ -10,11 +10,11 @@ import numba
 import numpy as np
 from numba import int64, types
 
+from loaderbench.codecs.audio.extent import ID3V1_BYTES
 from loaderbench.columns import Array
 from loaderbench.system.compiling import callback, entry
 
 _FORMAT_BITS = 0x180C  # of a header's second and third byte: its version and its rate
-_ID3V1_SIZE = 128
 
 # A file in memory, for sf_open_virtual, is these three numbers and then its bytes. Its length may be overstated.
 _POSITION, _SIZE, _LENGTH = range(3)
@@ -72,7 +72,7 @@ def seek(offset: int, whence: int, file: Any) -> Any:
 @callback(int64(types.voidptr, int64, types.voidptr))
 def read(buffer: Any, count: int, address: Any) -> int:
     file, target = numba.carray(address, 3, np.int64), numba.carray(buffer, count, np.uint8)
-    if file[_POSITION] == file[_LENGTH] - _ID3V1_SIZE >= file[_SIZE]:  # the decoder looks for a closing tag
+    if file[_POSITION] == file[_LENGTH] - ID3V1_BYTES >= file[_SIZE]:  # the decoder looks for a closing tag
         target[:] = 0
         return count
     source = numba.carray(address, _NUMBERS_BYTES + file[_SIZE], np.uint8)[_NUMBERS_BYTES + file[_POSITION] :]

@@ -97,7 +97,7 @@ def cut(whole: Sound, segment: Segment) -> Sound:
     return Sound(whole.samples[..., first:end].copy(), whole.rate)
 
 
-def as_asked(sound: Sound, segment: Segment, limit: int) -> Sound:
+def as_asked(sound: Sound, segment: Segment, options: Options) -> Sound:
     """With the segment's channel and rate."""
     if segment.channel == MIXED:
         sound = with_channels(sound, "mono")
@@ -108,4 +108,4 @@ def as_asked(sound: Sound, segment: Segment, limit: int) -> Sound:
         sound = Sound(channels[segment.channel - 1], sound.rate)
     if segment.rate in (0, sound.rate):
         return sound
-    return resampled(sound, segment.rate, Options(max_sample_bytes=limit))
+    return resampled(sound, segment.rate, options)

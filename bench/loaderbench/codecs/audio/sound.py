@@ -77,7 +77,8 @@ def resampled(sound: Sound, target: int, options: Options) -> Sound:
     if not resampler or not resampler.suits(samples.shape[-1]):
         return by_soxr(sound, target)
     result = np.empty((*samples.shape[:-1], length), np.float32)
-    made = int(samples.shape[-1] * target / rate + 0.5)  # soxr rounds the length, and librosa fills that up with a zero
+    # soxr rounds the length by these very operations, which decide a tie. librosa fills that up with a zero.
+    made = int(samples.shape[-1] / (rate / target) + 0.5)
     result[..., made:] = 0
     for source, out in zip(np.atleast_2d(samples), np.atleast_2d(result), strict=True):
         resampler.resample(source, float(PCM16_SCALE) if samples.dtype == np.int16 else 1, out[:made])

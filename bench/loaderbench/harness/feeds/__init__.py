@@ -12,6 +12,9 @@ _MOST_DEFAULT_WORKERS = 16  # of a DataLoader, whose one receiving process sets 
 
 
 def default_workers(engine: str, cpus: float) -> int:
-    """A DataLoader leaves one CPU to the rank, which is busy receiving."""
+    """A DataLoader leaves one CPU to the rank, which is busy receiving.
+
+    The direct engine gets what suits shards, so that the rows of all backends have the same number.
+    """
     whole = int(round(cpus, 6))  # a rank's share is a sum of fractions
     return loader.default_workers(whole) if engine == "direct" else min(max(whole - 1, 0), _MOST_DEFAULT_WORKERS)

@@ -126,6 +126,7 @@ def _patch_direct(module: Any) -> None:
 def _patch_builder(module: Any) -> None:
     _patch(module.BatchBuilder, "build", _make_batch)
     _patch(module.SlotCollator, "fill", _stage("collate"))
+    _patch(module.SlotCollator, "fill_gathered", _stage("collate"))
 
 
 _PATCHES = {

@@ -22,7 +22,7 @@ class Landing:
     works_ahead = False
 
     def receive(self, unpack: Callable[[Convert | None], Any]) -> tuple[Any, Callable[[], object] | None]:
-        """The batch, and what must be called just before the caller gets it."""
+        """A slot's batches, and what must be called just before the caller gets each."""
         return unpack(None), None
 
     def settle(self, wait: bool = False) -> None:

@@ -92,7 +92,7 @@ class Slot:
         return batches
 
     def is_free(self) -> bool:
-        """Whether the caller has let go of the batch."""
+        """Whether the caller has let go of its batches."""
         return self._lease is None or self._lease() is None
 
     @property
