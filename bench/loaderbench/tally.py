@@ -50,6 +50,7 @@ class Tally(msgspec.Struct):
     stages: dict[tuple[str, str], float] = {}  # seconds by stage and annotation, where stages are timed
     staged_samples: int = 0
     files: FileCounts = msgspec.field(default_factory=FileCounts)
+    delivered_rates: set[tuple[str, int]] = set()  # an annotation, and the rate of one of its sounds
     unreadable: list[str] = []
 
     def enter(self, annotation: str) -> None:
@@ -75,6 +76,7 @@ class Tally(msgspec.Struct):
         for stage, seconds in other.stages.items():
             self.stages[stage] = self.stages.get(stage, 0.0) + seconds
         self.files.add(other.files)
+        self.delivered_rates |= other.delivered_rates
         self.request_seconds += other.request_seconds
         self.retries += other.retries
         self.slow_requests += other.slow_requests

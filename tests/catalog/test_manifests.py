@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import shipped
 from helpers import assert_equal, audio, noise, npy, write
-from loaderbench import DataError, GenericDataset
+from loaderbench import DataError, GenericDataset, load_tensor
 from loaderbench.catalog.corpus.keys import made_unique
 from shipped import CLIPS, LONG, SPANS, TEXTS, assert_holds_the_clips, lines
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import loaderbench
-from helpers import BOTH, ROOT, assert_equal
+from helpers import BOTH, ROOT, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset
 from loaderbench.cli import main
 from loaderbench.harness.watch import gpu, hooks, recorder, safety
@@ -125,6 +125,15 @@ def test_a_direct_loader_keeps_its_batches_and_shows_its_transform(data, workers
     assert len(loader) == 11 and loader.batch_size == 2
     assert_equal(list(loader), list(DirectLoader(dataset, 2, num_workers=0)))
     assert loader.result().diagnosis.hot_spots[0].function == "slow_transform"
+
+
+def test_loaderbenchs_own_functions_are_never_offered_for_mending(tmp_path, watch):
+    dataset = GenericDataset(corpus(tmp_path / "d", 8, min_seconds=20, max_seconds=20), "wavs", sample_rate=48000)
+    loader = watch(DirectLoader(dataset, 2, num_workers=0, sampler=list(range(8)) * 8))
+    assert sum(1 for _ in loader) == 32
+    result = loader.result()
+    assert any(site.is_loaderbenchs for site in result.watch.loaders[0].ranks[0].main.sites)
+    assert not any(remedy.mends_a_function for remedy in result.diagnosis.remedies)
 
 
 def test_validation_inside_an_epoch_is_apart_and_loaders_made_anew_share_a_record(watch):

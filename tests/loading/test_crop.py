@@ -128,3 +128,15 @@ def test_what_cannot_be_cropped_is_refused(root, names, options, message):
 def test_a_bad_file_is_named(tmp_path, content):
     with pytest.raises(DataError, match=r"bad\.wav"):
         GenericDataset(write(tmp_path / "data", {"wavs/bad.wav": content}), "wavs", crop=0.1)[0]
+
+
+@pytest.mark.parametrize("is_time_last", [True, False])
+def test_tokens_whose_last_axis_is_not_time_get_a_warning(tmp_path, is_time_last, recwarn):
+    for seconds in (1, 2, 5):
+        codes = np.zeros((8, 50 * seconds + 2), "i2")
+        files = {"wavs": audio(noise(16000 * seconds)), "codes": npy(codes if is_time_last else codes.T)}
+        write(tmp_path, {f"wavs/{seconds}.wav": files["wavs"], f"codes/{seconds}.npy": files["codes"]})
+    dataset = GenericDataset(tmp_path, ["wavs", "codes"], crop=0.5, crop_with=["codes"])
+    list(DirectLoader(dataset, batch_tokens=1000, num_workers=0))
+    said = [str(each.message).split()[0] for each in recwarn if "last axis of 'codes'" in str(each.message)]
+    assert said == ([] if is_time_last else ["Tokens", "crop_with"])

@@ -37,6 +37,13 @@ def test_each_engine_gets_its_best_workers_and_the_row_shows_them(run, tmp_path)
     assert json.loads(Path("result.json").read_text())["cases"] == result["cases"]
 
 
+@pytest.mark.slow
+def test_a_peer_beside_our_engine_gets_its_best_workers_too(run, data):
+    flags = ("--engine", "direct", "--loader", "loaderbench.peers:plain", "--batch-size", 1, "--epochs", 1)
+    cases = run(data, *BOTH, *flags)[1]["cases"]
+    assert [len(case["worker_probes"]) > 1 for case in cases] == [True, True]
+
+
 def test_it_says_when_zero_workers_wins_for_want_of_a_step(run, data):
     flags = (data, *BOTH, "--decoder", "stock", "fast", "--epochs", 1, "--transform", "transforms:slow_in_workers")
     assert "Zero workers wins only because" in run(*flags)[2]
@@ -61,6 +68,15 @@ def with_rates(path, warm, cold):
             epoch.ranks[0].seconds = epoch.samples / (rate * noise)
         case.summary = summarize(case)
     return result
+
+
+def test_a_backend_is_not_chosen_for_having_a_wide_interval(backends):
+    result = with_rates(backends, warm=[100, 50, 90, 300, 80], cold=[20, 20, 10, 10, 20])
+    memmap = result.cases[2]
+    for epoch, factor in zip(memmap.timed, [0.3, 1, 3.3], strict=True):
+        epoch.ranks[0].seconds *= factor
+    memmap.summary = summarize(memmap)
+    assert "With a warm cache, choose lmdb" in terminal.render(document(result), width=1000)
 
 
 def test_the_simplest_of_the_tied_backends_is_chosen_for_each_cache_state(backends):

@@ -107,9 +107,9 @@ def folders_of(root: str, annotations: list[Annotation]) -> dict[str, list[str]]
     """The folders of each annotation, relative to the root."""
     present = subfolders(root)
     if not annotations:
-        there = f"The folders there: {some(present, _FOLDERS_SHOWN) or 'none'}. "
+        there = f"The folders there: {some(present, _FOLDERS_SHOWN)}. " if present else "It has no folders. "
         if any(codec.kind == "audio" for codec in filter(None, map(codec_for, sizes_in(root)))):
-            there += "For the files in it, give -a audio=. "
+            there += "For the files in it, give -a 'audio=.' instead. "
         raise DataError(
             f"Name the annotations to load with -a. {there}"
             "Or give a manifest, a shard, Lhotse's cuts or the folder of a corpus, as in docs/corpora.md."

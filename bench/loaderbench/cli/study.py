@@ -28,7 +28,7 @@ _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(resume=False)
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/run-TIME.json)"
+        "-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/run-TIME-ID.json)"
     )
     parser.add_argument("--wide", action="store_true", help="also show each rank, CPU use and memory")
 

@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--steps", type=int, metavar="N", help="stop the script after this many training batches")
     add("--replay", action="store_true", help="then feed it old batches, to measure the ceiling; spoils the training")
-    add("-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/watch-TIME.json)")
+    add("-o", "--output", type=Path, metavar="FILE", help="the JSON result (default: results/watch-TIME-ID.json)")
     add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, and its own arguments")
 

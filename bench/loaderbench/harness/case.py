@@ -80,7 +80,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         str,
         option(
             "storage",
-            "files, memmap, webdataset, parquet and five more",
+            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5, parquet",
             "NAME",
             sweep=True,
             sweep_text="or all",
@@ -91,7 +91,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
             str,
             option(
                 "loader",
-                "your own: a function of (case, rank, world_size) that returns batches",
+                "a function of (case, rank, world_size) that returns batches; or loaderbench.peers:NAME",
                 "MOD:FUNC",
                 sweep=True,
             ),
@@ -204,6 +204,10 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_users_loader(self) -> bool:
         return self.engine == "loader"
+
+    @property
+    def is_peer(self) -> bool:
+        return bool(self.loader and self.loader.startswith("loaderbench.peers:"))
 
     @property
     def has_dataset(self) -> bool:

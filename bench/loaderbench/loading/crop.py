@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -25,6 +26,7 @@ from loaderbench.io.ranged import RangedFile
 from loaderbench.tally import Tally
 
 _MARGIN_SAMPLES = 512  # at the lower rate, on each side of a window that is resampled: more than soxr's filter reaches
+_ODD_STEPS, _RATE_SPREAD = 2, 1.25  # allowed for start and end tokens, and for trimmed silence
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class CroppingReader(Reader):
         self._reader, self._catalog, self._options, self._crop = reader, catalog, options, crop
         self._as_stored = replace(options, sample_rate=None, channels="keep")
         self.concurrent = reader.concurrent
+        self._step_rates: dict[str, tuple[float, float]] = {}  # the steps a second that fit all of a field so far
 
     def expect(self, rows: Array) -> None:
         self._reader.expect(rows)
@@ -135,8 +138,25 @@ class CroppingReader(Reader):
             elif isinstance(value, Sound):
                 fields[name] = span.of_sound(self._conformed(value))
             else:
+                self._check_that_it_is_timed(name, value, span.frames / span.rate)
                 fields[name] = tree_map(span.of_array, value)
         return fields
+
+    def _check_that_it_is_timed(self, name: str, value: Any, seconds: float) -> None:
+        """An axis of time has about as many steps a second in every clip."""
+        steps = max((leaf.shape[-1] for leaf in tree_leaves(value) if _has_time(leaf)), default=0)
+        least, most = self._step_rates.get(name, (0.0, math.inf))
+        if not steps or least > most:  # it has been said already
+            return
+        least = max(least, (steps - _ODD_STEPS) / seconds)
+        most = min(most, (steps + _ODD_STEPS) / seconds * _RATE_SPREAD)
+        self._step_rates[name] = least, most
+        if least > most:
+            warnings.warn(
+                f"crop_with cuts the last axis of '{name}', but that does not grow with the audio. "
+                "If time is another axis, save the arrays with it last.",
+                stacklevel=2,
+            )
 
     def _decoded(self, name: str, stored: Any, key: str, tally: Tally) -> Any:
         if type(stored) is not Encoded:

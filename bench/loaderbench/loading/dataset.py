@@ -30,28 +30,27 @@ from loaderbench.tally import REPAIRED, Tally
 class Warner:
     """Turns what tallies report into Python warnings."""
 
-    def __init__(self, resampling: bool) -> None:
-        self._resampling = resampling
-        self._rates: set[int] = set()
+    def __init__(self) -> None:
+        self._rates: set[tuple[str, int]] = set()
         self._image_channels: dict[str, int] = {}
 
     def __call__(self, tally: Tally) -> None:
         for problem in tally.unreadable:
             warnings.warn(problem, stacklevel=3)
         if tally.files.repaired:
-            warnings.warn(f"An audio file {REPAIRED}", stacklevel=3)
+            warnings.warn(f"An audio file {REPAIRED} `loaderbench inspect --check` names such files.", stacklevel=3)
         for name, bits in tally.files.image_channels.items():
             seen = self._image_channels.get(name, 0)
             self._image_channels[name] = seen | bits
             if seen.bit_count() < 2 <= (seen | bits).bit_count():
                 advice = "A batch pads the channels that one lacks with zeros; make them alike in a transform."
                 warnings.warn(f"The images of '{name}' mix grey, colour or alpha. {advice}", stacklevel=3)
-        rates = tally.files.rates.keys()
-        if not rates <= self._rates and not self._resampling:
-            self._rates |= rates
-            if len(self._rates) > len(rates):  # rates that differ within one sample are its annotations' own
-                listed = ", ".join(sorted(f"{rate} Hz" for rate in self._rates))
-                warnings.warn(f"Mixed sample rates ({listed}); set sample_rate=.", stacklevel=3)
+        if new := tally.delivered_rates - self._rates:
+            self._rates |= new
+            for name in sorted({name for name, _ in new}):
+                if len(rates := sorted(rate for each, rate in self._rates if each == name)) > 1:
+                    listed = ", ".join(f"{rate} Hz" for rate in rates)
+                    warnings.warn(f"Mixed sample rates ({listed}) in '{name}'; set sample_rate=.", stacklevel=3)
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -151,7 +150,7 @@ class GenericDataset(_ClassByStorage):
         self._as_made, self._catalog = pipeline, pipeline.catalog
         self.options, self.transform, self.on_error = pipeline.options, pipeline.transform, pipeline.on_error
         pipeline.prepare()
-        self._reader, self._warner = pipeline.reader(), Warner(bool(pipeline.options.sample_rate))
+        self._reader, self._warner = pipeline.reader(), Warner()
 
     @property
     def _pipeline(self) -> Pipeline:

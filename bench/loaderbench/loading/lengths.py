@@ -1,6 +1,7 @@
 """The true length of each sample of a catalog, in seconds or in tokens. They are found once in a job."""
 
 import hashlib
+import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -52,18 +53,26 @@ def seconds(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:
 
 def _count_tokens(pipeline: Pipeline, name: str, tick: Tick, rows: Array) -> Array:
     catalog, reader = pipeline.catalog, pipeline._replace(crop=None).reader()
-    counts = np.zeros(len(rows), np.float32)
+    counts, shapes = np.zeros(len(rows), np.float32), set[tuple[int, ...]]()
     reader.expect(rows)
     for at, row in enumerate(rows.tolist()):
         try:  # which leaves the sound of a loose file unread
             if (stored := reader.read_for_window(row, catalog.keys[row], Tally()).get(name)) is not None:
-                counts[at] = token_count(catalog.codecs[name].load(stored, pipeline.options, Tally(), finish=False))
+                value = catalog.codecs[name].load(stored, pipeline.options, Tally(), finish=False)
+                counts[at] = token_count(value)
+                shapes.add(tuple(getattr(value, "shape", ())))
         except StorageError:
             raise
         except DataError:  # loading it will say what is wrong
             pass
         tick(1)
     reader.close()
+    if len(shapes) > 1 and len({shape[-1:] for shape in shapes}) == 1:
+        warnings.warn(
+            f"Tokens are counted along the last axis of '{name}', which never varies, while another axis does. "
+            "If time is that other axis, save the arrays with it last.",
+            stacklevel=2,
+        )
     return counts
 
 

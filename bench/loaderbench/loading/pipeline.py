@@ -145,9 +145,10 @@ class Pipeline(NamedTuple):
             audio_seconds = tally.audio_seconds
             if name not in fields:
                 sample[name] = codec.empty()
-            elif self.with_rates and codec.kind == "audio":
+            elif codec.kind == "audio":
                 sound = codec.load(fields[name], self.options, tally, key, finish=False)
                 sample[name], rates[name] = codec.finish(sound) if finish else sound, sound.rate
+                tally.delivered_rates.add((name, sound.rate))
             else:
                 sample[name] = codec.load(fields[name], self.options, tally, key, finish)
             if name == self.catalog.timed_field:

@@ -43,6 +43,8 @@ def finding(found: Diagnosis, rank: RankWatch) -> str:
         parts.sort(key=lambda part: -part.blocked if found.bottleneck == "storage" else -part.cpu)
     if not parts or (site := parts[0].site) is None:
         return sentence
+    if site.is_loaderbenchs:
+        return f"{sentence} That is loaderbench reading, decoding and padding; `loaderbench diagnose DATA` tells which."
     share = units.percent(parts[0].seconds / costs.work_seconds(rank))
     return f"{sentence} {site.function} ({short(site.file)}:{site.line}) takes {share} of the work on a batch."
 

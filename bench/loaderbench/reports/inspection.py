@@ -23,6 +23,7 @@ class Inspection:
     seconds: Array = field(default_factory=lambda: np.empty(0))  # of all sounds, or of those that were looked at
     has_all_seconds: bool = False
     looked_at: int = 0
+    sound: str = ""  # the annotation whose headers were looked at
     properties: dict[str, Counter[str]] = field(default_factory=dict)  # such as the rates
     unreadable: int = 0  # of those looked at
     bad: list[str] | None = None  # if every sample was decoded
@@ -91,7 +92,8 @@ def inspection(found: Inspection, case: Case) -> list[Block]:
         if counts
     ]
     if shares:
-        blocks.append(Table(f"The sound of {units.counted(found.looked_at, 'sample')}", ["property", "values"], shares))
+        title = f"The sound of {units.counted(found.looked_at, 'sample')}, in {found.sound}"
+        blocks.append(Table(title, ["property", "values"], shares))
     if found.bad:
         blocks.append(Code(found.bad))
     if len(found.properties.get("rate", ())) > 1:

@@ -52,10 +52,12 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
     if len(files.rates) > 1 and not case.config.sample_rate:
         rates = some([f"{rate} Hz" for rate in sorted(files.rates)], 6)
         yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
+    if case.config.loader and not case.worker_probes and any(other.worker_probes for other in result.cases):
+        yield "Unlike the other rows, it was not tried at several numbers of workers. --num-workers sets them for all."
     if case.worker_probes and not case.config.num_workers and not case.config.step_time:
         yield NO_STEP
     if case.worker_probes and 0 < max(case.worker_probes) == case.config.num_workers and summary.steady:
-        yield "More workers may be faster still: its probes ended at its number. loaderbench tune looks further."
+        yield "More workers may be faster still: no more were tried. loaderbench tune looks further."
 
 
 def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:

@@ -46,7 +46,7 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[T
         [
             "open files",
             str(max(run.open_files for run in runs)),
-            str(worst.open_files),
+            str(max(worst.open_files, *(run.open_files for run in runs))),
             str(advice.open_files),
             f"{soft:,}",
         ],
@@ -104,7 +104,7 @@ def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
 
 def _to_paste(case: CaseResult) -> list[str | Code]:
     if case.config.is_users_loader:
-        return ["Next, give your DataLoader these arguments:", snippets.arguments_to_change(case.config)]
+        return ["Next, give your loader these arguments:", snippets.arguments_to_change(case.config)]
     loader = snippets.direct_loader(case) if case.config.engine == "direct" else snippets.data_loader(case)
     return ["Next, put it in your training script:", loader, *snippets.convert_first(case)]
 

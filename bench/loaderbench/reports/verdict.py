@@ -50,10 +50,18 @@ def _simplicity(row: Row) -> int:
     return _SIMPLEST_FIRST.index(backend) if backend in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST)
 
 
+def _beats(row: Row, other: Row) -> bool:
+    return _speed(row) > _speed(other) and ratio(row, other).excludes(1)
+
+
 def _backend_choice(rows: list[Row], state: str) -> tuple[str, Row]:
     """The simplest backend among those tied with the fastest."""
     best, *others = _ranked(rows)
     tied = [row for row in others if not ratio(best, row).excludes(1)]
+    # A wide interval ties a row with the fastest, but is no reason to convert: it must also beat the data as it is.
+    as_it_is = min(_ranked(rows), key=_simplicity)
+    if not snippets.is_repacked(as_it_is.case):
+        tied = [row for row in tied if row is as_it_is or _beats(row, as_it_is)]
     choice = min([best, *tied], key=_simplicity)
     case, first = choice.case, next(row for row in rows if row.case.summary)
     size = case.storage.bytes * (case.dataset_samples or 1) / (case.measured_samples or 1) if case.storage else None

@@ -150,7 +150,12 @@ def _verdict(found: Diagnosis, name: str, loader: LoaderWatch, doubts: list[str]
         holds_up = "" if loader.slowest_rank is None else f" That is on rank {rank.rank}, which holds the others up."
         parts.append(f"{waits} for {name}.{holds_up} {finding(found, rank)}")
         parts += doubts
-        parts.append(next_step(found.remedies[0]) if found.remedies else "Next, try loaderbench.DirectLoader.")
+        if found.remedies:
+            parts.append(next_step(found.remedies[0]))
+        elif loader.kind == "DirectLoader":
+            parts.append("Next, compare storage formats: loaderbench DATA --engine direct --backend all.")
+        else:
+            parts.append("Next, try loaderbench.DirectLoader.")
     if too_low:
         parts += ["A limit is too low for the worst case. Raise it:", Code(too_low)]
     return Verdict(parts)

@@ -94,9 +94,9 @@ def _without(rank: _Rank, function: str, file: str) -> _Rank:
 
 def _changes(loader: LoaderWatch, slowest: RankWatch, now: _Loop) -> Iterator[tuple[str, str, _Loop]]:
     """Each remedy's name, how to adopt it, and the loop after it."""
-    sites = [part.site for part in costs.functions(slowest) if part.site]
+    sites = [part.site for part in costs.functions(slowest) if part.site and not part.site.is_loaderbenchs]
     for site in list({(site.function, site.file): site for site in reversed(sites)}.values())[::-1][:_FUNCTIONS_TRIED]:
-        how = f"{site.file}:{site.line}; the gain is that of its taking no time"
+        how = f"{site.file}:{site.line}; if it took no time"
         yield f"mend {site.function}", how, now.each(partial(_without, function=site.function, file=site.file))
     if loader.kind == "iterable":
         return

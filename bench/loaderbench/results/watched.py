@@ -29,6 +29,10 @@ class Site(Struct):
     cpu: float = 0.0
     blocked: float = 0.0
 
+    @property
+    def is_loaderbenchs(self) -> bool:
+        return not self.is_users and "/loaderbench/" in self.file
+
 
 class Work(Struct, kw_only=True):
     """What some batches took. The stages are listed in harness/watch/stopwatch.py."""

@@ -31,15 +31,16 @@ Record = dict[str, Any]
 
 def records(case: Case) -> list[Record]:
     """The key and the paths of each sample."""
-    if not case.has_dataset or case.transform or case.encoding or case.channels != "mono" or case.missing == "keep":
-        raise UsageError(
-            "The peers need DATA and -a, and take no --transform, --encoding, --channels keep or --missing keep."
-        )
+    only_folders = "The peers read annotation folders only, named with -a: no manifest, shards or store."
+    if not case.has_dataset:
+        raise UsageError(only_folders)
+    if case.transform or case.encoding or case.channels != "mono" or case.missing == "keep":
+        raise UsageError("The peers take no --transform, --encoding, --channels keep or --missing keep.")
     if case.crop or case.has_budget:
         raise UsageError("The peers take no --crop, --batch-seconds or --batch-tokens. Leave them out.")
     source = catalog_of(changed(case, index=None))
     if any(each.column for each in source.annotations.values()):
-        raise UsageError("The peers read annotation folders only. Leave them out, or give such folders.")
+        raise UsageError(only_folders)
     return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
 
 

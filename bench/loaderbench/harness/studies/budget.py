@@ -39,7 +39,7 @@ class Budget:
 
         runner.interleave(records, has_time=has_time)
         if (spent := self.spent()) > self._seconds + 1:
-            self._session.warn(f"It took {spent:.0f} s, over the budget, since less would have told nothing.")
+            self._session.warn(f"It took {spent:.0f} s, over the budget, which is too short for a useful run.")
 
 
 def measured_remedy(session: Session, record: CaseResult, given: CaseResult, how: str) -> Remedy:

@@ -53,7 +53,7 @@ def compare(session: Session, cases: list[Case]) -> None:
         to_probe = {
             case.work: case
             for case, saved in zip(runner.cases, named, strict=True)
-            if wants_probes and not case.loader and saved.work not in settled
+            if wants_probes and (case.is_peer or not case.loader) and saved.work not in settled
         }
         probes = {}
         if to_probe:
@@ -64,7 +64,8 @@ def compare(session: Session, cases: list[Case]) -> None:
         # A row whose probes ran out of time must not lose to another only because that one got further.
         most = max((_fewest_near_best(found) for found in probes.values()), default=0)
         for work, found in probes.items():
-            if 0 < _fewest_near_best(found) == max(found) < most:
+            may_gain = 0 < _fewest_near_best(found) == max(found) or max(found) < int(session.cpus)
+            if may_gain and max(found.values()) and max(found) < most:
                 found[most] = _probe(runner, to_probe[work], most)
         records = []
         for case in runner.cases:

@@ -93,6 +93,7 @@ def inspect(catalog: Catalog, case: Case, everything: bool, check: bool, console
     if catalog.audio:
         rows = np.arange(len(catalog)) if everything else _some_rows(catalog)
         seconds = np.full(len(rows), np.nan, np.float32)
+        found.sound = catalog.leading
         found.looked_at, found.properties = len(rows), {name: Counter() for name in ("rate", "channels", "format")}
         with console.bar("Reading headers", len(rows), "samples") as bar:
             for at, header in enumerate(durations.headers(catalog, rows)):

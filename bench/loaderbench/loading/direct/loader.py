@@ -155,8 +155,7 @@ class DirectLoader(accelerate_hooks.Preparable):
             load_kernel()  # here, so that forked workers do not each load their own
         for pipeline in pipelines:
             pipeline.reader().load_kernels()
-        rates = {pipeline.options.sample_rate for pipeline in pipelines}
-        self._warner = Warner(resampling=len(rates) == 1 and None not in rates)
+        self._warner = Warner()
         self._start_method = worker_context(multiprocessing_context).get_start_method()
         self.filled_batches, self._is_prepared = 0, False
         self._skip: int | None = None
