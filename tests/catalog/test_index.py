@@ -112,7 +112,7 @@ def test_unreadable_files_fail_or_are_skipped(tmp_path):
 
 def test_mixed_rates_get_a_warning(tmp_path):
     write(tmp_path, {"x/a.wav": audio(noise(9), rate=8000), "x/b.wav": audio(noise(9))})
-    with pytest.warns(UserWarning, match="16000 Hz, 8000 Hz"):
+    with pytest.warns(UserWarning, match="8000 Hz, 16000 Hz"):
         list(GenericDataset(tmp_path, ["x"]))
 
 

@@ -1,10 +1,10 @@
 """Measure how fast a dataset can feed your GPUs.
 
 examples:
-  loaderbench /data -a wavs speech_tokens                      the usual loader against ours
-  loaderbench train.jsonl --num-workers 2 4 8                  a corpus; several values sweep
-  loaderbench /data -a wavs --backend all --cache warm cold    which storage format is best
-  accelerate launch bench/run.py /data -a wavs speech_tokens   on all your GPUs"""
+  loaderbench /data -a wavs speech_tokens                         the usual loader against ours
+  loaderbench train.jsonl --sample-rate 16000 --num-workers 2 4   a corpus; several values sweep
+  loaderbench /data -a wavs --backend all --cache warm cold       which storage format is best
+  accelerate launch bench/run.py /data -a wavs speech_tokens      on all your GPUs"""
 
 import argparse
 from typing import Any

@@ -80,7 +80,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
         str,
         option(
             "storage",
-            "files, pt, pt-shards, memmap, tensordict, webdataset, lmdb, hdf5, parquet",
+            "memmap, webdataset, parquet, lmdb, hdf5, pt and two more",
             "NAME",
             sweep=True,
             sweep_text="or all",
@@ -91,7 +91,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
             str,
             option(
                 "loader",
-                "a function of (case, rank, world_size) that returns batches; or loaderbench.peers:NAME",
+                "a function of (case, rank, world_size) to batches, or loaderbench.peers:NAME",
                 "MOD:FUNC",
                 sweep=True,
             ),
