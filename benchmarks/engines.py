@@ -26,12 +26,14 @@ from loaderbench.harness.measure import pagecache
 from loaderbench.harness.measure.usage import footprint
 from loaderbench.reports import units
 from loaderbench.results import stats
+from loaderbench.system import libc
 
 _LIBRARIES = {"plain": "librosa", "huggingface": "datasets", "nodes": "torchdata", "dali": "nvidia"}
 _ROWS = ROOT / "results/engine-rows.json"
 _WORKERS, _THREADS = (0, 2, 4), (2, 4)
 _THREADED = ("spdl", "nodes", "mlx", "dali", "grain", "ray")
-_TURN_SECONDS, _TURNS = 1.0, 12
+_TURN_SECONDS, _TURNS, _MOST_TURNS = 1.0, 12, 36
+_PRECISION = 0.1  # turns go on until no interval reaches further from its value
 
 _START_UP = """
 import sys, time, torch
@@ -72,6 +74,12 @@ def _difference(loader: Iterable[Any], dataset: GenericDataset) -> float:
     return largest
 
 
+def _is_precise(rates: Rates) -> bool:
+    """Of each loader's ratio to ours."""
+    ratios = [stats.ratio(rates["direct"], each, paired=True) for each in rates.values() if each]
+    return all(ratio.interval and ratio.interval[1] <= (1 + _PRECISION) * ratio.value for ratio in ratios)
+
+
 def _race(
     workload: str,
     contenders: dict[str, Callable[[], Loaders]],
@@ -99,7 +107,9 @@ def _race(
         rows[name] = {"workers": workers, "difference": difference, "rates": rates[name]}
         del loaders
         gc.collect()
-    for turn in range(_TURNS):
+    for turn in range(_MOST_TURNS):
+        if turn >= _TURNS and _is_precise(rates):
+            break
         for name in list(best)[:: -1 if turn % 2 else 1]:
             rates[name].append(round(_turn(best[name], len(reference), before_epoch), 1))
     kept = earlier(_ROWS, "workloads") | {workload: rows}
@@ -237,6 +247,7 @@ def ray() -> Iterator[Figure]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    libc.keep_freed_memory()  # for all, as our workers do: mlx-data is half as fast on WAV where glibc gives it back
     warnings.simplefilter("ignore")
     status = run_checks(
         "engines", [flac, ray, resampled, mp3, crops, wav, release.tokens, cold, start_up, serial, flat]
