@@ -34,6 +34,7 @@ _WORKERS, _THREADS = (0, 2, 4), (2, 4)
 _THREADED = ("spdl", "nodes", "mlx", "dali", "grain", "ray")
 _TURN_SECONDS, _TURNS, _MOST_TURNS = 1.0, 12, 36
 _PRECISION = 0.1  # turns go on until no interval reaches further from its value
+_MOST_STOLEN, _TRIES = 0.05, 4  # a virtual machine's host may take the cores away, and slow a turn fivefold
 
 _START_UP = """
 import sys, time, torch
@@ -48,13 +49,17 @@ Rates = dict[str, list[float]]  # samples a second in each turn
 
 
 def _turn(loader: Iterable[Any], samples: int, before_epoch: Callable[[], object]) -> float:
-    """Whole epochs, until they have taken long enough."""
-    epochs, spent = 0, 0.0
-    while spent < _TURN_SECONDS:
-        before_epoch()
-        began = time.perf_counter()
-        consume(loader)
-        epochs, spent = epochs + 1, spent + time.perf_counter() - began
+    """Whole epochs, until they have taken long enough. A turn is taken again if the host stole much of it."""
+    for _ in range(_TRIES):
+        psutil.cpu_times_percent()  # the next call tells the shares since this one
+        epochs, spent = 0, 0.0
+        while spent < _TURN_SECONDS:
+            before_epoch()
+            began = time.perf_counter()
+            consume(loader)
+            epochs, spent = epochs + 1, spent + time.perf_counter() - began
+        if psutil.cpu_times_percent().steal <= 100 * _MOST_STOLEN:
+            break
     return epochs * samples / spent
 
 
@@ -88,7 +93,7 @@ def _race(
     before_epoch: Callable[[], object] = lambda: None,
 ) -> Rates:
     """Each takes part with its best setting. All figures are kept, with how far its values are from stock's."""
-    best, rates, rows = {}, Rates(), dict[str, Any]()
+    best, trial_rates, rates, rows = {}, {}, Rates(), dict[str, Any]()
     for name, build in contenders.items():
         try:
             loaders = build()
@@ -103,14 +108,15 @@ def _race(
             continue
         if name == "direct" and difference and difference > EQUAL:
             raise SystemExit(f"DirectLoader's values differ from stock's by {difference}.")
-        best[name], rates[name] = loaders[workers], []
+        best[name], trial_rates[name], rates[name] = loaders[workers], trials[-1][workers], []
         rows[name] = {"workers": workers, "difference": difference, "rates": rates[name]}
         del loaders
         gc.collect()
+    order = sorted(best, key=trial_rates.__getitem__)  # so that close rivals meet the same noise
     for turn in range(_MOST_TURNS):
         if turn >= _TURNS and _is_precise(rates):
             break
-        for name in list(best)[:: -1 if turn % 2 else 1]:
+        for name in order[:: -1 if turn % 2 else 1]:
             rates[name].append(round(_turn(best[name], len(reference), before_epoch), 1))
     kept = earlier(_ROWS, "workloads") | {workload: rows}
     saved = {"version": 2, "hardware": hardware(), "audio": speech.source(), "workloads": kept}
