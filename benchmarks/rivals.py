@@ -37,25 +37,10 @@ class _Clips(Dataset[Any]):
         return {"key": self._paths[row].stem, "wavs": torch.from_numpy(samples)}
 
 
-def stock(
-    root: Path,
-    workers: int,
-    rate: int | None = None,
-    crop: float | None = None,
-    seeks: bool = False,
-    pin_memory: bool = False,
-) -> Any:
+def stock(root: Path, workers: int, rate: int | None = None, crop: float | None = None, seeks: bool = False) -> Any:
     """soundfile and soxr under a DataLoader, with none of librosa's overhead and none of our checks."""
     clips = _Clips(root, rate, crop, seeks)
-    return DataLoader(
-        clips,
-        8,
-        True,
-        num_workers=workers,
-        collate_fn=autocollate,
-        persistent_workers=workers > 0,
-        pin_memory=pin_memory,
-    )
+    return DataLoader(clips, 8, True, num_workers=workers, collate_fn=autocollate, persistent_workers=workers > 0)
 
 
 def _read(paths: list[str]) -> dict[str, Any]:
