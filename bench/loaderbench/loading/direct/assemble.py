@@ -26,6 +26,10 @@ _FLOAT32, _INT16, _INT64 = np.dtype("f4"), np.dtype("i2"), np.dtype("i8")
 _NO_SAMPLES = np.empty(0, _INT16)
 
 
+class Declined(Exception):
+    """A batch cannot be gathered in one piece. The usual way must make it, or refuse it."""
+
+
 def load_kernel() -> Any:
     return kernels("loaderbench.loading.direct.kernel")
 
@@ -62,27 +66,36 @@ class SlotCollator(Collator):
         self._begin(slot)
         return self._described(collate_fn(self.samples) if collate_fn else self.batch())
 
-    def fill_gathered(self, slot: Slot, keys: list[str], fields: dict[str, Gathered]) -> bytes | None:
-        """The same for a batch that a store can write itself. None if the usual way must make it, or refuse it."""
+    def fill_gathered(self, slot: Slot, keys: list[str], fields: Mapping[str, Gathered | list[Any]]) -> bytes:
+        """The same for a batch whose fields write themselves, or are lists of unfinished values."""
         if "shapes" in fields or (isinstance(self.pad_value, Mapping) and not self.pad_value.keys() <= fields.keys()):
-            return None
+            raise Declined
         self._begin(slot)
+        self.samples, self.tally.samples = keys, len(keys)
         batch: dict[str, Any] = {"key": keys}
-        all_shapes, longest, payload, padded = {}, 0, 0, 0
-        for name, (dtype, shapes, full, values, pad_into) in fields.items():
-            size = values * dtype.itemsize
-            if not 0 < len(keys) * math.prod(full) * dtype.itemsize <= _MOST_GATHERED_BYTES:
-                return None
-            array, batch[name] = self._array((len(keys), *full), dtype)
-            is_filled = self.pad_value and size < array.nbytes
-            if not pad_into(array, self.fill_value((name,), batch[name].dtype) if is_filled else 0):
-                return None
-            sizes, all_shapes[name] = self._array(shapes.shape, _INT64)
-            sizes[...] = shapes
-            longest, payload, padded = longest or full[-1], payload + size, padded + array.nbytes
-        self.tally.samples, self.tally.longest, self.tally.padded_bytes = len(keys), longest, padded
-        self.tally.bytes_read = self.tally.bytes_used = self.tally.payload_bytes = payload
-        return self._described(batch | {"shapes": all_shapes})
+        shapes = {}
+        for name, field in fields.items():
+            if isinstance(field, Gathered):
+                batch[name], field_shapes = self._pad_gathered(name, field)
+            else:
+                batch[name], field_shapes = self.join(field, (name,))
+            if field_shapes is not None:
+                shapes[name] = field_shapes
+        return self._described(batch | {"shapes": shapes})
+
+    def _pad_gathered(self, name: str, field: Gathered) -> tuple[Place, Place]:
+        dtype, shapes, full, values, pad_into = field
+        if not 0 < len(shapes) * math.prod(full) * dtype.itemsize <= _MOST_GATHERED_BYTES:
+            raise Declined
+        array, place = self._array((len(shapes), *full), dtype)
+        is_filled = self.pad_value and values < array.size
+        if not pad_into(array, self.fill_value((name,), place.dtype) if is_filled else 0):
+            raise Declined
+        sizes, sizes_place = self._array(shapes.shape, _INT64)
+        sizes[...] = shapes
+        self.tally.payload_bytes += values * dtype.itemsize
+        self.tally.padded_bytes += array.nbytes
+        return place, sizes_place
 
     def _begin(self, slot: Slot) -> None:
         self._slot = slot

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ class Made(NamedTuple):
 
     description: bytes  # for Slot.open; empty if there is no batch, since a collate_fn would have had no samples
     tally: Tally
-    was_gathered: bool = False
+    is_quick: bool = False  # it took less time to make than it takes to pass on
 
 
 class FilledSlot(NamedTuple):
@@ -75,9 +74,7 @@ class BatchBuilder:
             first = self._pipelines[0]
             runs_users_code = self._collation.function or any(each.transform for each in self._pipelines)
             self._is_single_pass = not runs_users_code and len(set(map(_fields, self._pipelines))) == 1
-            self._may_gather = self._is_single_pass and not (
-                self._collation.left or first.catalog.audio or first.with_rates
-            )
+            self._may_gather = self._is_single_pass and not (self._collation.left or first.with_rates)
 
     def fill(self, lanes: list[int], slot: Slot) -> FilledSlot:
         slot.empty()
@@ -88,9 +85,10 @@ class BatchBuilder:
         draws, tally = next(self._remaining[lane]), Tally()
         pad_value, left, function = self._collation
         if self._may_gather:
-            write = partial(SlotCollator((), tally, pad_value, left).fill_gathered, slot)
-            if description := self._lanes[lane].gather(len(draws), write):
-                return Made(description, tally, was_gathered=True)
+            catalog = self._pipelines[0].catalog
+            collator = SlotCollator((), Tally(), pad_value, left, catalog.codecs)
+            if description := self._lanes[lane].gather(len(draws), collator, slot):
+                return Made(description, collator.tally, is_quick=not catalog.audio)
         # In a single pass, each value goes from the bytes that were read straight into the slot.
         if self._is_single_pass and (samples := self._lanes[lane].load(draws, tally, finish=False)):
             description = SlotCollator(samples, tally, pad_value, left, self._pipelines[0].catalog.codecs).fill(slot)

@@ -1,15 +1,18 @@
 """The samples of one lane's batches, from whichever of a source's datasets each is in."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from loaderbench.catalog.reader import Gathered, Reader
+from loaderbench.catalog.reader import Reader
 from loaderbench.columns import Array
+from loaderbench.errors import DataError
 from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct.readahead import ReadAhead
+from loaderbench.loading.direct import loose
+from loaderbench.loading.direct.assemble import Declined, SlotCollator
+from loaderbench.loading.direct.readahead import SAMPLES_BEFORE_RETRY, ReadAhead
+from loaderbench.loading.direct.slot import Slot
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.loading.seeds import SampleSeeds
 from loaderbench.loading.source import Source
@@ -36,6 +39,7 @@ class Lane:
 
     def start(self, batches: Batches, seeds: SampleSeeds) -> None:
         self._pipelines, self._seeds, self._done = self._source.pipelines, seeds, 0
+        self._is_loose, self._declines_until = loose.suits(self._pipelines[0]), 0
         self._leaves, self._rows = self._source.locate(batches.rows)
         for leaf, pipeline in enumerate(self._pipelines):
             if not (is_its := self._leaves == leaf).any():
@@ -58,16 +62,39 @@ class Lane:
             samples += self._load(leaves.item(start), rows[start:end], draws[start:end], tally, finish)
         return samples
 
-    def gather(self, count: int, write: Callable[[list[str], dict[str, Gathered]], bytes | None]) -> bytes | None:
-        """Give its next batch to ``write`` in one piece. If that cannot be done, ``load`` is to be called instead."""
-        rows = self._rows[self._done : self._done + count]
-        if len(self._pipelines) > 1 or (fields := self._readers[0].gather(rows)) is None:
+    def gather(self, count: int, collator: SlotCollator, slot: Slot) -> bytes | None:
+        """Write its next batch in one piece. If that cannot be done, ``load`` is to be called instead."""
+        if len(self._pipelines) > 1 or self._done < self._declines_until:
             return None
-        if written := write(self._pipelines[0].catalog.keys._items(rows.tolist()), fields):
-            self._done += count
-            self._readers[0].skip(count)
-            self._readers[0].batch_was_copied(count)
-        return written
+        rows, used = self._rows[self._done : self._done + count], slot.used
+        gather = self._gather_files if self._is_loose else self._gather_stored
+        try:
+            description = gather(rows, collator, slot)
+        except (Declined, DataError, OSError):
+            slot.used = used
+            if self._is_loose:  # the files were read in vain, and the next are likely to be of the same sort
+                self._declines_until = self._done + SAMPLES_BEFORE_RETRY
+            return None
+        self._done += count
+        self._readers[0].skip(count)
+        return description
+
+    def _gather_files(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
+        if not self._readers[0].reads_plainly:
+            raise Declined
+        pipeline, numbers = self._pipelines[0], rows.tolist()
+        keys = pipeline.catalog.keys._items(numbers)
+        return collator.fill_gathered(slot, keys, loose.LooseBatch(pipeline, collator.tally).fields(numbers, keys))
+
+    def _gather_stored(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
+        if (fields := self._readers[0].gather(rows)) is None:
+            raise Declined
+        description = collator.fill_gathered(slot, self._pipelines[0].catalog.keys._items(rows.tolist()), fields)
+        tally = collator.tally
+        tally.bytes_read = tally.bytes_used = tally.payload_bytes
+        tally.longest = next(iter(fields.values())).largest[-1]
+        self._readers[0].batch_was_copied(len(rows))
+        return description
 
     def _load(self, leaf: int, rows: list[int], draws: Array, tally: Tally, finish: bool) -> list[Any]:
         def seed(at: int) -> None:

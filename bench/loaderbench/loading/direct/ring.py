@@ -46,7 +46,7 @@ def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
 
 
 def _together_after(filled: FilledSlot) -> int:
-    if not filled.batches[-1].was_gathered:
+    if not filled.batches[-1].is_quick:
         return 1
     return max(1, min(_MOST_TOGETHER, _TOGETHER_BYTES * len(filled.batches) // filled.used))
 
