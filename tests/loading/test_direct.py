@@ -22,7 +22,7 @@ import transforms
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, awkward, corpus, launch, noise, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.direct import loose, readahead
+from loaderbench.loading.direct import readahead, wav_batch
 from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.loading.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
@@ -285,7 +285,7 @@ def test_slow_reads_overlap(dataset, monkeypatch):
 
 
 def test_files_that_were_opened_ahead_are_closed_after_a_break_or_an_error(data, monkeypatch):
-    for module in (loose, readahead):
+    for module in (wav_batch, readahead):
         monkeypatch.setattr(module, "waits", itertools.count().__next__)  # as if every read had waited a little
     dataset = GenericDataset(data, BOTH[1:])
     for number, _ in enumerate(DirectLoader(dataset, 2, num_workers=0)):

@@ -30,13 +30,13 @@ class Mapped(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """One field of a batch: arrays of one or two axes, which are still in their store."""
+    """One field of a batch: arrays of one or two axes, which are still in their store or their files."""
 
     dtype: Any
     shapes: Array  # int64, a row for each sample
     largest: tuple[int, ...]  # along each axis
     values: int  # in all samples
-    pad_into: Callable[[Array, float], bool]  # a batch and its pad value; False if the store turns out to be damaged
+    pad_into: Callable[[Array, float], bool]  # a batch and its pad value; False if they turn out to be otherwise
 
 
 class Announced(NamedTuple):

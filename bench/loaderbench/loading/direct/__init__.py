@@ -12,6 +12,7 @@ line.py       messages to and from it
 builder.py    what a worker does for an epoch and for a batch
 lane.py       the samples of a batch, from whichever dataset each is in
 readahead.py  overlapping the reads of slow storage
+wav_batch.py  a shorter way for a batch of plain WAV files
 assemble.py   samples into a buffer
 kernel.py     the inner loops of that
 slot.py       one buffer

@@ -9,7 +9,7 @@ from loaderbench.catalog.reader import Reader
 from loaderbench.columns import Array
 from loaderbench.errors import DataError
 from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct import loose
+from loaderbench.loading.direct import wav_batch
 from loaderbench.loading.direct.assemble import Declined, SlotCollator
 from loaderbench.loading.direct.readahead import SAMPLES_BEFORE_RETRY, ReadAhead
 from loaderbench.loading.direct.slot import Slot
@@ -39,7 +39,8 @@ class Lane:
 
     def start(self, batches: Batches, seeds: SampleSeeds) -> None:
         self._pipelines, self._seeds, self._done = self._source.pipelines, seeds, 0
-        self._is_loose, self._declines_until = loose.suits(self._pipelines[0]), 0
+        self._may_have_wavs = wav_batch.suits(self._pipelines[0])
+        self._declines_until = self._last_batch_waits = 0
         self._leaves, self._rows = self._source.locate(batches.rows)
         for leaf, pipeline in enumerate(self._pipelines):
             if not (is_its := self._leaves == leaf).any():
@@ -66,25 +67,28 @@ class Lane:
         """Write its next batch in one piece. If that cannot be done, ``load`` is to be called instead."""
         if len(self._pipelines) > 1 or self._done < self._declines_until:
             return None
+        if self._may_have_wavs and not self._readers[0].reads_plainly:
+            return None
         rows, used = self._rows[self._done : self._done + count], slot.used
-        gather = self._gather_files if self._is_loose else self._gather_stored
+        gather = self._gather_wavs if self._may_have_wavs else self._gather_stored
         try:
             description = gather(rows, collator, slot)
         except (Declined, DataError, OSError):
             slot.used = used
-            if self._is_loose:  # the files were read in vain, and the next are likely to be of the same sort
-                self._declines_until = self._done + SAMPLES_BEFORE_RETRY
+            if self._may_have_wavs:  # the files were read in vain, and the next are likely to be of the same sort
+                self._declines_until, self._last_batch_waits = self._done + SAMPLES_BEFORE_RETRY, 0
             return None
         self._done += count
         self._readers[0].skip(count)
         return description
 
-    def _gather_files(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
-        if not self._readers[0].reads_plainly:
-            raise Declined
+    def _gather_wavs(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
         pipeline, numbers = self._pipelines[0], rows.tolist()
         keys = pipeline.catalog.keys._items(numbers)
-        return collator.fill_gathered(slot, keys, loose.LooseBatch(pipeline, collator.tally).fields(numbers, keys))
+        batch = wav_batch.WavBatch(pipeline, collator.tally, self._last_batch_waits)
+        description = collator.fill_gathered(slot, keys, batch.fields(numbers, keys))
+        self._last_batch_waits = batch.waits
+        return description
 
     def _gather_stored(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
         if (fields := self._readers[0].gather(rows)) is None:

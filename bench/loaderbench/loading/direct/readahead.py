@@ -16,7 +16,7 @@ READS_AHEAD = 32  # the most that a worker has under way, each with a thread and
 _BYTES_AHEAD = 64 * 2**20  # which bounds the memory of those reads where samples are large
 _FIRST_DEPTH, _LEAST_DEPTH = 4, 2  # samples ahead: before any size is known, and however large they are
 _ANNOUNCED_AT_ONCE = 3  # few, in case announcing is what waits
-WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
+_WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
 _WORTH_A_THREAD = 0.001  # seconds; a shorter wait is a busy disk, which threads would not speed up
 SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
 
@@ -106,7 +106,7 @@ class ReadAhead(Reader):
             fields = announced.read(tally) if announced else self._read(position, row, key, tally)
             slow = (not ahead or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
-            if not ahead and self._slow_reads >= WAITS_TO_ANNOUNCE:
+            if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
                 self._ahead_until, self._threaded = self._position + SAMPLES_BEFORE_RETRY, False
             elif ahead and self._slow_reads >= _WAITS_TO_THREAD:
                 self._threaded = self._reader.concurrent

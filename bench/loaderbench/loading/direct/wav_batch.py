@@ -19,15 +19,17 @@ from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.columns import Array
 from loaderbench.io.files import read_sample
 from loaderbench.loading.direct.assemble import Declined, load_kernel
-from loaderbench.loading.direct.readahead import WAITS_TO_ANNOUNCE, waits
+from loaderbench.loading.direct.readahead import waits
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.tally import Tally
 
 _PCM16, _FLOAT32 = np.dtype("<i2"), np.dtype("f4")
+_MOST_WAITS = 1  # in two batches running; storage that makes it wait more is better read ahead
 _RIFF_SIZE_END = 8  # the bytes from 4 to here hold the file's size, which no decoder goes by
 
 
 def suits(pipeline: Pipeline) -> bool:
+    """Whether it is worth trying: the files themselves are not looked at."""
     catalog, options = pipeline.catalog, pipeline.options
     if not isinstance(catalog, FolderCatalog) or not catalog.is_local or not catalog.audio or pipeline.crop:
         return False
@@ -36,12 +38,13 @@ def suits(pipeline: Pipeline) -> bool:
     return all(codec.kind != "image" for codec in catalog.codecs.values()) and load_kernel() is not None
 
 
-class LooseBatch:
-    """It raises Declined, or the error that a file gives. Its tally is then to be thrown away."""
+class WavBatch:
+    """The reading of one batch. If it raises Declined or a file's error, the tally is to be thrown away."""
 
-    def __init__(self, pipeline: Pipeline, tally: Tally) -> None:
+    def __init__(self, pipeline: Pipeline, tally: Tally, last_batch_waits: int) -> None:
         self._catalog, self._options, self._tally = pipeline.catalog, pipeline.options, tally
-        self._waits_before = waits()
+        self._waits_before, self._waits_allowed = waits(), _MOST_WAITS - last_batch_waits
+        self.waits = 0
 
     def fields(self, rows: list[int], keys: list[str]) -> dict[str, Gathered | list[Any]]:
         """Sounds are still in their files, and other values are as ``Pipeline.load`` gives them unfinished."""
@@ -65,7 +68,8 @@ class LooseBatch:
         return content
 
     def _after_reading(self, began: float, size: int) -> None:
-        if waits() - self._waits_before >= WAITS_TO_ANNOUNCE:
+        self.waits = waits() - self._waits_before
+        if self.waits > self._waits_allowed:
             raise Declined
         self._tally.read_seconds += time.perf_counter() - began
         self._tally.bytes_read += size

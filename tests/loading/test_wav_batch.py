@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from helpers import assert_equal, audio, noise, npy, pt, riff_chunk, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
-from loaderbench.loading.direct import lane, loose
+from loaderbench.loading.direct import lane, wav_batch
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.tally import Tally
 
@@ -23,7 +23,7 @@ TAG = riff_chunk(b"LIST", b"INFOISFT\x0e\0\0\0Lavf60.16.100\0")  # as ffmpeg wri
 
 @pytest.fixture(autouse=True)
 def no_read_waits(monkeypatch):
-    monkeypatch.setattr(loose, "waits", lambda: 0)
+    monkeypatch.setattr(wav_batch, "waits", lambda: 0)
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def epoch(dataset, **options):
 
 def assert_as_usual(dataset, **options):
     ours = epoch(dataset, **options)
-    with mock.patch.object(loose, "suits", return_value=False):
+    with mock.patch.object(wav_batch, "suits", return_value=False):
         assert_equal(ours, epoch(dataset, **options))
 
 
@@ -134,14 +134,14 @@ def test_any_changed_byte_of_a_header(at, value, rows):
 
 
 def test_a_file_that_is_replaced_between_its_size_and_its_bytes(tmp_path, monkeypatch):
-    dataset, size = GenericDataset(clips(tmp_path, 4), "wavs"), loose.LooseBatch._size
+    dataset, size = GenericDataset(clips(tmp_path, 4), "wavs"), wav_batch.WavBatch._size
 
     def replacing(self, path):
         before = size(self, path)
         Path(path).write_bytes(plain(900))
         return before
 
-    monkeypatch.setattr(loose.LooseBatch, "_size", replacing)
+    monkeypatch.setattr(wav_batch.WavBatch, "_size", replacing)
     assert_equal(epoch(dataset)[0], [autocollate(list(dataset))])
 
 
@@ -154,9 +154,10 @@ def test_it_is_tried_again_some_time_after_an_unusual_file(tmp_path, usual_rows,
     assert usual_rows == list(range(4, 12))
 
 
-def test_files_that_make_it_wait_are_left_to_be_read_ahead(tmp_path, usual_rows, monkeypatch):
-    monkeypatch.setattr(loose, "waits", itertools.count().__next__)
+@pytest.mark.parametrize(("size", "first"), [(1, 1), (2, 0), (4, 0)])
+def test_files_that_make_it_wait_are_left_to_be_read_ahead(tmp_path, usual_rows, monkeypatch, size, first):
+    monkeypatch.setattr(wav_batch, "waits", itertools.count().__next__)  # each read waits once
     dataset = GenericDataset(clips(tmp_path), "wavs")
     usual_rows.clear()
-    epoch(dataset)
-    assert usual_rows == list(range(8))
+    list(DirectLoader(dataset, size, num_workers=0))
+    assert usual_rows == list(range(first, 8))
