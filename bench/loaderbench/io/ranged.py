@@ -84,26 +84,34 @@ class RangedFile(io.RawIOBase):
         start = self._at - self._block_start
         wanted = max(0, min(len(buffer), self._size - self._at))
         content = self._block[start : start + wanted] if start >= 0 else b""
-        if len(content) < wanted and not self._error:
+        count = len(content)
+        buffer[:count] = content
+        if count < wanted and not self._error:
+            self._tally.lap("decode")
             try:
-                self._fetch(self._at + len(content), wanted - len(content))
+                count += self._fetch_into(memoryview(buffer)[count:wanted], self._at + count)
             except Exception as error:
                 self._error = unreadable(self._path, error.strerror) if isinstance(error, OSError) else error
                 return 0
-            content += self._block[: wanted - len(content)]
-        buffer[: len(content)] = content
-        self._at += len(content)
-        self._tally.bytes_used += len(content)
-        return len(content)
+            self._tally.lap("read")
+        self._at += count
+        self._tally.bytes_used += count
+        return count
 
-    def _fetch(self, start: int, least: int) -> None:
-        self._tally.lap("decode")
+    def _fetch_into(self, target: memoryview, start: int) -> int:
+        least = len(target)
+        if self._descriptor >= 0 and least >= _LOCAL_BYTES:  # nothing would be left over to keep
+            count = os.preadv(self._descriptor, [target], start)
+            self._tally.bytes_read += count
+            return count
         if self._descriptor >= 0:
-            block = os.pread(self._descriptor, max(least, _LOCAL_BYTES), start)
+            block = os.pread(self._descriptor, _LOCAL_BYTES, start)
         else:
             follows = start == self._block_start + len(self._block)
             size = max(least, _LEAST_REQUEST, min(2 * len(self._block), _MOST_REQUEST) if follows else 0)
             block = remote.read(self._path, self._tally, (start, min(start + size, self._size)))
         self._block, self._block_start = block, start
         self._tally.bytes_read += len(block)
-        self._tally.lap("read")
+        count = min(least, len(block))
+        target[:count] = block[:count]
+        return count

@@ -84,9 +84,9 @@ class InMemory(NamedTuple):
 
     @classmethod
     def of(cls, file: Any, stream: Stream) -> "InMemory | None":
-        data, starts = np.zeros(stream.end + 8, np.uint8), np.empty(stream.frames, np.int64)
+        data, starts = np.empty(stream.end + 8, np.uint8), np.empty(stream.frames, np.int64)
         file.seek(0)
-        file.readinto(data[:-8].data)
+        data[file.readinto(data[:-8].data) :] = 0
         is_whole = load_kernel().find_all_frames(data, stream.start, stream.rate, stream.channels, starts)
         return cls(stream, data, starts) if is_whole else None
 
