@@ -4,8 +4,9 @@ The names in ``__all__`` are public; everything else is internal. They are impor
 that ``--help`` and reports start without torch.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from loaderbench.system.importing import import_quickly
 
 if TYPE_CHECKING:
     from loaderbench.codecs.file import load_tensor
@@ -56,4 +57,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_quickly(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,10 +1,10 @@
 """Kernels that numba compiles once and keeps on disk: beside the package, or else in the user's cache folder."""
 
 import functools
-import gc
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeVar
+
+from loaderbench.system.importing import import_quickly
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -12,16 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 @functools.cache
 def kernels(module: str) -> Any:
     """A module of them, or None if numba is switched off. Forked workers inherit what has been loaded."""
-    # numba's start makes enough objects to set off a collection of all of torch's, which takes a tenth of a second.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        import numba
-
-        return None if numba.config.DISABLE_JIT else import_module(module)
-    finally:
-        if was_collecting:
-            gc.enable()
+    return None if import_quickly("numba").config.DISABLE_JIT else import_quickly(module)
 
 
 def _cached(compiler: Any, signature: Any, function: Any, **options: Any) -> Any:

@@ -1,0 +1,16 @@
+"""Importing without the pause that Python's collector would add."""
+
+import gc
+from importlib import import_module
+from typing import Any
+
+
+def import_quickly(module: str) -> Any:
+    """A large import makes enough objects to set off a collection of all of torch's, which takes 0.1 s."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if was_collecting:
+            gc.enable()
