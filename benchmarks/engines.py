@@ -250,13 +250,19 @@ def ray() -> Iterator[Figure]:
         yield _against("FLAC, against Ray Data", 1.3, rates, ["ray"])
 
 
-if __name__ == "__main__":
+def main() -> int:
+    checks = [flac, ray, resampled, mp3, crops, wav, release.tokens, cold, start_up, serial, flat]
+    names = sys.argv[1:] or [check.__name__ for check in checks]
+    if len(names) > 1:  # each in a process of its own, since peers leave workers and gigabytes behind
+        return max(abs(subprocess.call([sys.executable, __file__, name])) for name in names)
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     libc.keep_freed_memory()  # for all, as our workers do: mlx-data is half as fast on WAV where glibc gives it back
     warnings.simplefilter("ignore")
-    status = run_checks(
-        "engines", [flac, ray, resampled, mp3, crops, wav, release.tokens, cold, start_up, serial, flat]
-    )
+    status = run_checks("engines", checks)
     publish_headline(_ROWS)
-    sys.exit(status)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
