@@ -74,6 +74,7 @@ class BatchBuilder:
             first = self._pipelines[0]
             runs_users_code = self._collation.function or any(each.transform for each in self._pipelines)
             self._is_single_pass = not runs_users_code and len(set(map(_fields, self._pipelines))) == 1
+            self._has_audio = bool(first.catalog.audio)
             self._may_gather = self._is_single_pass and not (self._collation.left or first.with_rates)
 
     def fill(self, lanes: list[int], slot: Slot) -> FilledSlot:
@@ -82,13 +83,13 @@ class BatchBuilder:
         return FilledSlot(batches, slot.used)
 
     def build(self, lane: int, slot: Slot) -> Made:
-        draws, tally = next(self._remaining[lane]), Tally()
+        draws = next(self._remaining[lane])
         pad_value, left, function = self._collation
         if self._may_gather:
-            catalog = self._pipelines[0].catalog
-            collator = SlotCollator((), Tally(), pad_value, left, catalog.codecs)
+            collator = SlotCollator((), Tally(), pad_value, left, self._pipelines[0].catalog.codecs)
             if description := self._lanes[lane].gather(len(draws), collator, slot):
-                return Made(description, collator.tally, is_quick=not catalog.audio)
+                return Made(description, collator.tally, is_quick=not self._has_audio)
+        tally = Tally()
         # In a single pass, each value goes from the bytes that were read straight into the slot.
         if self._is_single_pass and (samples := self._lanes[lane].load(draws, tally, finish=False)):
             description = SlotCollator(samples, tally, pad_value, left, self._pipelines[0].catalog.codecs).fill(slot)

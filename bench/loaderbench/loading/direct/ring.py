@@ -26,7 +26,7 @@ _MOST_LENT = 4
 # A free slot that is so many times the median of so many recent batches was grown by a rare one, and is given back.
 _OVERSIZE, _RECENT_BATCHES = 4, 32
 # A batch that a store gathers takes less time to make than to pass on, so several share a slot and a message.
-_MOST_TOGETHER, _TOGETHER_BYTES = 8, 2 * 2**20
+_MOST_TOGETHER, _TOGETHER_BYTES = 16, 4 * 2**20
 
 _Received = tuple[Delivery, Callable[[], object] | None]  # with what to call as it is handed out
 
