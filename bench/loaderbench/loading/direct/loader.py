@@ -32,7 +32,7 @@ from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
 from loaderbench.tally import Delivery
 
-# The training process can receive the batches of about thirty workers that decode FLAC, and each has its own
+# The training process can receive the batches of twenty or more workers that decode FLAC, and each has its own
 # buffers. On shards, workers beyond the plan's eight lanes would read the same ones twice.
 _MOST_DEFAULT_WORKERS, _MOST_ON_SHARDS = 16, 8
 
