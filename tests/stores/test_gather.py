@@ -72,7 +72,7 @@ def test_small_batches_travel_in_few_messages(many, monkeypatch):
     fill, sizes = BatchBuilder.fill, []
     monkeypatch.setattr(BatchBuilder, "fill", lambda *given: sizes.append(len(given[1])) or fill(*given))
     assert len(list(DirectLoader(many, 4, num_workers=0))) == 45
-    assert sizes == [1, 8, 8, 8, 8, 8, 3, 1]  # the last round goes alone, since a clock may stop before it
+    assert sizes == [1, 16, 16, 11, 1]  # the last round goes alone, since a clock may stop before it
 
 
 def test_a_state_from_within_a_group_resumes_at_the_next_batch(many):
