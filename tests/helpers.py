@@ -162,3 +162,11 @@ def pasted(output):
     for script, space in zip(scripts_in(output), spaces, strict=True):
         exec(script, space)
     return spaces
+
+
+def read_over_needed(case):
+    """By the reader's own count. The summary's also has what the disk gave, which an evicted library can swell."""
+    runs = [run for epoch in case["epochs"] if not epoch["warmup"] for run in epoch["ranks"]]
+    counted = sum(run["bytes_read"] for run in runs) / sum(run["bytes_used"] for run in runs)
+    assert case["summary"]["read_amplification"] >= counted
+    return counted

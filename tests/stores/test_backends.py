@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, require_disk
+from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, read_over_needed, require_disk
 from loaderbench import DataError, DictArray, GenericDataset
 from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.cli import main
@@ -164,7 +164,7 @@ def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path
     _, result, _ = run(corpus(tmp_path / "d", 96), *QUICK, *flags, "--shard-shuffle", "local", "global")
     local, scattered = (case["summary"] for case in result["cases"])
     assert local["cache_hit_rate"] > 0.75 > 0.4 > scattered["cache_hit_rate"]
-    assert local["read_amplification"] < 1.6 < 3 < scattered["read_amplification"]
+    assert read_over_needed(result["cases"][0]) < 1.6 < 3 < read_over_needed(result["cases"][1])
     dataset = GenericDataset(result["cases"][0]["storage"]["path"])
     rows = np.concatenate(list(dataset.batch_sampler(8)))
     shards = np.searchsorted(pipeline_of(dataset).catalog.blocks, rows, "right")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import BOTH, QUICK, ROOT, assert_equal, corpus
+from helpers import BOTH, QUICK, ROOT, assert_equal, corpus, read_over_needed
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.stores import BACKENDS
@@ -131,5 +131,5 @@ def test_a_store_without_checksums_is_read_through_and_says_so(capsys):
 
 def test_parquet_counts_only_the_columns_that_it_reads(run, data):
     assert main(["convert", str(data), *BOTH, "--backend", "parquet", "--to", "store"]) == 0
-    summary = run("store", "-a", "speech_tokens", "--decoder", "fast", "--epochs", 1)[1]["cases"][0]["summary"]
-    assert 1 <= summary["read_amplification"] < 1.2
+    flags = ("-a", "speech_tokens", "--decoder", "fast", "--epochs", 1, "--num-workers", 0)
+    assert 1 <= read_over_needed(run("store", *flags)[1]["cases"][0]) < 1.2
