@@ -83,6 +83,7 @@ def numbers(content):
 """
 
 
+@pytest.mark.slow
 def test_ranks_share_a_conversion_and_a_rerun_keeps_its_finished_shards(tmp_path):
     write(
         tmp_path, {f"d/x/{i:02d}.n": b"%02d" % i for i in range(40)} | {"slow.py": SLOW_DECODER.encode(), "hold": b""}

@@ -72,6 +72,7 @@ def test_lightning_starts_its_own_ranks_and_both_are_watched():
     assert [(each.role, len(each.ranks)) for each in result.watch.loaders] == [("training", 2), ("validation", 2)]
 
 
+@pytest.mark.slow
 def test_the_trainer_is_watched_and_replay_measures_the_ceiling_and_stops_it():
     flags = ("--slow", "storage", "--step-time", 0.01)
     done = finished(sys.executable, *WATCH, "--replay", "--steps", 8, example("trainer"), *flags)
@@ -81,6 +82,7 @@ def test_the_trainer_is_watched_and_replay_measures_the_ceiling_and_stops_it():
     assert 4 / 0.12 < result.diagnosis.ceiling_samples_per_s < 4 / 0.01
 
 
+@pytest.mark.slow
 def test_a_killed_script_with_spawned_workers_leaves_a_report_and_ranks_are_merged_later(capsys):
     def has_workers_report():
         return Path("w.rank1.json").exists() and (found := load_result("w.rank1.json").diagnosis) and found.hot_spots
