@@ -1,8 +1,10 @@
 """Kernels that numba compiles once and keeps on disk: beside the package, or else in the user's cache folder."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from unittest import mock
 
 from loaderbench.system.importing import import_quickly
 
@@ -15,9 +17,32 @@ def kernels(module: str) -> Any:
     return None if import_quickly("numba").config.DISABLE_JIT else import_quickly(module)
 
 
+@contextlib.contextmanager
+def _loading_without_the_compiler() -> Iterator[None]:
+    """numba sets up its whole compiler before it looks for a kernel on the disk, which takes 0.4 s.
+
+    Compiled code needs only numba's allocator. If the kernel is not there, compiling it sets up the rest.
+    """
+    from numba.core.caching import FunctionCache
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.runtime import rtsys
+
+    load = FunctionCache.load_overload
+
+    def load_quickly(cache: Any, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with mock.patch.object(context, "refresh", lambda: None):
+            return load(cache, signature, context)
+
+    # The lock keeps other threads' kernels from being loaded in this way.
+    with global_compiler_lock, mock.patch.object(FunctionCache, "load_overload", load_quickly):
+        yield
+
+
 def _cached(compiler: Any, signature: Any, function: Any, **options: Any) -> Any:
     try:
-        return compiler(signature, cache=True, error_model="numpy", **options)(function)
+        with _loading_without_the_compiler():
+            return compiler(signature, cache=True, error_model="numpy", **options)(function)
     except (RuntimeError, OSError):  # there is no folder that numba may write to
         return compiler(signature, error_model="numpy", **options)(function)
 
