@@ -15,6 +15,7 @@ import loaderbench
 from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, pasted, two_ranks
 from loaderbench.cli import main
 from loaderbench.cli.workload import read_workload
+from loaderbench.results.summary import summarize
 
 SHORT = (*BOTH, "--batch-size", 2, "--epochs", 2, "--max-seconds", 0.1)
 
@@ -146,6 +147,11 @@ def test_memory_measures_both_indexes(run, data):
 def test_run_warns_of_workers_that_keep_growing(run, data):
     flags = (data, *QUICK, "--num-workers", 1, "--batch-size", 1)
     assert "kept growing" in run(*flags, "--transform", "transforms:leak")[2] and "kept growing" not in run(*flags)[2]
+    case = loaderbench.load_result("result.json").cases[0]
+    for megabytes, is_leak in ([223, 224, 307, 308], True), ([223, 307, 307, 308], False):
+        for epoch in case.epochs:
+            epoch.ranks[0].worker_heaps = [each * 10**6 for each in megabytes]
+        assert bool(summarize(case).worker_growth_bytes) == is_leak
 
 
 @pytest.mark.slow

@@ -95,7 +95,8 @@ def _growth(case: CaseResult) -> int | None:
         gains = [heaps[-1] - heaps[0] for heaps in series if len(heaps) > 1]  # workers may end with the epoch
         longest = max(series, key=len)  # the warm-up is sampled throughout
         if len(longest) >= _TREND_POINTS:
-            goes_on = longest[-1] - longest[len(longest) // 2] >= _LEVELLED_OFF * (longest[-1] - longest[0])
+            middle = longest[(len(longest) - 1) // 2]  # rounded down, as the last two may be only a moment apart
+            goes_on = longest[-1] - middle >= _LEVELLED_OFF * (longest[-1] - longest[0])
         else:
             goes_on = len(gains) > 1
         if goes_on and min(gains) > _GROWTH_BYTES:
