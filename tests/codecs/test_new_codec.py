@@ -56,6 +56,7 @@ assert main(["diagnose", *short, "-o", "diagnose.json"]) == 0
 """
 
 
+@pytest.mark.slow
 def test_a_toy_codec_works_under_every_engine_and_convert_and_diagnose(tmp_path):
     package = Path(shutil.copytree(Path(loaderbench.__file__).parent, tmp_path / "copy/loaderbench"))
     (package / "codecs/numbers.py").write_text(TOY_CODEC)

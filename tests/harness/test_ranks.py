@@ -27,6 +27,7 @@ def test_two_ranks_deliver_each_sample_exactly_once(data):
     )
 
 
+@pytest.mark.slow
 def test_an_empty_rank_under_torchrun_with_syncs(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     flags = ("--step-time", 0.001, "--num-workers", 0, 2)
@@ -37,6 +38,7 @@ def test_an_empty_rank_under_torchrun_with_syncs(tmp_path):
     assert [[rank["samples"] for rank in case["epochs"][1]["ranks"]] for case in result["cases"]] == [[1, 0]] * 2
 
 
+@pytest.mark.slow
 def test_a_lagging_rank_is_pointed_out_even_when_ranks_sync(data):
     flags = ("--batch-size", 2, "--step-time", 0.001, "--accum-steps", 2, "--transform", "transforms:slow_on_rank_one")
     status, result, output = launch(*LOADERBENCH, data, *QUICK, "--ranks", 2, *flags)

@@ -253,6 +253,7 @@ def test_a_saved_result_gives_a_page_with_a_timeline_a_table_and_a_trace(watch, 
     assert [names.count(name) for name in ("wait", "step", "make a batch")] == [5, 5, 5]
 
 
+@pytest.mark.slow
 def test_diagnose_takes_a_users_loader(run, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import time, torch\n"

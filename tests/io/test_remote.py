@@ -67,7 +67,7 @@ def test_a_bucket_of_over_1000_objects_equals_the_local_copy(served, use):
 
 
 @pytest.mark.parametrize("backend", SUITED[1:])
-@pytest.mark.parametrize("way", ["light", "s3fs"])
+@pytest.mark.parametrize("way", ["light", pytest.param("s3fs", marks=pytest.mark.slow)])
 def test_converting_to_and_from_a_bucket(served, use, backend, way, monkeypatch):
     port, _, small = served
     use(port)
@@ -150,6 +150,7 @@ def test_tune_and_diagnose(served, use, run):
         assert run("diagnose", *flags, "--budget", 5, "--max-samples", 12)[1]["diagnosis"]["bottleneck"] == "storage"
 
 
+@pytest.mark.slow
 def test_the_server_going_away_fails_the_case_even_when_errors_are_skipped(served):
     with object_store.proxy(served[0]) as (port, proxy):
         command = [

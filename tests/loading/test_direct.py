@@ -313,6 +313,7 @@ def test_random_numbers_follow_the_global_seed(data):
     assert draws(0) == draws(0) != draws(1)
 
 
+@pytest.mark.slow
 def test_buckets_save_padding_in_both_engines(run, tmp_path):
     flags = (corpus(tmp_path / "d", 200), *QUICK, "--engine", "torch", "direct", "--max-seconds", 0)
     plain, (_, bucketed, output) = run(*flags)[1], run(*flags, "--bucket")
