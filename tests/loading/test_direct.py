@@ -273,10 +273,10 @@ def test_nothing_is_left_after_a_break_or_many_epochs(dataset):
 def test_slow_reads_overlap(dataset, monkeypatch):
     threads = set()
 
-    def slow_open(path, flags, real=os.open):
+    def slow_open(*arguments, real=os.open, **options):
         threads.add(threading.get_ident())
         time.sleep(0.005)
-        return real(path, flags)
+        return real(*arguments, **options)
 
     expected = stock(dataset, 8)
     monkeypatch.setattr(os, "open", slow_open)

@@ -1,19 +1,21 @@
 """Plain WAV files that go straight into the slot give what the usual way gives, and all others are left to that."""
 
 import itertools
+import os
 import struct
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_equal, audio, noise, npy, pt, riff_chunk, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
-from loaderbench.loading.direct import lane, wav_batch
+from loaderbench.loading.direct import lane, readahead, wav_batch
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.tally import Tally
 
@@ -161,3 +163,49 @@ def test_files_that_make_it_wait_are_left_to_be_read_ahead(tmp_path, usual_rows,
     usual_rows.clear()
     list(DirectLoader(dataset, size, num_workers=0))
     assert usual_rows == list(range(first, 8))
+
+
+@pytest.fixture
+def cold_disk(monkeypatch):
+    """Every read waits, though not for long. Gives the names of the files that the kernel was told to fetch."""
+    names, advise = [], os.posix_fadvise
+
+    def recorded(descriptor, *advice):
+        names.append(Path(os.readlink(f"/proc/self/fd/{descriptor}")).name)
+        advise(descriptor, *advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", recorded)
+    monkeypatch.setattr("loaderbench.catalog.file_reader.is_on_local_disk", lambda path: True)
+    for module in (wav_batch, readahead):
+        monkeypatch.setattr(module, "waits", itertools.count().__next__)
+        monkeypatch.setattr(module, "WORTH_A_THREAD", 60)
+    return names
+
+
+def test_cold_files_are_announced_once_and_none_is_left_open(tmp_path, usual_rows, cold_disk):
+    dataset = GenericDataset(clips(tmp_path, 50), "wavs")
+    usual_rows.clear()
+    for number, _ in enumerate(DirectLoader(dataset, 8, num_workers=0)):
+        if number == 2:
+            assert "49.wav" in cold_disk
+            assert not [file for file in psutil.Process().open_files() if file.path.endswith(".wav")]
+    assert usual_rows == list(range(8)) and cold_disk == [f"{row:02}.wav" for row in range(3, 50)]
+    assert_as_usual(dataset)
+
+
+@pytest.mark.parametrize("on_error", ["fail", "skip"])
+@pytest.mark.parametrize("content", [UNUSUAL["stereo"], b"no sound"], ids=["stereo", "broken"])
+def test_an_unusual_file_among_cold_ones(tmp_path, cold_disk, content, on_error):
+    assert_as_usual(GenericDataset(clips(tmp_path, 24, row13=content), "wavs", on_error=on_error))
+
+
+@pytest.mark.parametrize("cause", ["long waits", "a file server"])
+def test_cold_files_are_left_to_the_pipeline_on_slow_storage(tmp_path, usual_rows, cold_disk, monkeypatch, cause):
+    if cause == "long waits":
+        monkeypatch.setattr(wav_batch, "WORTH_A_THREAD", 0)
+    else:
+        monkeypatch.setattr("loaderbench.catalog.file_reader.is_on_local_disk", lambda path: False)
+    dataset = GenericDataset(clips(tmp_path, 24), "wavs")
+    usual_rows.clear()
+    epoch(dataset)
+    assert usual_rows == list(range(24))

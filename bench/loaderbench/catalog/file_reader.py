@@ -33,10 +33,8 @@ class FileReader(Reader):
 
     def __init__(self, catalog: Catalog, limit: int) -> None:
         self._catalog, self._limit = catalog, limit
-        self.announces, self._on_disk = (
-            catalog.is_local,
-            is_on_local_disk(next(iter(catalog.files(catalog.spread(1))), "/")),
-        )
+        self.announces = catalog.is_local
+        self.on_disk = is_on_local_disk(next(iter(catalog.files(catalog.spread(1))), "/"))
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)
@@ -67,7 +65,7 @@ class FileReader(Reader):
             for name, path in paths.items():
                 tally.enter(name)
                 content = read_sample(path, self._limit, tally, descriptors.pop(name, None))
-                fields[name] = Encoded(content, path, self._on_disk)
+                fields[name] = Encoded(content, path, self.on_disk)
                 tally.bytes_read += len(content)
                 tally.bytes_used += len(content)
                 tally.lap("read")

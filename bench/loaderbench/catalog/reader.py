@@ -50,6 +50,7 @@ class Reader(ABC):
     """It pickles, and opens its handles in the process that uses them."""
 
     announces = False  # ``announce`` does something
+    on_disk = False  # it reads files that cost little to open again
     concurrent = False  # ``read`` may run in several threads, and gains by it where the storage is slow
 
     @abstractmethod

@@ -17,7 +17,7 @@ _BYTES_AHEAD = 64 * 2**20  # which bounds the memory of those reads where sample
 _FIRST_DEPTH, _LEAST_DEPTH = 4, 2  # samples ahead: before any size is known, and however large they are
 _ANNOUNCED_AT_ONCE = 3  # few, in case announcing is what waits
 _WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
-_WORTH_A_THREAD = 0.001  # seconds; a shorter wait is a busy disk, which threads would not speed up
+WORTH_A_THREAD = 0.001  # seconds; a shorter wait is a busy disk, which threads would not speed up
 SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
 
 
@@ -81,8 +81,30 @@ class ReadAhead(Reader):
     def reads_plainly(self) -> bool:
         return self._position >= self._ahead_until
 
+    @property
+    def announcing_keeps_up(self) -> bool:
+        return self._reader.on_disk and not (self.reads_plainly or self._threaded or self._slow_reads)
+
+    def announce_past(self, rows: int) -> bool:
+        """For a caller that opens the next ``rows`` itself: have the kernel fetch those, and some after them.
+
+        False if that is itself slow, as on a disk that must seek to open a file. Only threads help there.
+        """
+        end, slow_in_a_row = min(self._position + rows + self._depth, self._ahead_until, len(self._rows)), 0
+        for position in range(max(self._asked_until, self._position), end):
+            began, row, self._asked_until = time.perf_counter(), self._rows.item(position), position + 1
+            if announced := self._reader.announce(row, self._catalog.keys._item(row)):
+                announced.cancel()  # which closes its files, while the fetching goes on
+            slow_in_a_row = slow_in_a_row + 1 if time.perf_counter() - began > WORTH_A_THREAD else 0
+            if slow_in_a_row == _ANNOUNCED_AT_ONCE:
+                return False
+        return True
+
     def skip(self, rows: int) -> None:
         self._position += rows
+        for position in list(self._announced):
+            if position < self._position:
+                self._announced.pop(position).cancel()
 
     def batch_was_copied(self, samples: int) -> None:
         """If most samples of a whole batch had to wait for their pages, reading ahead pays more from now on."""
@@ -104,7 +126,7 @@ class ReadAhead(Reader):
             tally.add(fetched)
         else:
             fields = announced.read(tally) if announced else self._read(position, row, key, tally)
-            slow = (not ahead or time.perf_counter() - began > _WORTH_A_THREAD) and waits() > waits_before
+            slow = (not ahead or time.perf_counter() - began > WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
             if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
                 self._ahead_until, self._threaded = self._position + SAMPLES_BEFORE_RETRY, False

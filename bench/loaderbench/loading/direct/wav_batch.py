@@ -19,12 +19,13 @@ from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.columns import Array
 from loaderbench.io.files import read_sample
 from loaderbench.loading.direct.assemble import Declined, load_kernel
-from loaderbench.loading.direct.readahead import waits
+from loaderbench.loading.direct.readahead import WORTH_A_THREAD, waits
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.tally import Tally
 
 _PCM16, _FLOAT32 = np.dtype("<i2"), np.dtype("f4")
 _MOST_WAITS = 1  # in two batches running; storage that makes it wait more is better read ahead
+_SLOW_SHARE = 0.75  # of an announced batch's samples
 _RIFF_SIZE_END = 8  # the bytes from 4 to here hold the file's size, which no decoder goes by
 
 
@@ -68,12 +69,16 @@ class WavBatch:
         return content
 
     def _after_reading(self, began: float, size: int) -> None:
-        self.waits = waits() - self._waits_before
-        if self.waits > self._waits_allowed:
+        seconds = time.perf_counter() - began
+        if self._is_too_slow(seconds):
             raise Declined
-        self._tally.read_seconds += time.perf_counter() - began
+        self._tally.read_seconds += seconds
         self._tally.bytes_read += size
         self._tally.bytes_used += size
+
+    def _is_too_slow(self, seconds: float) -> bool:
+        self.waits = waits() - self._waits_before
+        return self.waits > self._waits_allowed
 
     def _size(self, path: str) -> int:
         began = time.perf_counter()
@@ -120,3 +125,16 @@ class WavBatch:
             if fill:
                 batch[row, length:] = fill
         return True
+
+
+class AnnouncedWavBatch(WavBatch):
+    """One whose files the kernel is already fetching. Short waits are usual, but many long ones call for threads."""
+
+    def __init__(self, pipeline: Pipeline, tally: Tally, samples: int) -> None:
+        super().__init__(pipeline, tally, 0)
+        self._slow_reads_left = samples * _SLOW_SHARE
+
+    def _is_too_slow(self, seconds: float) -> bool:
+        if seconds > WORTH_A_THREAD:
+            self._slow_reads_left -= 1
+        return self._slow_reads_left < 0
