@@ -1,4 +1,4 @@
-"""Three operations that numba does not make good code for by itself, written in LLVM's portable instructions.
+"""Four operations that numba does not make good code for by itself, written in LLVM's portable instructions.
 
 LLVM turns the vectors into AVX2, SSE2 or NEON, whichever the CPU has.
 """
@@ -14,6 +14,7 @@ VECTOR_ORDER = 12  # the most that FLAC's streamable subset allows up to 48 kHz
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_INT32, LANES)
+_INTERLEAVED = ir.Constant(_VECTOR, [0, 8, 1, 9, 2, 10, 3, 11]), ir.Constant(_VECTOR, [4, 12, 5, 13, 6, 14, 7, 15])
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -58,3 +59,28 @@ def predict_row(_: Any, samples: Any, row: Any, weights: Any, shifts: Any) -> An
         builder.store(builder.add(builder.load(vector(0, row), align=4), prediction), vector(0, row), align=4)
 
     return types.void(samples, types.int64, weights, shifts), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def transpose_square(_: Any, samples: Any, row: Any, by_lane: Any) -> Any:
+    """``by_lane[lane, row + j] = samples[row + j][lane]`` for the LANES rows from ``row``, which both must have.
+
+    A loop over one lane would become gather instructions, which on some CPUs take a third of the decoding.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        source, target = (context.make_array(signature.args[n])(context, builder, arguments[n]) for n in (0, 2))
+        row, length = arguments[1], builder.extract_value(target.shape, 1)
+
+        def vector(array: Any, at: Any, ahead: Any) -> Any:
+            return builder.bitcast(builder.gep(array.data, [builder.add(at, ahead)]), _VECTOR.as_pointer())
+
+        start = builder.mul(row, _INT64(LANES))
+        vectors = [builder.load(vector(source, start, _INT64(j * LANES)), align=4) for j in range(LANES)]
+        for _ in range(3):  # interleaving the two halves of eight vectors three times transposes them
+            pairs = zip(vectors[:4], vectors[4:], strict=True)
+            vectors = [builder.shuffle_vector(*pair, half) for pair in pairs for half in _INTERLEAVED]
+        for lane, values in enumerate(vectors):
+            builder.store(values, vector(target, builder.mul(length, _INT64(lane)), row), align=4)
+
+    return types.void(samples, types.int64, by_lane), generate

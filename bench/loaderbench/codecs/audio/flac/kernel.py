@@ -14,7 +14,14 @@ import numba
 import numpy as np
 from numba import int64, uint64
 
-from loaderbench.codecs.audio.flac.instructions import LANES, VECTOR_ORDER, leading_zeros, peek, predict_row
+from loaderbench.codecs.audio.flac.instructions import (
+    LANES,
+    VECTOR_ORDER,
+    leading_zeros,
+    peek,
+    predict_row,
+    transpose_square,
+)
 from loaderbench.columns import Array
 from loaderbench.system.compiling import entry
 
@@ -236,19 +243,19 @@ def _depth(coding: int, channel: int) -> int:
 
 
 @_compiled
-def _deliver(samples: Array, lane: int, coding: int, wasted: Array, out: Array, start: int, size: int) -> bool:
+def _deliver(by_lane: Array, lane: int, coding: int, wasted: Array, out: Array, start: int, size: int) -> bool:
     """A frame from its lanes into ``out``. False if a sample is out of range: 32 bits may not have held its sum."""
     excess, half, first = 0, 1 << (_DEPTH - 1), out[0, start : start + size]
     if len(out) == 1:
         scale = wasted[lane]
         for row in range(size):
-            value = int64(samples[_place(row, lane)]) << scale
+            value = int64(by_lane[lane, row]) << scale
             first[row], excess = value, excess | (value + half)
         return excess >> _DEPTH == 0
     second = out[1, start : start + size]
     for row in range(size):
-        left = int64(samples[_place(row, lane)]) << wasted[lane]
-        right = int64(samples[_place(row, lane + 1)]) << wasted[lane + 1]
+        left = int64(by_lane[lane, row]) << wasted[lane]
+        right = int64(by_lane[lane + 1, row]) << wasted[lane + 1]
         if coding == _LEFT_SIDE:
             right = left - right
         elif coding == _SIDE_RIGHT:
@@ -267,7 +274,9 @@ _BYTES = numba.types.Array(numba.uint8, 1, "C", readonly=True)
 def decode(data: Array, start: int, number: int, rate: int, block: int, out: Array) -> int:
     """Fill ``out``, which is [channels, samples], from frame ``number`` at the byte ``start``. Gives the next byte."""
     channels, total = out.shape
-    samples, weights = np.empty(block * LANES, np.int32), np.empty(_MOST_ORDER * LANES, np.int32)
+    rows = block + -block % LANES  # whole squares, for transposing
+    samples, by_lane = np.empty(rows * LANES, np.int32), np.empty((LANES, rows), np.int32)
+    weights = np.empty(_MOST_ORDER * LANES, np.int32)
     shifts, wasted, codings = np.zeros(LANES, np.int32), np.empty(LANES, np.int64), np.empty(LANES, np.int64)
     for group in range(0, total, block * (LANES // channels)):
         frames = range(group, min(group + block * (LANES // channels), total), block)
@@ -287,8 +296,10 @@ def decode(data: Array, start: int, number: int, rate: int, block: int, out: Arr
             start, number = end, number + 1
         for row in range(VECTOR_ORDER, min(block, total - group)):
             predict_row(samples, row, weights, shifts)
+        for row in range(0, min(block, total - group), LANES):
+            transpose_square(samples, row, by_lane)
         for at, first in enumerate(frames):
-            if not _deliver(samples, at * channels, codings[at], wasted, out, first, min(block, total - first)):
+            if not _deliver(by_lane, at * channels, codings[at], wasted, out, first, min(block, total - first)):
                 return FAILED
     return start
 
