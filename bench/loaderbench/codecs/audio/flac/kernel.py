@@ -122,8 +122,8 @@ def _header(data: Array, start: int, rate: int, channels: int) -> tuple[int, int
 def _next_rice(word: Any, width: int) -> tuple[Any, Any, int]:
     """The value at the top of ``word``, the rest of the word, and the zeros that the code began with."""
     zeros = leading_zeros(word)
-    word <<= zeros & 63
-    return int64(word >> (63 - width)) + ((zeros - 1) << width), word << (width + 1), zeros
+    rest = word << (width + 1) << (zeros & 63)  # in this order, the first shift need not wait for the count
+    return int64(word << (zeros & 63) >> (63 - width)) + ((zeros - 1) << width), rest, zeros
 
 
 @_compiled
