@@ -10,6 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 LANES = 8  # subframes that are predicted side by side
+USUAL_ORDER = 8  # the most that libFLAC chooses by default
 VECTOR_ORDER = 12  # the most that FLAC's streamable subset allows up to 48 kHz
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -39,11 +40,12 @@ def leading_zeros(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def predict_row(_: Any, samples: Any, row: Any, weights: Any, shifts: Any) -> Any:
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def predict_row(_: Any, samples: Any, row: Any, weights: Any, shifts: Any, folded: Any, order: Any) -> Any:
     """In every lane, ``samples[row] += sum(weights[j] * samples[row - 1 - j]) >> shifts``, in 32 bits.
 
-    ``row`` must be VECTOR_ORDER or more.
+    Where ``folded`` is 1 and not 0, ``samples[row]`` has its sign in its last bit, and is unfolded first.
+    ``order`` is the number of weights, and must be a constant; ``row`` must be no less.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -52,13 +54,16 @@ def predict_row(_: Any, samples: Any, row: Any, weights: Any, shifts: Any) -> An
             return builder.bitcast(builder.gep(array.data, [builder.mul(row, _INT64(LANES))]), _VECTOR.as_pointer())
 
         total, row = ir.Constant(_VECTOR, None), arguments[1]
-        for back in range(VECTOR_ORDER, 0, -1):  # the newest sample comes last, as it is the last to be known
+        for back in range(order.literal_value, 0, -1):  # the newest sample comes last, as it is the last to be known
             earlier = builder.load(vector(0, builder.sub(row, _INT64(back))), align=4)
             total = builder.add(total, builder.mul(earlier, builder.load(vector(2, _INT64(back - 1)), align=4)))
         prediction = builder.ashr(total, builder.load(vector(3, _INT64(0)), align=4))
-        builder.store(builder.add(builder.load(vector(0, row), align=4), prediction), vector(0, row), align=4)
+        value, sign_bit = builder.load(vector(0, row), align=4), builder.load(vector(4, _INT64(0)), align=4)
+        sign = builder.sub(ir.Constant(_VECTOR, None), builder.and_(value, sign_bit))
+        residual = builder.xor(builder.ashr(value, sign_bit), sign)
+        builder.store(builder.add(residual, prediction), vector(0, row), align=4)
 
-    return types.void(samples, types.int64, weights, shifts), generate
+    return types.void(samples, types.int64, weights, shifts, folded, order), generate
 
 
 @intrinsic  # type: ignore[untyped-decorator]

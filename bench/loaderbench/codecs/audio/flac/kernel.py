@@ -16,6 +16,7 @@ from numba import int64, uint64
 
 from loaderbench.codecs.audio.flac.instructions import (
     LANES,
+    USUAL_ORDER,
     VECTOR_ORDER,
     leading_zeros,
     peek,
@@ -127,28 +128,32 @@ def _next_rice(word: Any, width: int) -> tuple[Any, Any, int]:
 
 
 @_compiled
+def _folded(value: int) -> int:
+    """Rice codes have no sign: 0, -1, 1, -2 are kept as 0, 1, 2, 3."""
+    return (value << 1) ^ (value >> 63)
+
+
+@_compiled
 def _unfolded(value: int) -> int:
     return (value >> 1) ^ -(value & 1)
 
 
 @_compiled
 def _rice(data: Array, bit: int, width: int, samples: Array, lane: int, row: int, end: int) -> int:
-    """One partition's residuals into the rows before ``end``. Gives the bit after them."""
+    """One partition's residuals, still folded, into the rows before ``end``. Gives the bit after them."""
     fixed_bits = 4 * (width + 1)
     while row < end:
-        if row + 4 <= end:  # four codes usually fit one word, which saves waiting for three more to be loaded
-            first, word, zeros_1 = _next_rice(peek(data, bit), width)
-            second, word, zeros_2 = _next_rice(word, width)
-            third, word, zeros_3 = _next_rice(word, width)
-            fourth, word, zeros_4 = _next_rice(word, width)
-            used = fixed_bits + zeros_1 + zeros_2 + zeros_3 + zeros_4
-            if used <= _VALID_BITS:
-                samples[_place(row, lane)] = _unfolded(first)
-                samples[_place(row + 1, lane)] = _unfolded(second)
-                samples[_place(row + 2, lane)] = _unfolded(third)
-                samples[_place(row + 3, lane)] = _unfolded(fourth)
-                row, bit = row + 4, bit + used
-                continue
+        while row + 4 <= end:  # four codes usually fit one word, which saves waiting for three more to be loaded
+            word, used, place = peek(data, bit), fixed_bits, _place(row, lane)
+            for ahead in range(4):
+                value, word, zeros = _next_rice(word, width)
+                samples[place + uint64(ahead * LANES)] = value
+                used += zeros
+            if used > _VALID_BITS:  # they did not fit, and will be written again
+                break
+            row, bit = row + 4, bit + used
+        if row == end:
+            break
         quotient = 0
         while leading_zeros(peek(data, bit)) >= _VALID_BITS:
             quotient, bit = quotient + _VALID_BITS, bit + _VALID_BITS
@@ -158,7 +163,7 @@ def _rice(data: Array, bit: int, width: int, samples: Array, lane: int, row: int
         value = (quotient + zeros) << width | _unsigned(data, bit + zeros + 1, width)
         if value >> _RESIDUAL_BITS:
             return FAILED
-        samples[_place(row, lane)] = _unfolded(value)
+        samples[_place(row, lane)] = value
         row, bit = row + 1, bit + zeros + 1 + width
     return bit
 
@@ -177,7 +182,7 @@ def _residuals(data: Array, bit: int, order: int, size: int, samples: Array, lan
         else:  # an escape: plain numbers follow
             width, bit = _unsigned(data, bit, 5), bit + 5
             for row in range(start, end):
-                samples[_place(row, lane)] = _signed(data, bit, width) if width else 0
+                samples[_place(row, lane)] = _folded(_signed(data, bit, width)) if width else 0
                 bit += width
         if bit == FAILED or width >= _RESIDUAL_BITS:
             return FAILED
@@ -191,7 +196,7 @@ def _predict_alone(samples: Array, lane: int, end: int, weights: Array, order: i
         total = 0
         for back in range(order):
             total += int64(weights[_place(back, lane)]) * samples[_place(row - 1 - back, lane)]
-        value = samples[_place(row, lane)] + (total >> shift)
+        value = _unfolded(int64(samples[_place(row, lane)])) + (total >> shift)
         if abs(value) > 1 << _DEPTH:
             return False
         samples[_place(row, lane)] = value
@@ -199,10 +204,32 @@ def _predict_alone(samples: Array, lane: int, end: int, weights: Array, order: i
 
 
 @_compiled
+def _predict_together(samples: Array, end: int, weights: Array, shifts: Array, folded: Array) -> None:
+    """All lanes, from the row at which ``_subframe`` stopped. Weights that are zero in every lane are left out."""
+    is_usual = True
+    for place in range(USUAL_ORDER * LANES, VECTOR_ORDER * LANES):
+        is_usual &= weights[place] == 0
+    if is_usual:
+        for row in range(VECTOR_ORDER, end):
+            predict_row(samples, row, weights, shifts, folded, USUAL_ORDER)
+    else:
+        for row in range(VECTOR_ORDER, end):
+            predict_row(samples, row, weights, shifts, folded, VECTOR_ORDER)
+
+
+@_compiled
 def _subframe(
-    data: Array, bit: int, depth: int, size: int, samples: Array, lane: int, weights: Array, shifts: Array
+    data: Array,
+    bit: int,
+    depth: int,
+    size: int,
+    samples: Array,
+    lane: int,
+    weights: Array,
+    shifts: Array,
+    folded: Array,
 ) -> tuple[int, int]:
-    """Fill a lane, and leave its predictor in ``weights`` and ``shifts``. Gives the next bit, and the wasted bits."""
+    """Fill a lane, and leave its predictor in the last three arrays. Gives the next bit, and the wasted bits."""
     kind, wasted, bit = _unsigned(data, bit, 7), _unsigned(data, bit + 7, 1), bit + 8
     if wasted:
         wasted = leading_zeros(peek(data, bit)) + 1
@@ -229,6 +256,7 @@ def _subframe(
     end = min(size, VECTOR_ORDER) if suits_vector else size
     if bit == FAILED or not _predict_alone(samples, lane, end, weights, order, shift):
         return FAILED, 0
+    folded[lane] = suits_vector
     if not suits_vector:
         for back in range(order):
             weights[_place(back, lane)] = 0
@@ -276,26 +304,26 @@ def decode(data: Array, start: int, number: int, rate: int, block: int, out: Arr
     channels, total = out.shape
     rows = block + -block % LANES  # whole squares, for transposing
     samples, by_lane = np.empty(rows * LANES, np.int32), np.empty((LANES, rows), np.int32)
-    weights = np.empty(_MOST_ORDER * LANES, np.int32)
+    weights, folded = np.empty(_MOST_ORDER * LANES, np.int32), np.empty(LANES, np.int32)
     shifts, wasted, codings = np.zeros(LANES, np.int32), np.empty(LANES, np.int64), np.empty(LANES, np.int64)
     for group in range(0, total, block * (LANES // channels)):
         frames = range(group, min(group + block * (LANES // channels), total), block)
         weights.fill(0)
+        folded.fill(0)
         for at, first in enumerate(frames):
             stated, size, codings[at], bit = _header(data, start, rate, channels)
             if stated != number or size != min(block, total - first):
                 return FAILED
             for channel in range(channels):
                 lane, depth = at * channels + channel, _depth(codings[at], channel)
-                bit, wasted[lane] = _subframe(data, bit, depth, size, samples, lane, weights, shifts)
+                bit, wasted[lane] = _subframe(data, bit, depth, size, samples, lane, weights, shifts, folded)
                 if bit == FAILED:
                     return FAILED
             end = (bit + 7) // 8 + 2
             if end > len(data) - 8 or _unsigned(data, bit, -bit % 8) or _crc16(data, start, end):
                 return FAILED
             start, number = end, number + 1
-        for row in range(VECTOR_ORDER, min(block, total - group)):
-            predict_row(samples, row, weights, shifts)
+        _predict_together(samples, min(block, total - group), weights, shifts, folded)
         for row in range(0, min(block, total - group), LANES):
             transpose_square(samples, row, by_lane)
         for at, first in enumerate(frames):
