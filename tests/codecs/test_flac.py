@@ -87,6 +87,21 @@ def crc16(content):
     return crc.to_bytes(2)
 
 
+def test_residuals_that_are_written_as_plain_numbers_are_exact():
+    """The format allows them, but neither of the encoders above writes them."""
+    samples = np.random.default_rng(0).integers(-100, 100, 32).astype(np.int16)
+    whole = audio(samples, "FLAC")
+    start = flac.stream_of(io.BytesIO(whole)).start
+    first_order, one_partition, escape = "00010010", "000000", "1111"
+    bits = f"{first_order}{int(samples[0]) % 2**16:016b}{one_partition}{escape}{9:05b}"
+    bits += "".join(f"{step % 2**9:09b}" for step in np.diff(samples))
+    bits += "0" * (-len(bits) % 8)
+    frame = whole[start : start + 7] + int(bits, 2).to_bytes(len(bits) // 8)  # after the encoder's own header
+    content = whole[:start] + frame + crc16(frame)
+    np.testing.assert_array_equal(soundfile.read(io.BytesIO(content), dtype="int16")[0], samples)
+    np.testing.assert_array_equal(flac.read_plain(content, LIMIT).samples, samples)
+
+
 @pytest.mark.parametrize("kind", ["tones", "clipped", "clicks", "wasted bits"])
 def test_a_changed_frame_is_declined_or_equals_the_librarys_even_with_a_right_checksum(kind):
     whole, chance, taken = audio(signal(kind, 64, 2, 1), "FLAC"), random.Random(0), 0
