@@ -1,5 +1,6 @@
 """The arguments that a DirectLoader shares with a DataLoader, budgets, and mixed corpora."""
 
+import gc
 import itertools
 import json
 import warnings
@@ -61,6 +62,18 @@ def test_a_collate_function_runs_in_a_worker_that_knows_itself_and_its_tensors_u
     assert len({each[4] for each in seen}) <= 8 and len({each[5] for each in seen}) == 21
     with pytest.raises(ZeroDivisionError):
         list(DirectLoader(range(3), num_workers=1, worker_init_fn=lambda n: 1 / n, multiprocessing_context="fork"))
+
+
+def test_a_workers_collector_leaves_inherited_objects_alone():
+    inherited = []
+
+    def collector_sees(_):
+        own = []
+        seen = set(map(id, gc.get_objects()))
+        return id(inherited) in seen, id(own) in seen
+
+    loader = DirectLoader(range(1), num_workers=1, collate_fn=collector_sees, multiprocessing_context="fork")
+    assert list(loader) == [(False, True)]
 
 
 def test_subsets_and_concatenations_keep_the_single_pass_and_the_lengths(data, tmp_path, monkeypatch):

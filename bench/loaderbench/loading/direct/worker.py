@@ -3,6 +3,7 @@
 It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -83,6 +84,7 @@ def _serve(
     builder: BatchBuilder, slots: list[Slot], end: socket.socket, other_end: socket.socket | None, start: _Start
 ) -> None:
     """A worker process's life, until it is sent None."""
+    gc.freeze()  # a collection over the inherited objects would stall a batch, and copy their pages
     if other_end:
         other_end.close()  # a forked copy would keep the line open after the training process has gone
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the training process's to handle
