@@ -16,11 +16,15 @@ from loaderbench.results import stats
 RELEASE = "79ae527"
 _STARTS = 12  # of both processes: one can be several percent faster than the next for as long as it lives
 
-# For each line that it is sent, it loads whole epochs for half a second and answers with the rate.
+# It first loads ten epochs, since a worker needs about seven to have every shard in its cache.
+# Then, for each line that it is sent, it loads whole epochs for half a second and answers with the rate.
 _EPOCHS = """
 import sys, time
 from loaderbench import DirectLoader, GenericDataset
 loader = DirectLoader(GenericDataset(sys.argv[1], sys.argv[2:]), 8, True, num_workers=2)
+for _ in range(10):
+    for batch in loader:
+        pass
 for _ in sys.stdin:
     began, samples = time.perf_counter(), 0
     while time.perf_counter() - began < 0.5:
