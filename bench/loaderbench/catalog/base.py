@@ -17,7 +17,7 @@ from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.errors import UsageError, printable
 from loaderbench.io import remote
-from loaderbench.io.files import stamps
+from loaderbench.io.files import is_on_local_disk, stamps
 
 Tick = Callable[[int], object]  # hears of progress, as a number of files or samples
 
@@ -155,6 +155,11 @@ class Catalog(ABC):
     def is_local(self) -> bool:
         """Whether it is read through this machine's page cache, rather than from a server."""
         return not remote.is_url(self.root)
+
+    @cached_property
+    def is_on_disk(self) -> bool:
+        """Whether its files are on a disk of this machine, rather than on a file server or in object storage."""
+        return is_on_local_disk(next(iter(self.files(self.spread(1))), "/"))
 
     @cached_property
     def codecs(self) -> dict[str, Codec]:

@@ -10,7 +10,7 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Reader
 from loaderbench.codecs.audio.segment import Segment
 from loaderbench.codecs.base import Encoded
-from loaderbench.io.files import is_on_local_disk, read_sample
+from loaderbench.io.files import read_sample
 from loaderbench.tally import Tally
 
 
@@ -34,7 +34,7 @@ class FileReader(Reader):
     def __init__(self, catalog: Catalog, limit: int) -> None:
         self._catalog, self._limit = catalog, limit
         self.announces = catalog.is_local
-        self.on_disk = is_on_local_disk(next(iter(catalog.files(catalog.spread(1))), "/"))
+        self.on_disk = catalog.is_on_disk
 
     def read(self, row: int, key: str, tally: Tally) -> Fields:
         return self._read(self._catalog.paths(row, key), {}, tally)

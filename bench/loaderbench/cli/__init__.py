@@ -18,6 +18,7 @@ COMMANDS = {
     "watch": "run your training script, and say why it waits",
     "tune": "find num_workers, prefetch_factor and the limits that they need",
     "diagnose": "say why loading is slow, and measure the remedies",
+    "capacity": "say whether this storage can feed a job of so many GPUs",
     "inspect": "show what would be read, and find bad files",
     "memory": "show how an index grows in workers",
     "demo": "make a synthetic corpus and benchmark it",

@@ -34,6 +34,6 @@ def sweep(parsed: argparse.Namespace, settings: dict[str, Any]) -> int:
 
         if len({case.data for case in cases if case.data.endswith((".tar", ".parquet"))}) > 1:
             session.warn("Each shard is measured as a dataset of its own. For one of them all, quote the pattern.")
-        compare(session, cases)
+        compare(session, cases, settings.keys())
 
     return study.conduct(parsed, cases, measure)

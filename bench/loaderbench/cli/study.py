@@ -70,9 +70,8 @@ def _show(session: "Session", wide: bool) -> None:
 
 def _status(result: "Result") -> int:
     statuses = {case.status for case in result.cases}
-    answered = {"tune": result.recommendation, "diagnose": result.diagnosis}.get(
-        result.command, statuses != {"skipped"}
-    )
+    answers = {"tune": result.recommendation, "diagnose": result.diagnosis, "capacity": result.capacity}
+    answered = answers.get(result.command, statuses != {"skipped"})
     return int("failed" in statuses or not answered)
 
 

@@ -18,6 +18,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
+    from loaderbench.harness.runner.history import note_read
     from loaderbench.loading.opening import open_catalog
     from loaderbench.loading.pipeline import Pipeline
     from loaderbench.stores.manifest import Damaged, damaged
@@ -30,9 +31,11 @@ def execute(parsed: argparse.Namespace) -> int:
             with console.bar("Verifying", manifest.file_count - 1, "files") as bar:
                 if changed := changed_files(root, manifest, bar.update):
                     raise damaged(root, f"{units.counted(len(changed), 'file')} changed or went ({some(changed)})")
+            note_read(open_catalog(root, missing="keep"))
             console.say(f"{parsed.store} is whole: all {units.size(manifest.bytes)} match their checksums.")
             return 0
         pipeline = Pipeline(open_catalog(root, missing="keep"), on_error="skip")
+        note_read(pipeline.catalog)
         problems: list[str] = []
         with console.bar("Reading", manifest.samples, "samples") as bar:
             for _ in pipeline.each(observe=lambda tally: problems.extend(tally.unreadable)):

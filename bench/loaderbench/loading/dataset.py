@@ -150,7 +150,8 @@ class GenericDataset(_ClassByStorage):
         self._as_made, self._catalog = pipeline, pipeline.catalog
         self.options, self.transform, self.on_error = pipeline.options, pipeline.transform, pipeline.on_error
         pipeline.prepare()
-        self._reader, self._warner = pipeline.reader(), Warner()
+        self._reader = pipeline.reader()
+        self._observe: Callable[[Tally], object] = Warner()
 
     @property
     def _pipeline(self) -> Pipeline:
@@ -167,7 +168,7 @@ class GenericDataset(_ClassByStorage):
     def __getitem__(self, index: int) -> Any:
         row, tally = range(len(self._catalog))[operator.index(index)], Tally()
         samples = self._pipeline.load(self._reader, [row], tally)
-        self._warner(tally)
+        self._observe(tally)
         return samples[0] if samples else None
 
     def batch_sampler(
@@ -258,7 +259,7 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
         plan = replace(self._pipeline.plan(), shuffle=bool(shuffle), seed=seed, world_size=world_size)
         worker = get_worker_info()
         rows = plan.rows(epoch, rank, *((worker.id, worker.num_workers) if worker else (0, 1)))
-        yield from self._pipeline.each(rows, self._warner)
+        yield from self._pipeline.each(rows, self._observe)
 
 
 def dataset_of(pipeline: Pipeline) -> GenericDataset:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from loaderbench.harness.case import changed
+from loaderbench.harness.case import Case, changed
 from loaderbench.reports.document import Bars, Block, Lines, Point
 from loaderbench.reports.labels import labels
 from loaderbench.reports.tables import Row
@@ -38,11 +38,18 @@ def waits(rows: list[Row]) -> list[Block]:
     return [chart for row in rows if row.case.summary and (chart := _waits(row)).series]
 
 
+def _but_for_the_cache(row: Row) -> Case:
+    """A warm row and its cold one may each have been given another engine and other workers."""
+    config = changed(row.case.config, cache="auto")
+    config = changed(config, num_workers=None) if row.case.worker_probes else config
+    return changed(config, engine="torch") if row.case.engine_probes else config
+
+
 def throughput_bars(rows: list[Row]) -> list[Block]:
     """The fastest first, with each cold row beside its warm one."""
     groups = defaultdict(list)
     for row in filter(lambda row: row.case.summary, rows):
-        groups[changed(row.case.config, cache="auto")].append(row)
+        groups[_but_for_the_cache(row)].append(row)
     ordered = [
         row
         for group in sorted(groups.values(), key=lambda group: -max(_point(0, row).y for row in group))

@@ -7,7 +7,7 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import units
 from loaderbench.reports.document import Block, Notes, Verdict, tabulate
-from loaderbench.reports.labels import workers_are_swept
+from loaderbench.reports.labels import engines_are_chosen, workers_are_swept
 from loaderbench.reports.tables import Row, rows_of
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Result
@@ -40,6 +40,8 @@ def _swept(result: Result) -> set[str]:
     names = set(Case.__struct_fields__) - {"epochs", "max_seconds"}  # which tune adapts to its budget
     if not workers_are_swept([case.config for case in result.cases]):
         names.remove("num_workers")  # each engine's default, which differs between machines
+    if engines_are_chosen([case.config for case in result.cases]):
+        names.remove("engine")
     return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
 

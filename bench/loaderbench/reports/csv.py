@@ -38,6 +38,10 @@ def _lines(named: Named, baseline: Named | None) -> list[dict[str, Any]]:
             for sample in samples
             for number, each in enumerate([sample.main, *sample.workers])
         ]
+    if found := named.result.capacity:
+        answer = {"result": named.name, "limit": found.limit, "gpus_fed": found.gpus_fed, "ending": found.ending}
+        answer |= {f"need_{name}": value for name, value in msgspec.structs.asdict(found.need).items()}
+        return [answer | msgspec.structs.asdict(load) for load in found.curve]
     if named.result.command == "watch" and (watch := named.result.watch):
         return [
             {"result": named.name, "loader": loader.name, "role": loader.role}

@@ -6,9 +6,11 @@ from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.breakdown import breakdown, finding, next_step, short
 from loaderbench.reports.charts import throughput_bars
 from loaderbench.reports.document import Bars, Block, Code, Notes, Point, Table, Verdict, tabulate
+from loaderbench.reports.freshness import to_settle, what_training_sees
 from loaderbench.reports.notes import notes
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Diagnosis, Remedy, Result, Stage
+from loaderbench.results.summary import beats, is_cold_in_name_only, is_noisy
 from loaderbench.results.waiting import lost_share, slowest
 from loaderbench.results.watched import LoaderWatch
 
@@ -20,6 +22,7 @@ _FINDINGS = {
     "transfer": "moving batches between processes or to the device",
 }
 _NAMES = {"hop": "passing from a worker", "pin": "pinning", "device": "copy to the device"}
+_TOO_NOISY = "too noisy to tell"
 _SUM_TOLERANCE = 0.15  # on a quiet machine the two agree to within 5%
 
 
@@ -67,53 +70,56 @@ def _doubts(found: Diagnosis) -> Iterator[str]:
         )
 
 
-def _helps(remedy: Remedy) -> bool:
-    return remedy.gain > 1 and stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1)
+def _effect(remedy: Remedy, result: Result) -> str:
+    if not remedy.measured:
+        return "projected"
+    case, given = result.cases[remedy.case], next(case for case in result.cases if case.role == "given")
+    if case.summary and is_cold_in_name_only(case) and (case.obstacle == "copy" or not is_cold_in_name_only(given)):
+        return case.summary.freshness
+    low, high = remedy.gain_ci95 or (1, 1)
+    if (is_noisy(case) or is_noisy(given)) and not (beats(case, given) or beats(given, case)):
+        return _TOO_NOISY
+    return "helps" if low > 1 else "slower" if high < 1 else "none detectable"
 
 
-def _remedies(found: Diagnosis) -> Table:
-    def effect(remedy: Remedy) -> str:
-        if not remedy.measured:
-            return "projected"
-        if not stats.Estimate(remedy.gain, remedy.gain_ci95).excludes(1):
-            return "none detectable"
-        return "helps" if remedy.gain > 1 else "slower"
-
+def _remedies(found: Diagnosis, result: Result) -> Table:
     return tabulate(
         "Remedies, measured" + ("" if all(remedy.measured for remedy in found.remedies) else " or projected"),
         found.remedies,
         {
             "remedy": lambda remedy: remedy.name,
             "gain (95% interval)": lambda remedy: units.times(stats.Estimate(remedy.gain, remedy.gain_ci95)),
-            "effect": effect,
+            "effect": lambda remedy: _effect(remedy, result),
             "how": lambda remedy: short(remedy.how),
         },
     )
 
 
-def _conclusion(found: Diagnosis, given: CaseResult) -> list[str]:
-    summary = given.summary
+def _conclusion(found: Diagnosis, given: CaseResult) -> str:
     if found.bottleneck == "none":
-        utilization = units.percent(summary.utilization if summary else None)
-        sentence = f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
-    else:
-        sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
-    if found.gpus_projected is None:
-        return [f"{sentence} Give --step-time to learn whether a GPU would wait, and how many this machine can feed."]
-    demand = summary.bytes_per_s / summary.samples_per_s * given.batch_samples / given.step_seconds if summary else 0
-    return [
-        sentence,
-        f"Projection, not measured: at a step of {units.duration(given.step_seconds)} this machine could feed about "
-        f"{float(f'{found.gpus_projected:.2g}'):,g} GPUs, given enough workers and "
-        f"{units.size(demand)}/s from storage for each.",
-    ]
+        utilization = units.percent(given.summary.utilization if given.summary else None)
+        return f"Bottleneck: none. Utilization is {utilization}, so compute sets the pace."
+    sentence = f"Bottleneck: {found.bottleneck}, that is, {_FINDINGS[found.bottleneck]}."
+    return sentence if given.config.step_time else f"{sentence} Give --step-time to learn whether a GPU would wait."
+
+
+def _is_advisable(remedy: Remedy, result: Result) -> bool:
+    """No workers only look good without a step, in which training would wait for them."""
+    config = result.cases[remedy.case].config
+    return _effect(remedy, result) == "helps" and (remedy.name != "no workers" or bool(config.step_time))
+
+
+def _nothing_helped(found: Diagnosis, result: Result) -> str:
+    if any(_effect(remedy, result) == _TOO_NOISY for remedy in found.remedies):
+        return "It cannot tell whether a remedy helps: the runs were too noisy. Next, give a larger --budget."
+    return "No remedy helped detectably. Next, try more --epochs, or attend to the costliest stage above."
 
 
 def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str | Code]:
     if found.bottleneck == "none":
         return ["Next, find the fewest workers that keep up:", snippets.command("tune", given.config)]
-    if not (helping := list(filter(_helps, found.remedies))):
-        return ["No remedy helped detectably. Next, try more --epochs, or attend to the costliest stage above."]
+    if not (helping := [remedy for remedy in found.remedies if _is_advisable(remedy, result)]):
+        return [_nothing_helped(found, result)]
     best, case = helping[0], result.cases[helping[0].case]
     sentence = f"The largest gain measured is {units.number(best.gain)}x, from {best.name}. Next, "
     if case.config.engine == "direct":
@@ -124,19 +130,33 @@ def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str 
     return [f"{sentence}use {best.how}." if best.how.startswith("--") else f"{sentence}{best.how}."]
 
 
+def _verdict(found: Diagnosis, result: Result, rows: list[tables.Row], given: CaseResult) -> Verdict:
+    about = [row for row in rows if row.case.role in ("given", "remedy")]
+    parts = [_conclusion(found, given), *what_training_sees(about[:1], result), *_next_step(found, result, given)]
+    # A copy that lost although it was just written would not do better cold.
+    parts += to_settle([row for row in about if row.case is given or _may_win(row.case, given)], result)
+    if given.config.step_time:
+        parts += ["To learn how many GPUs this storage can feed:", snippets.capacity(given.config)]
+    return Verdict(parts)
+
+
+def _may_win(copy: CaseResult, given: CaseResult) -> bool:
+    return snippets.is_repacked(copy) and copy.summary is not None and not beats(given, copy)
+
+
 def _of_users_loader(found: Diagnosis, loader: LoaderWatch, rows: list[tables.Row], result: Result) -> list[Block]:
     rank = slowest(loader)
     if found.bottleneck == "none":
         parts = [f"Bottleneck: none. The step waits {units.percent(lost_share(rank))} of the time."]
     else:
-        helping = [remedy for remedy in found.remedies if _helps(remedy) or not remedy.measured]
+        helping = [remedy for remedy in found.remedies if not remedy.measured or _is_advisable(remedy, result)]
         where = "" if loader.slowest_rank is None else f"Rank {rank.rank} holds the others up. "
         parts = [where + finding(found, rank), next_step(helping[0]) if helping else "No remedy helped detectably."]
     without_step = [] if rows[0].case.config.step_time else ["With no --step-time, gains are those of loading alone."]
     return [
         tables.throughput(rows),
         *breakdown(rank),
-        _remedies(found),
+        _remedies(found, result),
         *throughput_bars(rows),
         Notes([*notes(rows, result), *without_step]),
         Verdict(list(parts)),
@@ -159,8 +179,8 @@ def diagnosis(result: Result) -> list[Block]:
         _stalls(found, runs),
         _costs(found),
         Bars("What a sample costs", "ms", bars),
-        _remedies(found),
+        _remedies(found, result),
         *throughput_bars(shown),
         Notes([*notes(shown, result), *_doubts(found)]),
-        Verdict([*_conclusion(found, given), *_next_step(found, result, given)]),
+        _verdict(found, result, rows, given),
     ]

@@ -62,6 +62,7 @@ class Lines:
     y: str
     series: dict[str, list[Point]]
     small: bool = False
+    doubling: bool = False  # each x is twice the one before
 
 
 Block = Table | Notes | Heading | Code | Verdict | Bars | Lines | str  # only HTML draws the charts

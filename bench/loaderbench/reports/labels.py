@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
 
 _BARE = ("data", "backend", "engine", "decoder", "cache")  # their values speak for themselves
 _SHORT = {
@@ -30,6 +30,13 @@ def workers_are_swept(cases: Sequence[Case]) -> bool:
     return len(settings) > len({case.work for case in cases})
 
 
+def engines_are_chosen(cases: Sequence[Case]) -> bool:
+    """Whether storage is compared, each with one engine. That is its best or the one that was named, and no sweep."""
+    places = {(case.data, case.backend) for case in cases}
+    work = {changed(case, engine="torch", loader=None).work for case in cases}
+    return len(places) > 1 and len(work) == len({case.work for case in cases}) and not any(c.loader for c in cases)
+
+
 def labels(cases: Sequence[Case]) -> list[str]:
     names = [*_BARE, *(name for name in Case.__struct_fields__ if name not in (*_BARE, "loader"))]
     roots = _short_roots({case.data for case in cases})
@@ -45,6 +52,8 @@ def labels(cases: Sequence[Case]) -> list[str]:
     differing = [name for name in names if len({value(case, name) for case in cases}) > 1]
     if "num_workers" in differing and not workers_are_swept(cases):
         differing.remove("num_workers")
+    if "engine" in differing and engines_are_chosen(cases):
+        differing.remove("engine")
     if differing == ["engine", "decoder"] and all(c.decoder == "fast" for c in cases if c.engine != "torch"):
         return [str(value(case, "decoder" if case.engine == "torch" else "engine")) for case in cases]
     return [

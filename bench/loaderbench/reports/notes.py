@@ -8,29 +8,38 @@ from loaderbench.reports import units
 from loaderbench.reports.labels import workers_are_swept
 from loaderbench.reports.tables import Row, baseline_of, cache_groups, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
-from loaderbench.results.summary import UTILIZATION_MARK
+from loaderbench.results.summary import COLD_BELOW, UTILIZATION_MARK, is_noisy
 from loaderbench.tally import REPAIRED
 
 NO_STEP = (
     "Zero workers wins only because no step is simulated: in training, loading would then hold up every step. "
     "Give --step-time to see that."
 )
-_WIDE_INTERVAL = 2  # its upper end over its lower
+_UNEQUAL_SIZE = 1.1  # the bytes of a sample in one row over those in another
 _LEAST_SHARDS, _SHARDS_A_READER = 4, 2  # with fewer, start-up and shared shards decide the figure
+
+
+def wins_for_want_of_a_step(best: Row, rows: list[Row]) -> bool:
+    """Whether the fastest row has no workers where others were tried, and no step that they would overlap."""
+    config = best.case.config
+    tried = any(best.case.worker_probes) or workers_are_swept([row.case.config for row in rows])
+    return tried and not config.num_workers and not config.step_time
 
 
 def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
     if summary.projected and summary.epoch_seconds:
         subset = case.measured_samples != case.dataset_samples
         drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
+        if case.timed[0].draw is not None:
+            drawn = ", each of samples that nothing had read"
         yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
     if not summary.steady:
         yield "Too few batches to leave start-up out, so it is in the figure. Use more samples, or fewer workers."
     if len(case.timed) < case.config.epochs:
         rest = "; --resume does the rest" if result.command == "run" else ""
         yield f"Only {len(case.timed)} of {case.config.epochs} epochs were timed{rest}."
-    elif summary.samples_per_s_ci95 and summary.samples_per_s_ci95[1] > _WIDE_INTERVAL * summary.samples_per_s_ci95[0]:
-        yield "The interval is wide; more --epochs or a longer --max-seconds narrow it."
+    elif is_noisy(case):
+        yield "The interval is too wide to go by; a quieter machine, more --epochs or a longer --max-seconds narrow it."
     elif summary.samples_per_s_ci95 is None:
         yield "One epoch gives no interval; use --epochs 3 or more."
     if summary.retries:
@@ -54,7 +63,7 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
         yield f"Mixed sample rates ({rates}); --sample-rate makes them one."
     if case.config.loader and not case.worker_probes and any(other.worker_probes for other in result.cases):
         yield "Unlike the other rows, it was not tried at several numbers of workers. --num-workers sets them for all."
-    if case.worker_probes and not case.config.num_workers and not case.config.step_time:
+    if any(case.worker_probes) and not case.config.num_workers and not case.config.step_time:
         yield NO_STEP
     if case.worker_probes and 0 < max(case.worker_probes) == case.config.num_workers and summary.steady:
         yield "More workers may be faster still: no more were tried. loaderbench tune looks further."
@@ -81,7 +90,7 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
 
 
 def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> Iterator[str]:
-    if summary.cache_state == "not cold":
+    if summary.cache_state == "not cold" and (summary.resident_share or 0) >= COLD_BELOW:
         file_system = case.storage.file_system if case.storage else ""
         in_memory = file_system in ("tmpfs", "ramfs")
         why = (
@@ -92,10 +101,8 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
         yield f"Not cold: the files could not be dropped from the page cache ({why})."
     elif summary.cache_state == "not warm":
         yield "Not warm: the files did not stay in the page cache. Lower --max-samples or use --cache cold."
-    elif case.storage and "zfs" in case.storage.file_system:
+    elif case.storage and "zfs" in case.storage.file_system and summary.freshness != "first read":
         yield "ZFS has a cache of its own, which cannot be emptied. For cold reads, set primarycache=metadata."
-    elif summary.cache_state == "cold":
-        yield "Only this machine's page cache was emptied; metadata, disk and server caches are out of reach."
     for rank in summary.ranks:
         if rank.lagging:
             host = result.environment.ranks[rank.rank].host
@@ -113,6 +120,19 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
         yield f"No samples for rank {some(empty)}: there are more ranks than samples."
     if summary.utilization is not None and summary.utilization < UTILIZATION_MARK:
         yield f"Utilization is under {UTILIZATION_MARK:.0%}: the device would wait for data."
+
+
+def _about_the_draws(rows: list[Row]) -> Iterator[str]:
+    sizes = defaultdict(list)
+    for config, runs in ((row.case.config, row.case.timed) for row in rows if row.case.timed[0].draw is not None):
+        used = sum(run.bytes_used for epoch in runs for run in epoch.ranks)
+        sizes[config.data].append(used / sum(epoch.samples for epoch in runs))
+    for each in sizes.values():
+        if max(each) > _UNEQUAL_SIZE * min(each):
+            yield (
+                f"The rows drew samples of unequal size, {units.size(min(each))} to {units.size(max(each))} on "
+                "average, which their ratios include. A longer --max-seconds evens that out."
+            )
 
 
 def naming(group: list[Row], rows: list[Row]) -> str:
@@ -152,10 +172,11 @@ def notes(rows: list[Row], result: Result) -> list[str]:
         workers[config.ranks].add((config.method, config.num_workers))
     if len(set(map(frozenset, workers.values()))) > 1:
         lines.append("The workers a rank differ between the rank counts. For scaling alone, give --num-workers.")
-    if workers_are_swept([row.case.config for row in measured]) and result.command in ("run", "demo"):
-        best = max(measured, key=lambda row: row.case.summary.samples_per_s if row.case.summary else 0).case.config
-        if not best.num_workers and not best.step_time:
+    if measured and result.command in ("run", "demo"):
+        best = max(measured, key=lambda row: row.case.summary.samples_per_s if row.case.summary else 0)
+        if not best.case.worker_probes and wins_for_want_of_a_step(best, measured):
             lines.append(NO_STEP)
+    lines += _about_the_draws(measured)
     if len(cache_groups(rows)) > 1:
         lines.append("Each row is compared with the first that has the same cache state.")
     if any((first := baseline_of(row, rows)) is not row and not ratio(row, first).excludes(1) for row in measured):

@@ -64,6 +64,9 @@ def _lines(chart: Lines) -> Figure:
     axes.set(xlabel=chart.x, ylabel=chart.y, ylim=(0, 1.05 * axes.get_ylim()[1]))
     whole = all(float(point.x).is_integer() for points in chart.series.values() for point in points)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=whole))
+    if chart.doubling:
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.grid(axis="y")
     if len(drawn) <= _MOST_IN_LEGEND:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import charts, tables, units
+from loaderbench.reports.capacity import capacity
 from loaderbench.reports.compare import Named, comparison
 from loaderbench.reports.diagnosis import diagnosis
 from loaderbench.reports.document import Block, Heading, Notes, Table, Verdict
@@ -65,12 +66,19 @@ def _sweep(result: Result, wide: bool) -> list[Block]:
         blocks.append(tables.hosts(rows, result))
     if wide and any(row.case.summary for row in rows):
         blocks += [tables.ranks(rows, result), tables.decoding(rows)]
-    return [*blocks, Notes([*notes(rows, result), *_about_the_data(result)]), *charts.waits(rows), verdict(rows)]
+    return [
+        *blocks,
+        Notes([*notes(rows, result), *_about_the_data(result)]),
+        *charts.waits(rows),
+        verdict(rows, result),
+    ]
 
 
 def _blocks(result: Result, wide: bool) -> list[Block]:
     if result.watch and result.command == "watch":
         return watch_report(result, result.watch)
+    if result.command == "capacity":
+        return capacity(result)
     if result.memory:
         return memory(result.memory)
     if result.command not in ("tune", "diagnose"):

@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 
-from loaderbench.harness.case import Case
+from loaderbench.harness.case import Case, changed
 from loaderbench.reports.document import Code
 from loaderbench.results.schema import CaseResult
 from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup
@@ -133,6 +133,11 @@ def data_loader(record: CaseResult) -> Code:
     return _script(record, ["import torch", "from loaderbench import GenericDataset, autocollate"], lines, has_epoch)
 
 
+def loader(record: CaseResult) -> Code:
+    """The script of a case with one of our engines."""
+    return direct_loader(record) if record.config.engine == "direct" else data_loader(record)
+
+
 def arguments_to_change(case: Case) -> Code:
     """For a user's own loader, of which we know nothing else."""
     line = f"num_workers={case.num_workers}, prefetch_factor={case.prefetch_factor if case.num_workers else None}"
@@ -151,18 +156,18 @@ def _dataset_words(case: Case) -> list[str]:
     return words
 
 
+def convert_to(case: Case, backend: str, shard_bytes: int = DEFAULT_SHARD_BYTES) -> Code:
+    options = {"backend": backend, **_unusual(case, "missing", "on_error", "encoding", "rebase", "max_sample_bytes")}
+    if lookup(backend).sharded and shard_bytes != DEFAULT_SHARD_BYTES:
+        options["shard_bytes"] = shard_bytes
+    return Code([shlex.join(["loaderbench", "convert", *_dataset_words(case), *_flags(options), "--to", _PACKED])])
+
+
 def convert(record: CaseResult) -> Code:
-    case = record.config
-    options = {
-        "backend": case.backend,
-        **_unusual(case, "missing", "on_error", "encoding", "rebase", "max_sample_bytes"),
-    }
-    size = case.shard_bytes or DEFAULT_SHARD_BYTES
+    size = record.config.shard_bytes or DEFAULT_SHARD_BYTES
     if record.shards_fitted:  # to the measured samples, so the whole dataset gets as many shards, or more
         size = min(size * (record.dataset_samples or 1) // (record.measured_samples or 1), DEFAULT_SHARD_BYTES)
-    if lookup(case.backend).sharded and size != DEFAULT_SHARD_BYTES:
-        options["shard_bytes"] = size
-    return Code([shlex.join(["loaderbench", "convert", *_dataset_words(case), *_flags(options), "--to", _PACKED])])
+    return convert_to(record.config, record.config.backend, size)
 
 
 def dataset_command(name: str, case: Case, *switches: str) -> Code:
@@ -171,15 +176,26 @@ def dataset_command(name: str, case: Case, *switches: str) -> Code:
     return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])
 
 
-def command(name: str, case: Case) -> Code:
-    """``tune`` or ``diagnose``, on the same work as the case."""
+def command(name: str, case: Case, **more: object) -> Code:
+    """A measuring command on the same work as the case. ``more`` are further options."""
     of_batches = ("batch_size", "batch_seconds", "batch_tokens", "crop", "step_time", "step_size")
-    options = _unusual(case, *_OF_DATASET, "transform", "loader", "backend", *of_batches, "cache", "work_dir")
+    options = _unusual(case, *_OF_DATASET, "transform", "loader", "backend", *of_batches, "cache", "work_dir") | more
     if (case.ranks or 1) > 1:
         options["ranks"] = case.ranks
     switches = ["--bucket"] if case.bucket else []
     if case.crop_with:
         switches += ["--crop-with", *case.crop_with]
-    if name == "diagnose":
+    if name == "diagnose" and case.num_workers is not None:
         options["num_workers"] = case.num_workers
     return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])
+
+
+def capacity(case: Case, gpus: int = 8, **job: object) -> Code:
+    plain = changed(case, backend="files", cache="auto", work_dir=None, step_size=None)
+    return command("capacity", plain, gpus=gpus, **job)
+
+
+def run_on_store(case: Case) -> Code:
+    """A cold run on the store that ``convert`` makes."""
+    store = changed(case, data=_PACKED, annotations=(), backend="files", cache="cold", work_dir=None, rebase=None)
+    return command("run", store)

@@ -8,11 +8,11 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import units
 from loaderbench.reports.document import Table, tabulate
-from loaderbench.reports.labels import labels, workers_are_swept
+from loaderbench.reports.labels import engines_are_chosen, labels, workers_are_swept
 from loaderbench.reports.units import NONE
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult, RankSummary, Result, Role, Storage, Summary
-from loaderbench.results.summary import rates
+from loaderbench.results.schema import CaseResult, Epoch, RankSummary, Result, Role, Storage, Summary
+from loaderbench.results.summary import COLD_BELOW, epoch_rate, gain_of_reading_again, rates
 
 
 class Row(NamedTuple):
@@ -40,9 +40,14 @@ def figure(cell: Callable[[Summary], str]) -> Callable[[Row], str]:
     return lambda row: cell(row.case.summary) if row.case.summary else NONE
 
 
-def _cache(summary: Summary) -> str:
+def _cache(row: Row) -> str:
+    if (summary := row.case.summary) is None:
+        return NONE
     share = summary.resident_share
-    return summary.cache_state + ("" if share is None else f" {share:.0%}")
+    state = summary.cache_state + ("" if share is None else f" {share:.0%}")
+    if row.case.cache != "cold" or (share or 0) >= COLD_BELOW:
+        return state
+    return state if summary.cache_state == "cold" and summary.freshness == "first read" else summary.freshness
 
 
 def _epoch(summary: Summary) -> str:
@@ -73,18 +78,28 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
         found = ratio(row, first)
         return f"{found.value:.2f}x" if row is first or found.excludes(1) else f"{found.value:.2f}x?"
 
+    shows_engines = engines_are_chosen([row.case.config for row in rows]) and rows[0].case.role == "compared"
+
     def workers(row: Row) -> str:
         return NONE if "workers=" in row.label else str(row.case.config.num_workers)
+
+    has_contrast = any(gain_of_reading_again(row.case) for row in rows)
+
+    def contrast(epoch: Epoch | None) -> str:
+        return units.number(epoch_rate(epoch)) if epoch and has_contrast else NONE
 
     return tabulate(
         title,
         rows,
         {
             "case": lambda row: row.label,
+            "engine": lambda row: row.case.config.engine if shows_engines else NONE,
             "workers": workers,
             "samples/s": lambda row: units.number(s.samples_per_s) if (s := row.case.summary) else row.case.status,
             "95%\ninterval": figure(lambda s: units.span(s.samples_per_s_ci95)),
             "vs\nfirst": versus_first,
+            "first\nread": lambda row: contrast(row.case.first_read),
+            "read\nagain": lambda row: contrast(row.case.reread),
             "util.": figure(lambda s: units.percent(s.utilization)),
             "MB/s\nread": figure(lambda s: units.number(s.bytes_per_s / 1e6 or None)),
             "audio\ns/s": figure(lambda s: units.number(s.audio_seconds_per_s or None)),
@@ -103,7 +118,7 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
                     else NONE
                 )
             ),
-            "cache": figure(_cache),
+            "cache": _cache,
         },
         optional=["first\nbatch", "pad", "audio\ns/s", "wait, ms\np50/p99", "requests/s", "MB/s\nread", "epoch"],
     )
@@ -113,6 +128,14 @@ def _spread(values: list[float | None], style: str) -> str:
     """One value, or the least and the most."""
     known = [value for value in values if value is not None]
     return "-".join(dict.fromkeys(style.format(pick(known)) for pick in (min, max))) if known else NONE
+
+
+def _mixing(rows: list[Row]) -> str:
+    """Where there is only one shard or folder to draw on, the kind of shuffle says all that is known."""
+    if not (found := [row.case.mixing for row in rows if row.case.mixing]):
+        return "as true" if all(row.case.storage and row.case.storage.shuffle == "global" for row in rows) else NONE
+    drawn, true = (_spread([getattr(m, name) for m in found], "{:.1f}") for name in ("in_a_batch", "in_a_true_shuffle"))
+    return f"{drawn} / {true} {found[0].unit}"
 
 
 def storage(rows: list[Row]) -> Table:
@@ -140,12 +163,14 @@ def storage(rows: list[Row]) -> Table:
             "holds": stored(lambda s: "arrays" if s.decoded else "files"),
             "size\non disk": stored(lambda s: units.size(s.bytes)),
             "files": stored(lambda s: f"{s.files:,}"),
+            "requests\na sample": measured(lambda s: s.requests_a_sample, "{:.2g}"),
             "convert": stored(lambda s: units.duration(s.conversion_seconds)),
             "read /\nneeded": measured(lambda s: s.read_amplification, "{:.2f}x"),
             "shuffle": stored(lambda s: s.shuffle),
+            "a batch draws on /\nin a true shuffle": lambda item: _mixing(item[1]),
             "shard\nhits": measured(lambda s: s.cache_hit_rate, "{:.0%}"),
         },
-        optional=["convert", "shard\nhits", "files", "holds"],
+        optional=["convert", "shard\nhits", "holds", "read /\nneeded", "read from"],
     )
 
 
@@ -198,6 +223,7 @@ def scaling(rows: list[Row]) -> Table:
     swept = workers_are_swept([row.case.config for row in rows])
     for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):
         config = row.case.config  # the default number of workers falls as the ranks grow
+        config = changed(config, engine="torch") if row.case.engine_probes else config
         groups[changed(config, ranks=None, num_workers=config.num_workers if swept else None)].append(row)
 
     def efficiency(row: Row, base: Row) -> str:

@@ -2,14 +2,16 @@
 
 import shlex
 
+from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.charts import against_workers, throughput_bars, waits
 from loaderbench.reports.document import Block, Code, Notes, Table, Verdict, tabulate
+from loaderbench.reports.freshness import to_settle, what_training_sees
 from loaderbench.reports.notes import NO_STEP, notes
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Limits, Recommendation, Result
-from loaderbench.results.summary import rates
+from loaderbench.results.summary import beats, is_noisy, rates
 
 
 def _setting(case: Case) -> str:
@@ -65,10 +67,26 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[T
     )
 
 
-def _reason(advice: Recommendation) -> str:
+def _doubt(advice: Recommendation, result: Result) -> str | None:
+    """Why the measurements cannot tell which setting is best, if they cannot."""
+    case = result.cases[advice.case]
+    if advice.rivals:
+        rivals = some([_setting(result.cases[place].config) for place in advice.rivals])
+        return f"the difference between {_setting(case.config)} and {rivals} is within the noise"
+    if case.summary and is_noisy(case):
+        return f"the rate of {_setting(case.config)} may be {units.span(case.summary.samples_per_s_ci95)} samples/s"
+    return None
+
+
+def _reason(advice: Recommendation, result: Result) -> str:
     setting = units.counted(advice.num_workers, "worker")
     if advice.num_workers:
         setting += f" with prefetch {advice.prefetch_factor}"
+    if doubt := _doubt(advice, result):
+        return (
+            f"It cannot tell which setting is best: {doubt}. Run it again on a quieter machine, or with twice the "
+            f"--budget and --epochs. The script below has {setting} for now."
+        )
     rate = f"{units.number(advice.samples_per_s)} samples/s"
     if advice.meets_target:
         return (
@@ -89,7 +107,7 @@ def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
         return []
     ours, theirs = result.cases[advice.direct_case], result.cases[advice.case]
     gain = stats.ratio(rates(ours), rates(theirs), paired=True)
-    if gain.value < 1 or not gain.excludes(1):
+    if not beats(ours, theirs):
         return []
     reached = (
         f", at {units.percent(ours.summary.utilization)} utilization"
@@ -105,8 +123,7 @@ def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
 def _to_paste(case: CaseResult) -> list[str | Code]:
     if case.config.is_users_loader:
         return ["Next, give your loader these arguments:", snippets.arguments_to_change(case.config)]
-    loader = snippets.direct_loader(case) if case.config.engine == "direct" else snippets.data_loader(case)
-    return ["Next, put it in your training script:", loader, *snippets.convert_first(case)]
+    return ["Next, put it in your training script:", snippets.loader(case), *snippets.convert_first(case)]
 
 
 def tuning(result: Result) -> list[Block]:
@@ -133,10 +150,19 @@ def tuning(result: Result) -> list[Block]:
             Verdict(["There is no advice: too few settings could be measured. The notes say why."]),
         ]
     case = result.cases[advice.case]
-    if not advice.num_workers and not case.config.step_time and len(searched) > 1:
-        remarks.append(NO_STEP)
+    without = [row.case.summary for row in searched if not row.case.config.num_workers and row.case.summary]
+    if advice.num_workers and not case.config.step_time and without and without[0].samples_per_s > advice.samples_per_s:
+        remarks.append(f"{NO_STEP} So the advice is for a loader with workers.")
     limits, commands = _limits(advice, case, result)
-    parts: list[str | Code] = [_reason(advice), *_to_paste(case), "The limits that it needs:", commands]
+    picked = [row for row in confirmed if row.case is case]
+    parts: list[str | Code] = [_reason(advice, result), *what_training_sees(picked, result), *_to_paste(case)]
+    parts += ["The limits that it needs:", commands]
     if advice.workload:
         parts += ["To measure it again:", Code([f"loaderbench --config {shlex.quote(advice.workload)}"])]
-    return [*blocks, limits, Notes(remarks), *charts, Verdict([*parts, *_alternative(advice, result)])]
+    return [
+        *blocks,
+        limits,
+        Notes(remarks),
+        *charts,
+        Verdict([*parts, *_alternative(advice, result), *to_settle(picked, result)]),
+    ]

@@ -11,13 +11,24 @@ from msgspec import Struct, field
 
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.harness.case import Case
+from loaderbench.results.capacity import Capacity
 from loaderbench.results.watched import Watch
 from loaderbench.tally import FileCounts
 
 SCHEMA_VERSION = 2
+JUST_WRITTEN_HOURS = 12  # for so long, files are taken to be in the cache of the storage that they were written to
 
 Interval = tuple[float, float]
 Bottleneck = Literal["storage", "decode", "transform", "collate", "transfer", "dataset", "sampler", "restart", "none"]
+Freshness = Literal["first read", "read again", "just written"]  # only a first read gives cold speed
+Obstacle = Literal[  # to giving a cold case samples that nothing has read
+    "too few",
+    "whole epochs",
+    "lengths",  # a budget of seconds or tokens has them looked up in the files
+    "in memory",  # another program has read them
+    "copy",  # it reads a copy that was made for the run
+    "own loader",  # which picks its samples itself
+]
 Role = Literal[
     "compared",  # run: a row of the sweep
     "search",  # tune: a short probe
@@ -26,7 +37,7 @@ Role = Literal[
     "other cache",  # diagnose: that setting, cold if it was warm and warm if it was cold
     "ceiling",  # diagnose: batches replayed from memory
     "remedy",  # diagnose: that setting with something changed
-    "probe",  # diagnose: a measurement behind the stages or the projection
+    "probe",  # diagnose: a measurement behind the stages; capacity: behind the CPUs that a GPU needs
 ]
 
 
@@ -69,6 +80,16 @@ class DatasetInfo(Struct, kw_only=True):
     index_seconds: float
     index_bytes: int
     layout: str = ""
+    unread_samples: int | None = None  # by any earlier run, as this one began
+    history: str = ""  # the file that lists those that have been read
+
+
+class Draw(Struct):
+    """Samples that nothing had read, taken for one epoch or probe."""
+
+    data: str
+    purpose: str
+    rows: list[int]  # their indices in the GenericDataset of ``data``
 
 
 class Stage(Struct):
@@ -125,6 +146,7 @@ class Epoch(Struct, kw_only=True):
     seconds: float
     samples: int
     ranks: list[RankEpoch]
+    draw: int | None = None  # the place in `draws` of its samples, if nothing had read them
 
 
 class RankSummary(Struct, kw_only=True):
@@ -160,6 +182,8 @@ class Summary(Struct, kw_only=True):
     request_p50: float | None
     request_p99: float | None
     retries: int  # in all timed epochs
+    requests_a_sample: float | None = None  # files opened, or ranges fetched
+    freshness: Freshness = "read again"
     cache_state: str
     resident_share: float | None
     decoded: FileCounts = field(default_factory=FileCounts)  # in the last epoch
@@ -183,6 +207,17 @@ class Storage(Struct, kw_only=True):
     files: int
     shards: int | None = None
     conversion_seconds: float | None = None
+    on_disk: bool = True  # of this machine, and so not behind a server
+    just_written: bool = False
+    requests_a_sample: float | None = None  # by its layout
+
+
+class Mixing(Struct):
+    """How well a case shuffles: the shards or folders that a batch draws on, on average."""
+
+    unit: Literal["shards", "folders"]
+    in_a_batch: float
+    in_a_true_shuffle: float
 
 
 class Limits(Struct, kw_only=True):
@@ -205,8 +240,13 @@ class CaseResult(Struct, kw_only=True):
     limits: Limits | None = None
     shards_fitted: bool = False  # shard_bytes was chosen to suit the measured samples, not by the user
     worker_probes: dict[int, float] = {}  # samples/s by number of workers, in the short probes that chose that
+    engine_probes: dict[str, float] = {}  # each engine's best in those probes, where the run chose the engine
+    mixing: Mixing | None = None
+    obstacle: Obstacle | None = None
     unreadable: list[str] = []
     epochs: list[Epoch] = []
+    reread: Epoch | None = None  # of a cold case: some of its samples a second time, with the page cache emptied
+    first_read: Epoch | None = None  # of a warm case on a server: some samples that nothing had read
     summary: Summary | None = None
 
     @property
@@ -245,6 +285,7 @@ class Recommendation(Struct, kw_only=True):
     direct_case: int | None = None  # and of the direct engine, measured beside them
     workload: str | None = None
     budget_wanted: float | None = None  # where the time ran out while more workers still helped
+    rivals: list[int] = []  # the places in `cases` of settings that could not be told from it, and may be better
 
 
 class Remedy(Struct):
@@ -281,7 +322,7 @@ class Diagnosis(Struct, kw_only=True):
     preparation_stall_seconds: float | None
     fetch_stall_seconds: float | None
     remedies: list[Remedy]
-    gpus_projected: float | None
+    gpus_projected: float | None = None  # only in results from before there was `capacity`
     hot_spots: list[HotSpot] = []  # the costliest first
 
     @property
@@ -330,8 +371,10 @@ class Result(Struct, kw_only=True):
     environment: Environment
     datasets: list[DatasetInfo] = []
     cases: list[CaseResult] = []
+    draws: list[Draw] = []
     recommendation: Recommendation | None = None
     diagnosis: Diagnosis | None = None
+    capacity: Capacity | None = None
     memory: MemoryStudy | None = None
     watch: Watch | None = None
     warnings: list[str] = []

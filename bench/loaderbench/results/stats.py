@@ -25,31 +25,31 @@ class Estimate(NamedTuple):
         return self.interval is not None and not self.interval[0] <= value <= self.interval[1]
 
 
-def _estimate(mean: float, squared_error: float, freedom: float) -> Estimate:
+def _estimate(mean: float, squared_error: float, freedom: float, confidence: float) -> Estimate:
     from scipy.special import stdtrit
 
-    half = float(stdtrit(freedom, 0.975)) * math.sqrt(squared_error)
+    half = float(stdtrit(freedom, (1 + confidence) / 2)) * math.sqrt(squared_error)
     return Estimate(math.exp(mean), (math.exp(mean - half), math.exp(mean + half)))
 
 
-def mean(values: Sequence[float]) -> Estimate:
+def mean(values: Sequence[float], confidence: float = 0.95) -> Estimate:
     logs = [math.log(value) for value in values]
     if len(logs) < 2:
         return Estimate(values[0], None)
-    return _estimate(fmean(logs), variance(logs) / len(logs), len(logs) - 1)
+    return _estimate(fmean(logs), variance(logs) / len(logs), len(logs) - 1, confidence)
 
 
-def ratio(values: Sequence[float], baseline: Sequence[float], paired: bool) -> Estimate:
+def ratio(values: Sequence[float], baseline: Sequence[float], paired: bool, confidence: float = 0.95) -> Estimate:
     """``paired`` runs were made side by side, so that drift cancels; others get Welch's interval."""
     if paired and len(values) == len(baseline):
-        return mean([value / base for value, base in zip(values, baseline, strict=True)])
+        return mean([value / base for value, base in zip(values, baseline, strict=True)], confidence)
     groups = [[math.log(value) for value in group] for group in (values, baseline)]
     difference = fmean(groups[0]) - fmean(groups[1])
     if min(map(len, groups)) < 2:
         return Estimate(math.exp(difference), None)
     errors = [variance(group) / len(group) for group in groups]
     spread = sum(error**2 / (len(group) - 1) for error, group in zip(errors, groups, strict=True))
-    return _estimate(difference, sum(errors), sum(errors) ** 2 / spread if spread else 1)
+    return _estimate(difference, sum(errors), sum(errors) ** 2 / spread if spread else 1, confidence)
 
 
 def histogram(seconds: np.ndarray) -> dict[int, int]:

@@ -4,16 +4,24 @@ from collections.abc import Iterable
 from statistics import fmean, median
 
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult, Epoch, RankEpoch, RankSummary, Summary, named_counts
+from loaderbench.results.schema import CaseResult, Epoch, Freshness, RankEpoch, RankSummary, Summary, named_counts
 from loaderbench.tally import FileCounts
 
 UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95
+_FITS_SHARE = 0.8  # of the memory; the rest is for the workers
+_NOISY_SPAN = 2  # an interval's upper end over its lower
+_CLEARLY_FASTER = 1.2  # beyond an interval, for a single short epoch
 _GROWTH_BYTES = 24e6  # in an epoch; less is an allocator settling in
 _TREND_POINTS = 4  # the fewest that show whether growth levels off
 _LEVELLED_OFF = 0.1  # of the growth, in its second half
 _LAGGING_BELOW = 0.85  # of the other ranks' median rate
 _PLAINLY_LAGGING, _PLAIN_BATCHES = 0.6, 8  # so far behind over so many batches is no noise, even in one epoch
+
+
+def fits_in_memory(size: float, memory: float) -> bool:
+    """Whether a dataset of this size stays in the page cache from one epoch to the next."""
+    return size < _FITS_SHARE * memory
 
 
 def epoch_rate(epoch: Epoch) -> float:
@@ -33,6 +41,36 @@ def epoch_rate(epoch: Epoch) -> float:
 
 def rates(case: CaseResult) -> list[float]:
     return [epoch_rate(epoch) for epoch in case.timed]
+
+
+def is_noisy(case: CaseResult) -> bool:
+    """Whether the interval of its rate is too wide to base advice on."""
+    interval = case.summary and case.summary.samples_per_s_ci95
+    return bool(interval and interval[1] > _NOISY_SPAN * interval[0])
+
+
+def beats(case: CaseResult, other: CaseResult, confidence: float = 0.95) -> bool:
+    """Whether it is surely faster. Where either is noisy, the lead must be larger than such noise."""
+    paired = case.config.ranks == other.config.ranks
+    interval = stats.ratio(rates(case), rates(other), paired, confidence).interval
+    return bool(interval and interval[0] > (_NOISY_SPAN if is_noisy(case) or is_noisy(other) else 1))
+
+
+def gain_of_reading_again(case: CaseResult) -> float | None:
+    """How many times as fast a second read of its samples was as a first, if that is beyond the noise."""
+    if not (summary := case.summary):
+        return None
+    low, high = summary.samples_per_s_ci95 or (summary.samples_per_s, summary.samples_per_s)
+    if case.reread and (again := epoch_rate(case.reread)) > _CLEARLY_FASTER * high:
+        return again / summary.samples_per_s
+    if case.first_read and low > _CLEARLY_FASTER * (first := epoch_rate(case.first_read)):
+        return summary.samples_per_s / first
+    return None
+
+
+def is_cold_in_name_only(case: CaseResult) -> bool:
+    """Whether it was meant to be cold, but read what a cache below the page cache may have held."""
+    return case.cache == "cold" and case.summary is not None and case.summary.freshness != "first read"
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -76,13 +114,28 @@ def _rank_summary(rank: int, case: CaseResult) -> RankSummary:
     )
 
 
+def _freshness(case: CaseResult) -> Freshness:
+    if case.cache == "cold" and case.storage and case.storage.just_written:
+        return "just written"
+    return "first read" if all(epoch.draw is not None for epoch in case.timed) else "read again"
+
+
+def _requests_a_sample(case: CaseResult, runs: list[RankEpoch]) -> float | None:
+    """As counted where a server was asked or shards were cached, and otherwise by the layout."""
+    counted = sum(run.requests - run.retries for run in runs) or sum(run.cache_misses for run in runs)
+    if counted:
+        return counted / sum(run.samples for run in runs)
+    return case.storage.requests_a_sample if case.storage else None
+
+
 def _cache(case: CaseResult) -> tuple[str, float | None]:
     """The state that was reached, and the resident share of the epoch and rank furthest from the aim."""
     shares = [r.resident_share for epoch in case.timed for r in epoch.ranks if r.resident_share is not None]
     if not shares:
         return "unknown", None
     if case.cache == "cold":
-        return "cold" if max(shares) < COLD_BELOW else "not cold", max(shares)
+        is_in_servers_cache = case.storage and not case.storage.on_disk and _freshness(case) != "first read"
+        return "cold" if max(shares) < COLD_BELOW and not is_in_servers_cache else "not cold", max(shares)
     return "warm" if min(shares) > WARM_ABOVE else "not warm", min(shares)
 
 
@@ -112,6 +165,7 @@ def summarize(case: CaseResult) -> Summary:
     padded = sum(run.padded_bytes for run in runs)
     first_batch = median(max(run.first_batch_seconds for run in epoch.ranks) for epoch in epochs)
     projected = any(run.cut for run in runs) or case.measured_samples != case.dataset_samples
+    projected |= any(epoch.draw is not None for epoch in epochs)
     projected |= case.dataset_samples is None and bool(case.config.max_samples)
     epoch_seconds: float | None
     if not projected:
@@ -148,6 +202,8 @@ def summarize(case: CaseResult) -> Summary:
         request_p50=stats.percentile([run.request_histogram for run in runs], 0.5),
         request_p99=stats.percentile([run.request_histogram for run in runs], 0.99),
         retries=sum(run.retries for run in runs),
+        requests_a_sample=_requests_a_sample(case, runs),
+        freshness=_freshness(case),
         cache_state=cache_state,
         resident_share=resident_share,
         decoded=decoded,

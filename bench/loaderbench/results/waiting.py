@@ -132,7 +132,6 @@ def diagnosis_of(loader: LoaderWatch, rank: RankWatch, bottleneck: Bottleneck) -
         preparation_stall_seconds=None,
         fetch_stall_seconds=None,
         remedies=[],
-        gpus_projected=None,
         hot_spots=spots[:_HOT_SPOTS],
     )
 

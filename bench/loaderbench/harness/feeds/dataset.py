@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.reader import Reader
 from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin, options_of
+from loaderbench.loading.batches import Batches
 from loaderbench.loading.crop import Crop
-from loaderbench.loading.dataset import dataset_of
+from loaderbench.loading.dataset import GenericDataset, dataset_of
 from loaderbench.loading.pipeline import Pipeline, StoreOptions
 from loaderbench.loading.plan import Cursor, Plan
 from loaderbench.loading.source import Batching, Source
@@ -52,21 +54,28 @@ def plan_for(job: Job, catalog: Catalog) -> Plan:
 
 
 class SampleSource:
-    """A pipeline with a reader of its own, for the process that runs it."""
+    """A GenericDataset that is asked for one sample at a time, as a DataLoader asks it, and is counted."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._reader = pipeline, pipeline.reader()
+        self._dataset = dataset_of(pipeline)
+
+    @property
+    def reader(self) -> Reader:
+        return self._dataset._reader
 
     def begin(self, rows: Array) -> None:
         """Start an epoch of these rows afresh: shards cached in the last one would cost nothing now."""
         self.close()
-        self._reader.expect(rows)
+        self.reader.expect(rows)
 
     def load(self, rows: list[int], tally: Tally) -> list[Any]:
-        return self._pipeline.load(self._reader, rows, tally)
+        self._dataset._observe = tally.add
+        # A stream refuses indices, but does the same work for each sample, in the order that ``begin`` was given.
+        samples = (GenericDataset.__getitem__(self._dataset, row) for row in rows)
+        return [sample for sample in samples if sample is not None]
 
     def close(self) -> None:
-        self._reader.close()
+        self.reader.close()
 
 
 class DatasetFeed(Feed):
@@ -75,7 +84,6 @@ class DatasetFeed(Feed):
     def __init__(self, job: Job, catalog: Catalog) -> None:
         super().__init__(job, catalog)
         self.pipeline = pipeline_for(job.case, catalog)
-        self.pipeline.prepare()
         self.source = SampleSource(self.pipeline)
         self.has_own_files = not catalog.shared_files
 
@@ -84,16 +92,17 @@ class DatasetFeed(Feed):
         """It is first needed while the case is prepared, where finding the lengths may take long or fail."""
         return plan_for(self.job, self.catalog)
 
-    def _rows(self, epoch: int) -> Array:
-        return self.plan.batches(Cursor(epoch), self.job.rank).rows
+    def order(self, epoch: int) -> Batches:
+        """This rank's batches in the order of their delivery."""
+        return self.plan.batches(Cursor(epoch), self.job.rank)
 
     def assigned(self, epoch: int) -> int:
         if self.plan.budget:
-            return len(self._rows(epoch))
+            return len(self.order(epoch).rows)
         return len(range(self.job.rank, len(self.catalog), self.job.world_size))
 
     def files(self, epoch: int) -> list[str]:
-        return self.catalog.files(self._rows(epoch) if self.has_own_files else np.arange(len(self.catalog)))
+        return self.catalog.files(self.order(epoch).rows if self.has_own_files else np.arange(len(self.catalog)))
 
     def preview(self) -> Preview:
         """Loading a few samples also gets the decoders' imports out of the way.

@@ -15,6 +15,7 @@ from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.iterable import IterableFeed
+from loaderbench.loading.batches import Batches
 from loaderbench.loading.sampler import BatchSampler
 from loaderbench.tally import Delivery
 
@@ -46,7 +47,10 @@ class PreparedFeed(IterableFeed, DatasetFeed):
 
     def _fresh(self, epoch: int) -> list[int]:
         """For each of this rank's batches, the samples that no other batch has."""
-        return self._sampler.batches(epoch).sizes[self.job.rank :: self.job.world_size].tolist()  # type: ignore[no-any-return]
+        return self.order(epoch).sizes.tolist()  # type: ignore[no-any-return]
+
+    def order(self, epoch: int) -> Batches:
+        return self._sampler.batches(epoch)[self.job.rank :: self.job.world_size]
 
     def assigned(self, epoch: int) -> int:
         return sum(self._fresh(epoch))

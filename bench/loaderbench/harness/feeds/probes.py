@@ -103,7 +103,7 @@ class StagedFeed(DatasetFeed):
 
     def _batch(self, rows: Array) -> Delivery:
         watch = Stopwatch()
-        batch = collate(self.source.load(rows.tolist(), watch), watch)
+        batch = collate(self.pipeline.load(self.source.reader, rows.tolist(), watch), watch)
         watch.lap("collate")
         if self.job.case.pin_memory:
             batch = _pinned(self, batch)

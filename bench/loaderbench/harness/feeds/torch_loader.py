@@ -108,9 +108,12 @@ class TorchFeed(DatasetFeed):
             **options,
         )
 
+    def order(self, epoch: int) -> Batches:
+        return self.plan.batches(Cursor(epoch), self.job.rank, dataloader_workers=self._workers)
+
     def start(self, epoch: int) -> float:
         torch.multiprocessing.set_sharing_strategy(self.job.case.sharing_strategy)
-        self._requests.batches = self.plan.batches(Cursor(epoch), self.job.rank, dataloader_workers=self._workers)
+        self._requests.batches = self.order(epoch)
         self._requests.ended = False
         self._running, began = True, time.perf_counter()
         with many_workers_allowed():

@@ -76,8 +76,8 @@ class Usage:
     def _cpu_seconds(self) -> dict[int, float]:
         seconds = {0: time.process_time()}
         for process in self._processes[1:]:
-            with contextlib.suppress(psutil.Error):
-                seconds[process.pid] = sum(process.cpu_times()[:2])
+            with contextlib.suppress(OSError):  # the clock that clock_getcpuclockid gives; /proc counts in 10 ms
+                seconds[process.pid] = time.clock_gettime(~process.pid << 3 | 2)
         return seconds
 
     def cores(self) -> float:

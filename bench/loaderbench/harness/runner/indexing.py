@@ -12,6 +12,7 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.plugins import catalog_of
 from loaderbench.harness.runner.console import Console
+from loaderbench.harness.runner.history import note_indexed
 from loaderbench.io import remote
 from loaderbench.io.files import mount_of
 from loaderbench.loading.opening import layout_named
@@ -34,6 +35,7 @@ def _shared(ranks: Ranks, console: Console, case: Case, warnings: list[str]) -> 
 
     def build() -> tuple[int, list[str], int]:
         said: list[str] = []
+        began = time.time()
         with console.bar("Indexing", unit="files") as bar:
 
             def tick(files: int) -> None:
@@ -41,6 +43,7 @@ def _shared(ranks: Ranks, console: Console, case: Case, warnings: list[str]) -> 
                 ranks.watchdog.beat()
 
             built.append(catalog_of(case, tick, said.append))
+        note_indexed(built[0], case.index, began)
         return len(built[0]), said, Path(case.index).stat().st_mtime_ns if case.index else 0
 
     samples, said, written = ranks.first(f"listing {case.data}", build)

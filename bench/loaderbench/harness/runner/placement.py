@@ -1,6 +1,7 @@
 """Where each case reads its samples from: the dataset itself, or a copy of them in another backend."""
 
 import contextlib
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,27 @@ import numpy as np
 from loaderbench.catalog.base import Catalog
 from loaderbench.harness.case import Case
 from loaderbench.harness.runner import repack
+from loaderbench.harness.runner.history import is_just_written
 from loaderbench.harness.runner.session import Session
 from loaderbench.io.files import mount_of
 from loaderbench.loading.opening import open_catalog
 from loaderbench.results.schema import Storage
 from loaderbench.stores import lookup
+
+_SAMPLES_COUNTED = 128
+
+
+def requests_a_sample(catalog: Catalog) -> float:
+    """The files that reading a sample opens, or the places in a shared file that it jumps to.
+
+    A shard or a row group that is read from front to back is one request for all its samples.
+    """
+    if catalog.has_paths:
+        rows = catalog.spread(_SAMPLES_COUNTED).tolist()
+        return fmean(len(catalog.paths(row, catalog.keys[row])) for row in rows)
+    if (blocks := catalog.blocks) is not None and catalog.backend != "tars-in-place":
+        return np.count_nonzero(np.diff(blocks)) / len(catalog)
+    return len(catalog.annotations) if catalog.shared_files else 1
 
 
 class Placement(NamedTuple):
@@ -40,6 +57,9 @@ class Placement(NamedTuple):
             files=footprint.files,
             shards=None if catalog.blocks is None else len(catalog.files(np.arange(len(catalog)))),
             conversion_seconds=catalog.origin.seconds if catalog.origin else None,
+            on_disk=catalog.is_on_disk,
+            just_written=is_just_written(catalog),
+            requests_a_sample=requests_a_sample(catalog),
         )
 
 

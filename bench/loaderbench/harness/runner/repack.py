@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.plugins import catalog_of, options_of
 from loaderbench.harness.runner import leases
 from loaderbench.harness.runner.console import Console
+from loaderbench.harness.runner.history import note_indexed, note_read, note_written
 from loaderbench.io import remote
 from loaderbench.io.files import exists, is_inside, is_on_local_disk, mount_of, stamps
 from loaderbench.loading.opening import open_catalog
@@ -62,7 +64,8 @@ def encoded_again(source: Catalog) -> str:
 
 
 def default_jobs(source: Catalog) -> int:
-    return machine.usable_cpus() if source.is_local else max(machine.usable_cpus(), remote.THREADS)
+    """Threads that read and decode. A server needs more than there are CPUs, to hide its latency."""
+    return machine.usable_cpus() if source.is_on_disk else max(machine.usable_cpus(), remote.THREADS)
 
 
 def _write(
@@ -74,6 +77,8 @@ def _write(
     console: Console,
     beat: Callable[[], object],
 ) -> Manifest:
+    note_read(conversion.source)
+    note_written(target)
     estimate, jobs = conversion.estimated_bytes(), jobs or default_jobs(conversion.source)
     console.remark(f"Writing about {units.size(estimate)} to {target} ({mount_of([target])[0]})")
     with console.bar(f"Converting to {conversion.backend}", len(conversion.source), "samples") as bar:
@@ -107,8 +112,10 @@ def _require_all_files(folder: str) -> None:
 
 
 def open_source(case: Case, console: Console) -> Catalog:
+    began = time.time()
     with console.bar("Indexing", unit="files") as bar:
         source = catalog_of(case, bar.update, console.remark)
+    note_indexed(source, case.index, began)
     for concern in concerns(source.annotations, case.missing):
         console.remark(f"Warning: {concern}")
     if source.decoded and case.backend != "files" and not lookup(case.backend).decoded:
@@ -145,6 +152,7 @@ def check_store(
     """It must open, and with ``compare`` give every sample as its source does."""
     store, options = open_catalog(folder, (), "keep"), conversion.options
     if compare:
+        note_read(store)
         exact = options if options.sample_rate else replace(options, channels="keep")
         with console.bar("Verifying", len(store), "samples") as bar:
             verify(

@@ -7,6 +7,7 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.runner import repack
 from loaderbench.harness.runner.console import Console
+from loaderbench.harness.runner.history import note_read, note_written
 from loaderbench.harness.runner.indexing import catalog_for_all
 from loaderbench.reports import units
 from loaderbench.stores import parts
@@ -30,6 +31,8 @@ def convert_together(
             if manifest is not None:
                 repack.require_up_to_date(manifest, fingerprint, folder, console)
                 return manifest
+            note_read(source)
+            note_written(folder)
             estimate = conversion.estimated_bytes()
             console.remark(f"Writing about {units.size(estimate)} to {folder}, on {ranks.size} ranks")
             return parts.begin(conversion, folder, fingerprint, estimate)

@@ -18,7 +18,7 @@ def resume(session: Session, earlier: Result) -> None:
     result, size = session.result, session.ranks.size
     result.cases = [case for case in earlier.cases if case.summary]
     result.cases += [case for case in earlier.cases if not case.summary and case.config.ranks != size]
-    result.datasets = earlier.datasets
+    result.datasets, result.draws = earlier.datasets, earlier.draws
     session.earlier = [case for case in result.cases if case.config.ranks == size]
     if earlier.environment.world_size > size:  # its cases refer to all of its ranks
         result.environment = earlier.environment
@@ -32,8 +32,9 @@ def with_earlier_choices(session: Session, case: Case, left_open: list[str]) -> 
     if "shard_bytes" in left_open:
         case = changed(case, shard_bytes=session.earlier[0].config.shard_bytes)
     for record in session.earlier:
-        if "num_workers" in left_open and record.config.work == work:
-            case = changed(case, num_workers=record.config.num_workers)
+        old = changed(record.config, engine=case.engine) if "engine" in left_open else record.config
+        if old.work == work:
+            case = changed(case, **{name: getattr(record.config, name) for name in left_open})
     return case
 
 

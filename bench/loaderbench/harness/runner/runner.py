@@ -14,24 +14,27 @@ import msgspec
 from loaderbench.errors import DataError, Skipped, UsageError, printable
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import ENGINES
-from loaderbench.harness.feeds.base import Feed, Job
+from loaderbench.harness.feeds.base import LEAST_ROUNDS, Job
 from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of, plan_for, source_for
 from loaderbench.harness.feeds.iterable import UserFeed
 from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.plugins import Plugin
 from loaderbench.harness.runner import repack, resume, subset
+from loaderbench.harness.runner.dataset_trial import DatasetTrial, FreshTrial
+from loaderbench.harness.runner.fresh import FreshSamples
 from loaderbench.harness.runner.placement import Placement, place
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.trial import Trial
 from loaderbench.reports.labels import labels
 from loaderbench.reports.report import describe_setup
-from loaderbench.results.schema import CaseResult, Role
+from loaderbench.results.schema import CaseResult, Obstacle, Role, Storage
 from loaderbench.results.summary import summarize
 from loaderbench.stores import not_installed, not_remote
 
 _IMPORT_SECONDS, _CLOSING_SECONDS = 300, 60  # on top of --timeout, which is meant for batches
 _NOTICE_SECONDS = 5  # of silence, before the user is told what takes so long
 _LONG_STEP = 10  # seconds; such a step time was probably meant as milliseconds
+_MOST_EPOCHS_FACTOR = 4  # times --epochs, which halves an interval
 BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 
 
@@ -64,14 +67,19 @@ def _preload_forkserver() -> None:
 
 
 class Runner:
-    """All that it measures shares one subset of each dataset, which is chosen for the ``cases`` it starts with."""
+    """Warm cases and copies share one subset of each dataset, which is chosen for the ``cases`` it starts with.
 
-    def __init__(self, session: Session, cases: Sequence[Case]) -> None:
+    Each epoch of a cold case gets samples of its own, if the dataset has enough for all the ``epochs`` of the study.
+    ``left_open`` names the options that the study chooses, beside those that are None.
+    """
+
+    def __init__(self, session: Session, cases: Sequence[Case], epochs: int = 1, left_open: Sequence[str] = ()) -> None:
         self.session = session
         self._trials: dict[int, Trial] = {}  # by the id of their record, for as long as they can run
         self._placements: dict[tuple[str, str], Placement] = {}
+        self._storage: dict[tuple[object, ...], Storage] = {}  # by a placement's catalog, and its shuffle
         self._in_use = contextlib.ExitStack()  # the repacked copies
-        left_open = [name for name in ("num_workers", "shard_bytes") if getattr(cases[0], name) is None]
+        left_open = [*left_open, *(name for name in ("num_workers", "shard_bytes") if getattr(cases[0], name) is None)]
         cases = [session.resolve(case) for case in cases]
         asked = session.ranks.gather([changed(case, data="", index=None, work_dir=None) for case in cases])
         if others := [rank for rank, theirs in enumerate(asked) if theirs != asked[0]]:
@@ -94,7 +102,14 @@ class Runner:
             _import_librosa(session)
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
-        self.subsets = subset.choose(session, ours) if ours else {}
+        self.fresh = {case.data: FreshSamples(session, case, epochs) for case in {c.data: c for c in ours}.values()}
+        # Rows that are compared must be read alike, so one that needs too many samples decides for all.
+        workers = 1 if "num_workers" in left_open else None
+        self._obstacles = {
+            case.data: obstacle for case in ours if (obstacle := self.fresh[case.data].obstacle(case, workers))
+        }
+        self.subsets = subset.choose(session, ours, self._kept_fresh(ours)) if ours else {}
+        self._noted: set[str] = set()  # the datasets whose subsets are in their histories
         for case in ours:  # so that options which do not suit the data are refused before any row
             source_for(case, self.subsets[case.data]).check(batching_of(case, 1))
         self._fits_shards = "shard_bytes" in left_open
@@ -113,13 +128,51 @@ class Runner:
         if not self.session.ranks.embedded:
             gc.unfreeze()
 
-    def batches_a_rank(self, case: Case) -> int:
-        """In an epoch of the measured samples."""
+    def _kept_fresh(self, cases: list[Case]) -> set[str]:
+        """The datasets of which some case will make first reads."""
+        return {
+            case.data
+            for case in cases
+            if case.data not in self._obstacles
+            and case.backend == self.fresh[case.data].catalog.backend
+            and (self._is_cold(case) or (case.cache == "auto" and not self.fresh[case.data].on_disk))
+        }
+
+    def _is_cold(self, case: Case) -> bool:
+        return subset.cache_for(case, self.session) == "cold"
+
+    def _obstacle(self, case: Case, is_copy: bool) -> Obstacle | None:
+        """What keeps a cold case from samples that nothing has read."""
+        if is_copy:
+            return "copy"
+        return self._obstacles.get(case.data) or ("in memory" if self.fresh[case.data].are_in_memory() else None)
+
+    def makes_first_reads(self, case: Case) -> bool:
+        """Whether each epoch of a case of ours gets samples that nothing has read."""
+        is_copy = case.backend not in ("files", self.subsets[case.data].backend)
+        return self._is_cold(case) and not self._obstacle(case, is_copy)
+
+    def most_workers(self, case: Case) -> int:
+        """More workers a rank would leave an epoch too few batches to time."""
         catalog, ranks = self.subsets[case.data], self.session.ranks
+        if self.makes_first_reads(case):
+            return self.fresh[case.data].most_workers(case)
         if not case.has_budget:
-            return len(catalog) // (case.batch_size * ranks.size)
+            return len(catalog) // (case.batch_size * ranks.size * LEAST_ROUNDS)
+        self._note_subset(case)
         job = Job(case, ranks.rank, ranks.size, ranks.watchdog.beat)
-        return min(ranks.together("finding the lengths", lambda: plan_for(job, catalog).steps(ranks.rank)))
+        steps = ranks.together("finding the lengths", lambda: plan_for(job, catalog).steps(ranks.rank))
+        return min(steps) // LEAST_ROUNDS
+
+    def has_samples_for_a_round(self, records: list[CaseResult]) -> bool:
+        """Whether all of them can have another epoch, and leave as much unread."""
+        cases = [record.config for record in records if isinstance(self._trials.get(id(record)), FreshTrial)]
+        return all(self.fresh[case.data].left() > 2 * len(cases) * self.fresh[case.data].least(case) for case in cases)
+
+    def _note_subset(self, case: Case) -> None:
+        if case.data not in self._noted:
+            self._noted.add(case.data)
+            self.fresh[case.data].note_read(self.subsets[case.data])
 
     def _with_real_backend(self, case: Case) -> Case:
         """A root that is a store already is read as what it is."""
@@ -154,15 +207,21 @@ class Runner:
             self._placements[where] = place(session, case, samples, self._in_use)
         return self._placements[where]
 
-    def _dataset_feed(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Feed:
+    def _dataset_trial(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Trial:
         """Also note in the record what it reads."""
-        session, case, catalog = self.session, job.case, placement.catalog
+        session, case, catalog, fresh = self.session, job.case, placement.catalog, self.fresh[job.case.data]
         record.dataset_samples, record.measured_samples = session.data(case).info.samples, len(self.subsets[case.data])
-        record.storage = session.ranks.first("sizing the files", partial(placement.describe, case))
-        record.shards_fitted = self._fits_shards
+        if (key := (catalog, case.shuffle, case.shard_shuffle)) not in self._storage:
+            self._storage[key] = session.ranks.first("sizing the files", partial(placement.describe, case))
+        record.storage, record.shards_fitted = self._storage[key], self._fits_shards
         if placement.copy and catalog.origin:
             record.unreadable = catalog.origin.unreadable
-        return feed(job, catalog)
+        if self._is_cold(case):
+            record.obstacle = self._obstacle(case, placement.copy)
+            if not record.obstacle:
+                return FreshTrial(session, record, partial(feed, job), fresh.scouts[0], fresh)
+        self._note_subset(case)
+        return DatasetTrial(session, record, partial(feed, job), catalog, fresh)
 
     def add(
         self,
@@ -190,14 +249,17 @@ class Runner:
         session.result.cases.append(record)
         if earlier:
             record.epochs, record.summary, record.status, record.error = earlier.epochs, earlier.summary, "ok", None
-            record.worker_probes = earlier.worker_probes
+            record.worker_probes, record.engine_probes = earlier.worker_probes, earlier.engine_probes
+            record.mixing = earlier.mixing
         with self._recording(record):
             job = Job(case, session.ranks.rank, session.ranks.size, session.ranks.watchdog.beat)
             if case.is_users_loader:
-                source: Feed = UserFeed(job, session.data(case).catalog if case.has_dataset else None, build)
+                catalog = session.data(case).catalog if case.has_dataset else None
+                trial = Trial(session, record, UserFeed(job, catalog, build))
+                record.obstacle = "own loader" if self._is_cold(case) else None
             else:
-                source = self._dataset_feed(record, job, feed or ENGINES[case.engine], placement or self._place(case))
-            trial = self._trials[id(record)] = Trial(session, record, source)
+                trial = self._dataset_trial(record, job, feed or ENGINES[case.engine], placement or self._place(case))
+            self._trials[id(record)] = trial
             trial.check_fit()
         return record
 
@@ -234,10 +296,26 @@ class Runner:
         if trial := self._trials.get(id(record)):
             trial.close()
 
+    def contrast(self, records: list[CaseResult]) -> None:
+        """Show a first read beside a second one. This ends the cases."""
+        for record in records:
+            if record.summary and (trial := self._trials.get(id(record))):
+                with self._recording(record):
+                    trial.contrast()
+                self.rest(record)
+                self._trials.pop(id(record), None)
+
     def interleave(
-        self, records: list[CaseResult], title: str = "Measuring", has_time: Callable[[int], bool] = lambda number: True
+        self,
+        records: list[CaseResult],
+        title: str = "Measuring",
+        has_time: Callable[[int], bool] = lambda number: True,
+        wants_more: Callable[[], bool] = lambda: False,
     ) -> None:
-        """A warm-up for each, then their timed epochs. ``has_time`` is asked before each round."""
+        """A warm-up for each, then their timed epochs, and then more for as long as ``wants_more`` says so.
+
+        ``has_time`` is asked before each round.
+        """
         names = labels([record.config for record in records])
         named = [(record.stage or name, record) for name, record in zip(names, records, strict=True)]
         epochs = records[0].config.epochs
@@ -246,13 +324,16 @@ class Runner:
             def progress(done: int, share: float) -> None:
                 bar.update(done + share - bar.n)
 
-            for number in range(epochs + 1):
+            for number in range(_MOST_EPOCHS_FACTOR * epochs + 1):
+                if number > epochs and not (wants_more() and self.has_samples_for_a_round(records)):
+                    break
                 if not has_time(number):
                     for record in records:
-                        record.config = changed(record.config, epochs=number - 1)
+                        record.config = changed(record.config, epochs=min(number - 1, epochs))
                     bar.total = bar.n
                     break
-                stage = f"epoch {number} of {epochs}" if number else "warm-up"
+                bar.total = (max(number, epochs) + 1) * len(records)
+                stage = f"epoch {number} of {max(number, epochs)}" if number else "warm-up"
                 # Each round runs the other way, so that no case always follows the same one.
                 for done, (name, record) in enumerate(named[::-1] if number % 2 else named, number * len(records)):
                     bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)

@@ -10,8 +10,10 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
+from loaderbench.harness.runner.history import note_read
 from loaderbench.harness.runner.session import Session
 from loaderbench.loading.plan import Plan
+from loaderbench.results.summary import fits_in_memory
 from loaderbench.stores import DEFAULT_SHARD_BYTES
 
 _SHARDS_A_READER = 4
@@ -21,15 +23,16 @@ _BYTES_A_SECOND = 256e6  # for each rank, where samples are converted
 _LEAST_SAMPLES = 5_000  # for each rank, however short the cap
 _WARMING_SECONDS = 4.0  # paid once, which keeps a default run within a minute
 _EVICTING_SHARE = 0.25  # of that time, since evicting is paid before every epoch
-_FITS_SHARE = 0.8  # of the available memory; the rest is for the workers
+_SUBSET_SHARE = 0.25  # of a dataset whose other samples are needed for first reads
 _LEAST_STEP, _MOST_STEP = 32, 1024  # samples that are warmed between looks at the clock
 
 
 def cache_for(case: Case, session: Session) -> str:
-    """``auto`` is what training would see from its second epoch on."""
+    """``auto`` is what training would see from its second epoch on. Objects never stay in the page cache."""
     if case.cache != "auto" or not case.has_dataset:
         return case.cache
-    return "warm" if session.data(case).info.estimated_bytes < _FITS_SHARE * session.memory_available else "cold"
+    catalog, info = session.data(case)
+    return "warm" if catalog.is_local and fits_in_memory(info.estimated_bytes, session.memory_available) else "cold"
 
 
 def _draw(catalog: Catalog, count: int, case: Case) -> Array:
@@ -51,7 +54,7 @@ def _affordable(session: Session, catalog: Catalog, rows: Array, warm: bool, sec
     return done
 
 
-def _choose_rows(session: Session, cases: list[Case]) -> dict[str, Array]:
+def _choose_rows(session: Session, cases: list[Case], kept_fresh: set[str]) -> dict[str, Array]:
     case, ranks = cases[0], session.ranks
     datasets = {each.data: session.data(each) for each in cases}
     if case.max_samples or not case.max_seconds:
@@ -62,17 +65,21 @@ def _choose_rows(session: Session, cases: list[Case]) -> dict[str, Array]:
         each_sample = max(info.estimated_bytes / info.samples for _, info in datasets.values())
         fitting = ranks.size * _BYTES_A_SECOND * max(case.max_seconds, 1) / max(each_sample, 1)
         most = min(most, max(int(float(f"{fitting:.2g}")), ranks.size))
+    most = min([most, *(math.ceil(_SUBSET_SHARE * len(datasets[root].catalog)) for root in kept_fresh)])
     drawn = {root: _draw(catalog, most, case) for root, (catalog, _) in datasets.items()}
     if session.earlier:
         most = max(each.measured_samples or 0 for each in session.earlier) or most
     elif not packed:
         for root, (catalog, _) in datasets.items():
-            if not catalog.is_local:  # there is no cache of ours to prepare
-                continue
             warm = any(cache_for(each, session) == "warm" for each in cases if each.data == root)
+            if not catalog.is_local or (root in kept_fresh and not warm):  # there is no cache of ours to prepare
+                continue
             seconds = max(_WARMING_SECONDS, case.max_seconds) * (1 if warm else _EVICTING_SHARE)
             work = partial(_affordable, session, catalog, drawn[root][:most][ranks.rank :: ranks.size], warm, seconds)
-            count = ranks.size * min(done or most for done in ranks.together(f"reading {root}", work))
+            done = [each or most for each in ranks.together(f"reading {root}", work)]
+            if warm and ranks.leads_host:
+                note_read(catalog, drawn[root][: ranks.size * max(done)])
+            count = ranks.size * min(done)
             if count < len(drawn[root]) - ranks.size:
                 most = min(most, count)
     return {root: rows[:most] for root, rows in drawn.items()}
@@ -87,10 +94,13 @@ def shard_bytes(session: Session, cases: list[Case], subsets: dict[str, Catalog]
     return min(1 << int(math.log2(fitting)), DEFAULT_SHARD_BYTES)  # a power of two, so that the next run agrees
 
 
-def choose(session: Session, cases: list[Case]) -> dict[str, Catalog]:
-    """The samples to measure in each dataset, over all ranks. Copies of a dataset get the same ones."""
+def choose(session: Session, cases: list[Case], kept_fresh: set[str]) -> dict[str, Catalog]:
+    """The samples that warm rows and copies have of each dataset, over all ranks. They are the same in each dataset.
+
+    Most samples of the datasets in ``kept_fresh`` are left unread.
+    """
     subsets = {case.data: session.data(case).catalog for case in cases}
-    for root, rows in _choose_rows(session, cases).items():
+    for root, rows in _choose_rows(session, cases, kept_fresh).items():
         if len(rows) < len(subsets[root]):
             subsets[root] = subsets[root].take(np.sort(rows))
     return subsets

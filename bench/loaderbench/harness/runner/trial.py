@@ -41,8 +41,8 @@ class Trial:
         catalog = feed.catalog
         # The root of its dataset, if each file there holds many samples.
         self.store = catalog.root if catalog is not None and catalog.shared_files else None
-        if catalog is None or catalog.is_local:
-            record.cache = "cold" if cache_for(self.case, session) == "cold" else "warm"
+        record.cache = "cold" if cache_for(self.case, session) == "cold" else "warm"
+        self.cache = record.cache if catalog is None or catalog.is_local else None  # what the page cache is brought to
         self._tensors = self._batch_bytes = self._already_open = 0
         # Descriptors that stay open between epochs: for its own workers, and for those of the other cases.
         self._kept = self._borrowed = 0
@@ -115,6 +115,9 @@ class Trial:
             ranks=list(runs),
         )
 
+    def contrast(self) -> None:
+        """After the last epoch, measure the other of a first read and a second one, where that can be done."""
+
     def _stop(self) -> None:
         self.feed.stop()
         if not self.session.ranks.embedded:
@@ -137,12 +140,12 @@ class Trial:
     def _set_cache(self, number: int) -> float | None:
         """Each rank sees to its own loose files; one rank on each host sees to files that all share."""
         ranks = self.session.ranks
-        if self.record.cache is None or not (self.feed.has_own_files or ranks.leads_host):
+        if self.cache is None or not (self.feed.has_own_files or ranks.leads_host):
             return None
-        make = pagecache.make_warm if self.record.cache == "warm" else pagecache.make_cold
+        make = pagecache.make_warm if self.cache == "warm" else pagecache.make_cold
         paths = self.feed.files(number)
         if paths and pagecache.is_bypassed(mount_of(paths)[0]):
-            if self.record.cache == "warm":
+            if self.cache == "warm":
                 pagecache.load(paths, ranks.watchdog.beat)
             return None
         return make(paths, ranks.watchdog.beat)

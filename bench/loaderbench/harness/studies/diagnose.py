@@ -7,7 +7,6 @@ from collections import defaultdict
 from loaderbench.catalog.base import Catalog
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case, changed
-from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.probes import HopFeed, ReplayFeed, StagedFeed
 from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
@@ -17,7 +16,7 @@ from loaderbench.harness.studies.budget import Budget, measured_remedy
 from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Stage
-from loaderbench.results.summary import UTILIZATION_MARK
+from loaderbench.results.summary import UTILIZATION_MARK, is_cold_in_name_only
 
 _CAUSES: dict[str, Bottleneck] = {
     "open": "storage",
@@ -30,7 +29,8 @@ _CAUSES: dict[str, Bottleneck] = {
     "device": "transfer",
 }
 _HOP_BOUND = 2 / 3  # of the rate that workers reach with nothing to load
-_MANY_WORKERS, _FLAT_OUT_WORKERS, _MOST_WORKERS = 8, 16, 64  # enough to hide the latency of a disk, and of a server
+_MANY_WORKERS, _MOST_WORKERS = 8, 64  # the first is enough to hide the latency of a disk
+_CASES_THAT_READ = 9  # at most: the given one, two probes and the remedies
 
 
 def _store_for(case: Case) -> str:
@@ -88,11 +88,6 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
     return max(costs, key=lambda cause: costs[cause])
 
 
-def _usable_workers(runner: Runner, case: Case) -> int:
-    """More would leave too few rounds to time."""
-    return min(_MOST_WORKERS, runner.batches_a_rank(case) // LEAST_ROUNDS)
-
-
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
@@ -105,7 +100,7 @@ def _add_remedies(
 
     if case.decoder == "stock":
         add("fast decoder", "--decoder fast", decoder="fast")
-    usable = _usable_workers(runner, case)
+    usable = min(_MOST_WORKERS, runner.most_workers(case))
     more = {max(2 * workers, math.ceil(runner.session.cpus)), max(4 * workers, _MANY_WORKERS)}
     for count in sorted({min(count, usable) for count in more}):
         if count > workers:
@@ -126,26 +121,15 @@ def _add_remedies(
     return records
 
 
-def _gpus(session: Session, given: CaseResult, flat_out: list[CaseResult], cause: Bottleneck) -> float | None:
-    """By the CPU time that a sample costs, or by the best rate seen where storage is the limit."""
-    case, summary = given.config, given.summary
-    if not case.step_time or not summary or not summary.cpu_cores:
-        return None
-    machines = session.machines
-    hosts = len({each.host for each in machines})
-    supply = sum(each.cpus for each in machines) * summary.samples_per_s / summary.cpu_cores
-    if cause == "storage":
-        supply = min(supply, max(record.summary.samples_per_s for record in [given, *flat_out] if record.summary))
-    return supply / hosts / (given.batch_samples / given.step_seconds)
-
-
 def diagnose(session: Session, case: Case, seconds: float) -> None:
     catalog, cases = session.data(case).catalog, [case]
     budget = Budget(session, seconds)
     if not catalog.origin:
         repack.refuse_inside(repack.work_dir(case), catalog, "--work-dir")
         cases.append(changed(case, backend=_store_for(case)))  # which keeps the subset small enough to be copied
-    with contextlib.ExitStack() as cleanup, Runner(session, cases) as runner:
+    if catalog.is_local:
+        cases += [changed(case, cache="warm"), changed(case, cache="cold")]  # which leaves samples for first reads
+    with contextlib.ExitStack() as cleanup, Runner(session, cases, _CASES_THAT_READ * (case.epochs + 2)) as runner:
         case = runner.cases[0]
         other = "cold" if subset.cache_for(case, session) == "warm" else "warm"
         bare = changed(case, step_time=0.0, step_size=None, num_workers=0, engine="torch")
@@ -154,31 +138,23 @@ def diagnose(session: Session, case: Case, seconds: float) -> None:
         runner.epoch(staged, 0)  # which shows the remedies that apply
         if not runner.can_run(given) or not runner.can_run(staged):
             return
-        # A server's cache is out of reach, so there is no telling its fetching from our preparing by it.
-        other_cache = [runner.add(changed(case, cache=other), "other cache", other)] if given.cache else []
+        # Objects have no page cache, so there is no telling their fetching from our preparing by it.
+        other_cache = [runner.add(changed(case, cache=other), "other cache", other)] if catalog.is_local else []
         replayed = runner.add(changed(case, num_workers=0, cache="warm"), "ceiling", "no loading", feed=ReplayFeed)
         plain = runner.add(bare, "probe", "in one process")
         hop = runner.add(
             changed(bare, num_workers=case.num_workers or 1, cache="warm"), "probe", "handing over", feed=HopFeed
         )
         remedies = _add_remedies(runner, case, staged, cleanup)
-        flat_out = []
-        if case.step_time and _costliest(_stages(staged.epochs, hop)) == "storage":
-            many = min(max(_FLAT_OUT_WORKERS, 4 * (case.num_workers or 0)), _usable_workers(runner, case))
-            flat_out = [runner.add(changed(bare, num_workers=many), "probe", "many workers")]
         staged.epochs.clear()
-        budget.measure(runner, [given, *remedies.values(), *other_cache, replayed, staged, plain, hop, *flat_out])
+        budget.measure(runner, [given, *remedies.values(), *other_cache, replayed, staged, plain, hop])
     if not given.summary or not staged.summary:
         return
     stages = _stages(staged.timed, hop)
     cause = _bottleneck(given, hop, stages)
-    reached = {record.summary.cache_state: _seconds_each(record) for record in [given, *other_cache] if record.summary}
+    sound = [record for record in [given, *other_cache] if not is_cold_in_name_only(record)]
+    reached = {record.summary.cache_state: _seconds_each(record) for record in sound if record.summary}
     cold, warm, ceiling = reached.get("cold"), reached.get("warm"), _seconds_each(replayed)
-    other_workers = [
-        record
-        for record in remedies.values()
-        if record.config != case and changed(record.config, num_workers=case.num_workers) == case
-    ]
     gains = [measured_remedy(session, record, given, how) for how, record in remedies.items() if record.summary]
     session.result.diagnosis = Diagnosis(
         bottleneck=cause,
@@ -188,5 +164,4 @@ def diagnose(session: Session, case: Case, seconds: float) -> None:
         preparation_stall_seconds=max(0.0, warm - ceiling) if warm and ceiling else None,
         fetch_stall_seconds=max(0.0, cold - warm) if cold and warm else None,
         remedies=sorted(gains, key=lambda remedy: -remedy.gain),
-        gpus_projected=_gpus(session, given, [*flat_out, plain, *other_workers], _costliest(stages)),
     )

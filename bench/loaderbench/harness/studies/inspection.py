@@ -14,6 +14,7 @@ from loaderbench.columns import Array
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds.dataset import pipeline_for
 from loaderbench.harness.runner.console import Console
+from loaderbench.harness.runner.history import note_read
 from loaderbench.loading.opening import keep_durations, with_durations
 from loaderbench.loading.pipeline import Pipeline
 from loaderbench.reports.inspection import Inspection
@@ -89,6 +90,7 @@ def _check(pipeline: Pipeline, tick: Tick) -> list[str]:
 
 def inspect(catalog: Catalog, case: Case, everything: bool, check: bool, console: Console) -> Inspection:
     pipeline = pipeline_for(changed(case, on_error="skip"), catalog)
+    note_read(catalog, None if everything or check else _some_rows(catalog))
     found = Inspection(len(catalog), list(_first(pipeline)))
     if catalog.audio:
         rows = np.arange(len(catalog)) if everything else _some_rows(catalog)

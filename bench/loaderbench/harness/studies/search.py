@@ -6,7 +6,7 @@ It measures nothing and reads no clock: its caller does both.
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-_NEAR_BEST = 0.95
+NEAR_BEST = 0.95
 _LUCK = 0.2  # by how much one short probe may understate a setting; more probes narrow it
 _FIRST_PROBES, _MOST_PROBES = 2, 4  # of one setting: before the gaps are halved, and in the end
 _CLOSE_RIVALS = 3  # the cheapest of the close settings, which are probed again beside the leader
@@ -22,6 +22,7 @@ class Goal(NamedTuple):
     budget: float
     utilization: float
     max_workers: int
+    needs_workers: bool = False  # without a step, none could win although training would then wait for every batch
 
 
 class Setting(NamedTuple):
@@ -47,7 +48,7 @@ class Score(NamedTuple):
     workers_wanted: int = 1  # of a probe without workers: as many as what a sample cost there calls for
 
 
-def good_enough(scores: dict[Setting, Score], utilization: float, luck: float = 0) -> list[Setting]:
+def _good_enough(scores: dict[Setting, Score], utilization: float, luck: float = 0) -> list[Setting]:
     """The settings that feed the step, or else those near the best rate, cheapest first.
 
     With ``luck``, also those that more probes may yet bring near the best.
@@ -56,9 +57,7 @@ def good_enough(scores: dict[Setting, Score], utilization: float, luck: float = 
     if feeding := [setting for setting, score in measured.items() if score.utilization >= utilization]:
         return feeding
     best = max((score.rate for score in measured.values()), default=0)
-    return [
-        each for each, score in measured.items() if score.rate * (1 + luck / score.probes**0.5) >= _NEAR_BEST * best
-    ]
+    return [each for each, score in measured.items() if score.rate * (1 + luck / score.probes**0.5) >= NEAR_BEST * best]
 
 
 class Search:
@@ -81,7 +80,10 @@ class Search:
         return list(dict.fromkeys([good[0], self.best(), self._good(_LUCK)[0]]))
 
     def best(self) -> Setting:
-        return max(self.scores, key=lambda setting: self.scores[setting].rate)
+        return max(self._eligible() or self.scores, key=lambda setting: self.scores[setting].rate)
+
+    def _eligible(self) -> dict[Setting, Score]:
+        return {each: score for each, score in self.scores.items() if each.workers or not self.goal.needs_workers}
 
     def feeds_step(self, score: Score) -> bool:
         return score.utilization >= self.goal.utilization
@@ -98,7 +100,7 @@ class Search:
         return LEAST_ROUNDS * sum(self.overhead(setting) + self.probe_seconds for setting in settings)
 
     def _good(self, luck: float = 0) -> list[Setting]:
-        return good_enough(self.scores, self.goal.utilization, luck)
+        return _good_enough(self._eligible(), self.goal.utilization, luck)
 
     def _reserve(self, setting: Setting, climbing: bool) -> float:
         """The time that must be left after probing ``setting``."""
@@ -123,13 +125,13 @@ class Search:
         """
         workers = flat_steps = 0
         while True:
-            before = max((score.rate for score in self.scores.values()), default=0)
+            before = max((score.rate for score in self._eligible().values()), default=0)
             setting = Setting(workers, prefetch, pinned)
             if not self._probe(setting, climbing=True):
                 self.cut_short = not flat_steps
                 return
             score = self.scores[setting]
-            flat_steps = flat_steps + 1 if score.rate * _NEAR_BEST <= before and workers > 1 else 0
+            flat_steps = flat_steps + 1 if score.rate * NEAR_BEST <= before and workers > 1 else 0
             fed_twice = sum(map(self.feeds_step, self.scores.values())) >= 2  # once may have been luck
             if not score.rate or (workers and not score.steady) or fed_twice or flat_steps >= _FLAT_STEPS:
                 return

@@ -1,16 +1,17 @@
 """Find the cheapest loader setting that is fast enough, within a budget of time."""
 
 import math
-import time
 
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.measure import limits
 from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.search import LEAST_ROUNDS, SEARCH_SHARE, Goal, Score, Search, Setting, good_enough
+from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, Setting
 from loaderbench.loading.direct.assemble import load_kernel
 from loaderbench.results.schema import CaseResult, Recommendation
+from loaderbench.results.summary import beats, is_noisy
 
 _PROBES = 60  # sets the length of each: about what fits the budget
 _SHORTEST_PROBE = 0.2
@@ -28,18 +29,41 @@ def _score(record: CaseResult) -> Score:
     return Score(summary.samples_per_s, len(record.timed), summary.utilization or 0.0, summary.steady, batch_seconds)
 
 
+def _feeds_step(record: CaseResult, utilization: float) -> bool:
+    return _score(record).utilization >= utilization
+
+
+def _pick(finals: list[CaseResult], utilization: float) -> CaseResult | None:
+    """The cheapest that feeds the step, or else that no other is surely and clearly faster than. They sort by cost."""
+    measured = [record for record in finals if record.summary]
+    if feeding := [record for record in measured if _feeds_step(record, utilization)]:
+        return feeding[0]
+    for record in measured:
+        if not any(_is_ahead(other, record) and beats(other, record) for other in measured):
+            return record
+    return None
+
+
+def _is_ahead(record: CaseResult, other: CaseResult) -> bool:
+    return NEAR_BEST * _score(record).rate > _score(other).rate
+
+
+def _rivals(pick: CaseResult, finals: list[CaseResult], utilization: float) -> list[CaseResult]:
+    """Those that noise may have kept from being picked: cheaper ones that might feed the step too, or faster ones."""
+    measured = [record for record in finals if record.summary]
+    if _feeds_step(pick, utilization):
+        return [record for record in measured[: measured.index(pick)] if not beats(pick, record)]
+    return [record for record in measured if _is_ahead(record, pick)]
+
+
 class _Tuner:
-    def __init__(self, runner: Runner, goal: Goal, began: float) -> None:
-        self._runner, self._goal, self._began = runner, goal, began
+    def __init__(self, runner: Runner, goal: Goal, budget: Budget) -> None:
+        self._runner, self._goal, self.seconds_left = runner, goal, budget.left
         self._longest = runner.cases[0].max_seconds or goal.budget  # of any epoch
         seconds = min(self._longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
         self._case = changed(runner.cases[0], max_seconds=seconds)
         self._search = Search(goal, seconds, self._probe, self.seconds_left)
         self._probed: dict[Setting, CaseResult] = {}
-
-    def seconds_left(self) -> float:
-        """All ranks go by one clock, so that they decide alike."""
-        return self._goal.budget - self._runner.session.ranks.gather(time.monotonic() - self._began)[0]
 
     def _case_for(self, setting: Setting, **changes: object) -> Case:
         workers, prefetch, pinned = setting
@@ -100,7 +124,7 @@ class _Tuner:
         def add(setting: Setting, **changes: object) -> CaseResult:
             return runner.add(self._case_for(setting, max_seconds=seconds, **changes), "confirm", "confirm")
 
-        fresh = {setting: add(setting) for setting in sorted(settings[1:] if direct else settings)}
+        finals = [add(setting) for setting in sorted(settings[1:] if direct else settings)]
         rival = add(direct, engine="direct", decoder="fast") if direct else None
         left_before_round: list[float] = []
 
@@ -108,9 +132,14 @@ class _Tuner:
             left_before_round.append(now := self.seconds_left())
             return number < LEAST_ROUNDS or now >= left_before_round[-2] - now
 
-        runner.interleave([*fresh.values(), rival] if rival else [*fresh.values()], "Confirming", has_time)
-        if winners := good_enough({each: _score(record) for each, record in fresh.items()}, self._goal.utilization):
-            runner.session.result.recommendation = self._recommend(fresh[winners[0]], rival)
+        def is_undecided() -> bool:
+            pick = _pick(finals, self._goal.utilization)
+            return pick is not None and (is_noisy(pick) or bool(_rivals(pick, finals, self._goal.utilization)))
+
+        runner.interleave([*finals, rival] if rival else finals, "Confirming", has_time, is_undecided)
+        if pick := _pick(finals, self._goal.utilization):
+            runner.contrast([pick])
+            runner.session.result.recommendation = self._recommend(pick, finals, rival)
 
     def _budget_wanted(self) -> float:
         """What this took, and as much again as confirming two larger settings would, in whole tens of seconds."""
@@ -119,7 +148,9 @@ class _Tuner:
         spent = self._goal.budget - min(self.seconds_left(), 0)
         return 10 * math.ceil((spent + self._search.seconds_to_confirm(larger)) / 10)
 
-    def _recommend(self, record: CaseResult, direct: CaseResult | None) -> Recommendation | None:
+    def _recommend(
+        self, record: CaseResult, finals: list[CaseResult], direct: CaseResult | None
+    ) -> Recommendation | None:
         only_point = len(self._search.scores) > 1 and sum(bool(each.rate) for each in self._search.scores.values()) < 2
         if not record.summary or not record.limits or only_point:
             return None
@@ -140,6 +171,7 @@ class _Tuner:
             more_workers_may_help=not feeds_step and (search.cut_short or best_was_largest or fed_in_search),
             budget_wanted=self._budget_wanted() if search.cut_short and not feeds_step else None,
             case=records.index(record),
+            rivals=[records.index(each) for each in _rivals(record, finals, self._goal.utilization)],
             direct_case=records.index(direct) if direct and direct.summary else None,
         )
 
@@ -147,11 +179,14 @@ class _Tuner:
 def tune(session: Session, case: Case, budget: float, utilization: float, max_workers: int | None) -> None:
     if case.has_dataset:
         session.data(case)  # the budget starts after indexing
-    began = time.monotonic()
+    clock = Budget(session, budget)
     if max_workers is None:
         max_workers = max(_USUAL_MOST_WORKERS, int(2 * session.cpus))
-    with Runner(session, [case]) as runner:
-        tuner = _Tuner(runner, Goal(budget, utilization, max_workers), began)
+    with Runner(session, [case], _PROBES) as runner:
+        if not case.is_users_loader and runner.makes_first_reads(case):
+            max_workers = min(max_workers, max(runner.most_workers(runner.cases[0]), 1))
+        goal = Goal(budget, utilization, max_workers, needs_workers=not case.step_time and max_workers > 0)
+        tuner = _Tuner(runner, goal, clock)
         if finalists := tuner.search():
             tuner.confirm(finalists)
         if (over := -tuner.seconds_left()) > max(1, _OVERRUN_SHARE * budget):

@@ -1,0 +1,158 @@
+"""A load on the storage: many readers at once that fetch samples and decode nothing."""
+
+import contextlib
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from loaderbench.columns import Array
+from loaderbench.errors import DataError, StorageError, WorkerError, describe
+from loaderbench.harness.measure.consume import Consumer
+from loaderbench.io import remote
+from loaderbench.loading.pipeline import Pipeline
+from loaderbench.system.workers import set_up_worker, worker_context
+from loaderbench.tally import Tally
+
+_SETTLING_SHARE = 0.3  # of the time: connections are opened in it, and a throttle spends what it had saved up
+_READS_FOR_A_WINDOW = 3  # a reader; with fewer, where the window starts would decide the rate
+
+Fetch = Callable[[Pipeline, Array], Iterator[Tally]]  # one reader's work on its rows, with a tally for each read
+
+
+class Fetched(NamedTuple):
+    """What one rank's readers got in so many seconds."""
+
+    seconds: float
+    reads: float
+    bytes_read: float
+    bytes_used: float
+    requests: float  # to a URL, and answered
+    cpu_share: float  # of the time that their processes could have had
+
+
+def whole_samples(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
+    """Fetch each sample as a loader does."""
+    touch = Consumer(torch.device("cpu"))  # a view of a memory map has not been read yet
+    with contextlib.closing(pipeline.reader()) as reader:
+        reader.expect(rows)
+        for row in rows.tolist():
+            tally = Tally()
+            try:
+                touch(reader.read(row, pipeline.catalog.keys[row], tally))
+            except DataError as error:
+                if pipeline.on_error == "fail" or isinstance(error, StorageError):
+                    raise
+            else:
+                yield tally
+
+
+def single_bytes(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
+    """Ask for one byte of each of the samples' files. A limit on bandwidth does not slow that; one on requests does."""
+    catalog = pipeline.catalog
+    for path in (path for row in rows for path in catalog.files(row[None])):
+        tally = Tally()
+        try:
+            if remote.is_url(path):
+                remote.read(path, tally, (0, 1))
+            else:
+                with open(path, "rb", buffering=0) as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or the kernel would read ahead
+                    size = os.fstat(file.fileno()).st_size if catalog.shared_files else 0
+                    os.pread(file.fileno(), 1, random.randrange(size or 1))
+        except OSError:
+            continue  # fetching whole samples has said what is wrong with such files, or was told to skip them
+        yield tally
+
+
+def _log(reads: Iterator[Tally], began: float, seconds: float) -> list[tuple[float, int, int, int]]:
+    """When each read ended, and what it fetched."""
+    log = []
+    for tally in reads:
+        now = time.monotonic() - began
+        log.append((now, tally.bytes_read, tally.bytes_used, len(tally.request_seconds) - tally.retries))
+        if now > seconds:
+            break
+    return log
+
+
+def _serve(pipe: Connection, work: Callable[[Array], Iterator[Tally]], shares: list[Array], seconds: float) -> None:
+    """A process with a thread for each share."""
+    set_up_worker()
+    try:
+        pipe.send(None)
+        began, cpu = pipe.recv(), time.process_time()
+        with ThreadPoolExecutor(len(shares)) as pool:
+            logs = list(pool.map(lambda rows: _log(work(rows), began, seconds), shares))
+        pipe.send((logs, time.process_time() - cpu))
+    except Exception as error:
+        pipe.send(WorkerError(describe(error)))
+
+
+def _reduce(logs: list[Array], seconds: float, cpu_seconds: float, cpus: float, in_bulk: bool) -> Fetched:
+    """Count the reads that ended while all readers were at work, or where those are few or come in bulk, all."""
+    logs = [log for log in logs if len(log)]
+    if not logs:
+        raise DataError("No sample could be read. loaderbench inspect --check says what is wrong with the files.")
+    every = np.concatenate(logs)
+    elapsed, end = every[:, 0].max(), min(seconds, *(log[-1, 0] for log in logs))
+    counted, length = every[(every[:, 0] > _SETTLING_SHARE * end) & (every[:, 0] <= end)], (1 - _SETTLING_SHARE) * end
+    if in_bulk or len(counted) < _READS_FOR_A_WINDOW * len(logs):
+        counted, length = every, elapsed
+    bytes_read, bytes_used, requests = counted[:, 1:].sum(axis=0).tolist()
+    return Fetched(float(length), len(counted), bytes_read, bytes_used, requests, float(cpu_seconds / elapsed / cpus))
+
+
+def run_readers(
+    fetch: Fetch,
+    pipeline: Pipeline,
+    shares: list[Array],
+    seconds: float,
+    cpus: float,
+    start_method: str | None,
+    wait_for_ranks: Callable[[], object],
+) -> Fetched:
+    """Have a reader go through each of ``shares`` for ``seconds`` at most.
+
+    They are threads of a process for each CPU, or where the reader is not made for threads, processes.
+    """
+    count = min(len(shares), max(int(cpus), 1)) if pipeline.reader().concurrent else len(shares)
+    context, pipes = worker_context(start_method), []
+
+    def answer(pipe: Connection) -> tuple[list[list[tuple[float, ...]]], float]:
+        try:
+            message = pipe.recv()
+        except EOFError:
+            raise WorkerError("A reader died. Look for an out-of-memory kill.") from None
+        if isinstance(message, WorkerError):
+            raise message
+        return message  # type: ignore[no-any-return]
+
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for number in range(count):
+                ours, theirs = context.Pipe()
+                arguments = (theirs, partial(fetch, pipeline), shares[number::count], seconds)
+                with theirs:
+                    (process := context.Process(target=_serve, args=arguments, daemon=True)).start()
+                cleanup.callback(process.join)
+                cleanup.callback(process.kill)
+                pipes.append(cleanup.enter_context(ours))
+            for pipe in pipes:
+                answer(pipe)
+        finally:
+            wait_for_ranks()  # also after a failure, or the others would wait here
+        began = time.monotonic()
+        for pipe in pipes:
+            pipe.send(began)
+        answers = [answer(pipe) for pipe in pipes]
+    logs = [np.array(log) for each, _ in answers for log in each]
+    cpu_seconds = sum(spent for _, spent in answers)
+    return _reduce(logs, seconds, cpu_seconds, min(count, cpus), in_bulk=pipeline.catalog.blocks is not None)
