@@ -22,6 +22,25 @@ from loaderbench.cli import COMMANDS
 ANNOTATIONS = ["wavs", "codes", "extra", "text"]
 KEYS = ["a", "b.1", "s1/c", "s1/d", "s2/e\u0301", "s2/f"]  # the accent is not in NFC, so the index must keep both forms
 STORES = ["pt", "pt-shards", "memmap", "tensordict", "webdataset", "lmdb", "hdf5", "parquet"]
+TRAINING = """\
+import time
+
+import torch
+
+
+def slow_collate(rows):
+    time.sleep(0.03)
+    return torch.tensor(rows, dtype=torch.float32)
+
+
+if __name__ == "__main__":
+    weight = torch.ones(1, requires_grad=True)
+    loader = torch.utils.data.DataLoader(range(24), 2, num_workers=1, collate_fn=slow_collate)
+    for _ in range(2):
+        for batch in loader:
+            (weight * batch).sum().backward()
+            time.sleep(0.005)
+"""
 
 
 def write_corpus(root):
@@ -88,6 +107,9 @@ def main(folder):
     run("tune", *data, *short, "--max-workers", 1, "--workload", "tuned.yaml", "-o", "results/tune.json")
     run("diagnose", *data, *short, "--sample-rate", 12000, "--step-time", 0.001, "-o", "results/diagnose.json")
     run("memory", "--samples", 100, "--num-workers", 1, "-o", "results/memory.json")
+    (folder / "train.py").write_text(TRAINING)
+    run("watch", "-o", "results/watch.json", "train.py")
+    (folder / "train.py").unlink()
     interface = {"names": loaderbench.__all__, "python": python_interface(), "commands": command_line()}
     (folder / "interface.json").write_text(json.dumps(interface) + "\n")
 

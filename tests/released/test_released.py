@@ -21,23 +21,46 @@ from loaderbench.loading.opening import layout_named
 from loaderbench.loading.pipeline import Pipeline
 from released import freeze
 
-RELEASE = Path(__file__).parent / "0.1.0"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent.name for path in HERE.glob("*/interface.json"))
+RESULTS = sorted(str(path.relative_to(HERE)) for path in HERE.glob("*/results/*.json"))
+PHRASES = {
+    "run": ["pt-shards", "Mixed sample rates (8000 Hz, 16000 Hz)"],
+    "demo": ["stock", "direct"],
+    "tune": ["Search", "Confirmed by fresh runs", "ulimit -n"],
+    "diagnose": ["preparing samples", "\nno loading", "the direct engine", "resample wavs", "Bottleneck: "],
+    "memory": ["list of dicts"],
+    "watch": ["waits 83% of the time", "Bottleneck: collate", "train.py:7", "num_workers=5"],
+}
 NEVER_DOCUMENTED = ("GenericDataset.load", "GenericDataset.reader")  # their arguments are internal types
 pytestmark = pytest.mark.filterwarnings("ignore:Samples kept", "ignore:Mixed")
 
 
-def expected_samples():
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return HERE / request.param
+
+
+@pytest.fixture
+def interface(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+def test_no_release_is_left_out():
+    assert {"0.1.0", "0.2.0"} <= set(RELEASES) and len(RESULTS) >= 11
+
+
+def expected_samples(release):
     """The corpus, as the formats' own libraries read it."""
     samples = []
     for key in freeze.KEYS:
-        (sound,), text = (RELEASE / "corpus/wavs").glob(f"{key}.*"), RELEASE / f"corpus/text/{key}.txt"
+        (sound,), text = (release / "corpus/wavs").glob(f"{key}.*"), release / f"corpus/text/{key}.txt"
         samples.append(
             {
                 "key": key.replace("e\u0301", "é"),
                 "wavs": torch.from_numpy(soundfile.read(sound, dtype="float32", always_2d=True)[0].T),
-                "codes": torch.from_numpy(np.load(RELEASE / f"corpus/codes/{key}.npy").astype("i4")),
-                "extra": torch.load(RELEASE / f"corpus/extra/{key}.pt"),
+                "codes": torch.from_numpy(np.load(release / f"corpus/codes/{key}.npy").astype("i4")),
+                "extra": torch.load(release / f"corpus/extra/{key}.pt"),
                 "text": text.read_text().strip() if text.exists() else "",
             }
         )
@@ -45,21 +68,30 @@ def expected_samples():
 
 
 @pytest.mark.parametrize("backend", freeze.STORES)
-def test_a_store_gives_every_sample(backend):
-    dataset = GenericDataset(RELEASE / "stores" / backend, missing="keep", channels="keep")
-    assert_equal(list(dataset), expected_samples())
-    assert_equal(list(DirectLoader(dataset, 6, num_workers=0)), [autocollate(expected_samples())])
+def test_a_store_gives_every_sample(release, backend):
+    dataset = GenericDataset(release / "stores" / backend, missing="keep", channels="keep")
+    assert_equal(list(dataset), expected_samples(release))
+    assert_equal(list(DirectLoader(dataset, 6, num_workers=0)), [autocollate(expected_samples(release))])
 
 
-def test_an_index_gives_every_file():
-    catalog, request = read_index(RELEASE / "corpus.index", layout_named)
-    files = [f"/data/{path.relative_to(RELEASE)}" for path in (RELEASE / "corpus").rglob("*") if path.is_file()]
-    assert catalog.keys.tolist() == [sample["key"] for sample in expected_samples()]
+@pytest.mark.parametrize("backend", freeze.STORES)
+@pytest.mark.parametrize("release", RELEASES[1:], indirect=True)  # a store of format 1 has no checksums
+def test_a_store_matches_its_checksums(release, backend):
+    store = release / "stores" / backend
+    assert main(["verify", str(store)]) == 0
+    dataset = GenericDataset(store, missing="keep", channels="keep", check_samples=True)
+    assert_equal(list(dataset), expected_samples(release))
+
+
+def test_an_index_gives_every_file(release):
+    catalog, request = read_index(release / "corpus.index", layout_named)
+    files = [f"/data/{path.relative_to(release)}" for path in (release / "corpus").rglob("*") if path.is_file()]
+    assert catalog.keys.tolist() == [sample["key"] for sample in expected_samples(release)]
     assert sorted(catalog.files(np.arange(6))) == sorted(files) and catalog.annotations["text"].lacking == 1
     assert request[:3] == ("/data/corpus", [(name, None, None) for name in freeze.ANNOTATIONS], "keep")
     assert catalog.folders == {name: [name] for name in freeze.ANNOTATIONS} and len(catalog.listed) == 12
-    moved = dataclasses.replace(catalog, root=str(RELEASE / "corpus"))
-    assert_equal(list(Pipeline(moved, Options(channels="keep")).each()), expected_samples())
+    moved = dataclasses.replace(catalog, root=str(release / "corpus"))
+    assert_equal(list(Pipeline(moved, Options(channels="keep")).each()), expected_samples(release))
 
 
 def assert_holds(loaded, saved):
@@ -74,18 +106,9 @@ def assert_holds(loaded, saved):
         assert loaded == saved
 
 
-@pytest.mark.parametrize(
-    ("command", "phrases"),
-    [
-        ("run", ["pt-shards", "Mixed sample rates (8000 Hz, 16000 Hz)"]),
-        ("demo", ["stock", "direct"]),
-        ("tune", ["Search", "Confirmed by fresh runs", "ulimit -n"]),
-        ("diagnose", ["preparing samples", "\nno loading", "the direct engine", "resample wavs", "Bottleneck: "]),
-        ("memory", ["list of dicts"]),
-    ],
-)
-def test_a_result_keeps_every_field_and_renders(command, phrases, capsys):
-    path = str(RELEASE / f"results/{command}.json")
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_keeps_every_field_and_renders(name, capsys):
+    path, phrases = str(HERE / name), PHRASES[Path(name).stem]
     assert_holds(json.loads(msgspec.json.encode(load_result(path))), json.loads(Path(path).read_text()))
     assert all(main(["report", path, path, "-o", f"out.{kind}"]) == 0 for kind in ("md", "csv", "html"))
     assert main(["report", path]) == 0
@@ -93,19 +116,25 @@ def test_a_result_keeps_every_field_and_renders(command, phrases, capsys):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
-def test_a_tuned_workload_runs_with_its_settings(run):
-    corpus = shutil.copytree(RELEASE / "corpus", "corpus")
-    status, result, output = run(corpus, "--config", RELEASE / "tuned.yaml")
+def test_a_watch_result_gives_the_trace_that_it_gave():
+    results = HERE / "0.2.0/results"
+    assert main(["report", str(results / "watch.json"), "-o", "out.trace"]) == 0
+    assert_holds(json.loads(Path("out.trace").read_text()), json.loads((results / "watch.trace").read_text()))
+
+
+def test_a_tuned_workload_runs_with_its_settings(release, run):
+    corpus = shutil.copytree(release / "corpus", "corpus")
+    status, result, output = run(corpus, "--config", release / "tuned.yaml")
     (case,) = result["cases"]
     saved = {"annotations": freeze.ANNOTATIONS, "missing": "keep", "batch_size": 1, "epochs": 2, "num_workers": 0}
     assert status == 0 and case["config"].items() >= (saved | {"max_seconds": 0.05}).items(), output
 
 
-def test_every_public_name_takes_the_same_arguments():
-    assert set(INTERFACE["names"]) <= set(loaderbench.__all__)
+def test_every_public_name_takes_the_same_arguments(interface):
+    assert set(interface["names"]) <= set(loaderbench.__all__)
     assert issubclass(loaderbench.DataError, ValueError)
     now = freeze.python_interface()
-    for name, released in INTERFACE["python"].items():
+    for name, released in interface["python"].items():
         if name in NEVER_DOCUMENTED:
             continue
         positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
@@ -116,12 +145,13 @@ def test_every_public_name_takes_the_same_arguments():
         assert all(each[2] != "'_empty'" for each in now[name] if each not in released), f"{name} needs a new argument"
 
 
-def test_every_command_takes_the_same_flags():
+def test_every_command_takes_the_same_flags(interface):
     now = freeze.command_line()
-    for command, flags in INTERFACE["commands"].items():
+    for command, flags in interface["commands"].items():
         assert now[command].items() >= flags.items(), command
 
 
 def test_every_peer_keeps_its_name():
     assert {"plain", "spdl", "lhotse", "huggingface", "webdataset", "nodes", "litdata"} <= set(dir(peers))
+    assert {"mlx", "dali", "grain", "ray"} <= set(dir(peers))
     assert callable(peers.plain)
