@@ -63,7 +63,8 @@ def false_alarms() -> Iterator[Figure]:
     copies = [corpus(f"copy-{name}", samples=300) for name in "ab"]
     sentences = [verdicts(tables.rows_of(loaderbench(*copies, *BOTH, "--num-workers", 0)))[0] for _ in range(20)]
     ties = sum("no detectable difference" in sentence for sentence in sentences)
-    yield Figure("Two copies of a dataset: no detectable difference", "18 of 20 runs", f"{ties} of 20", ties >= 18)
+    what = "Runs that find no detectable difference between two copies of a dataset"
+    yield Figure(what, "18 of 20 runs", f"{ties} of 20", ties >= 18)
 
 
 # The peak is read in the child: getrusage would start from the size of the process that forked it.

@@ -30,6 +30,8 @@ BOTH = ("-a", "wavs", "speech_tokens")
 
 
 class Figure(NamedTuple):
+    """Only ``what`` and ``measured`` are saved and published. The others are for the terminal and the exit status."""
+
     what: str
     target: str
     measured: str
@@ -125,19 +127,39 @@ def markdown(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
-def run_checks(section: str, checks: list[Check]) -> int:
-    """Run the checks named on the command line, or all, and publish each one's newest figures."""
-    path = ROOT / f"results/{section}.json"
-    kept = earlier(path, "checks")
+def publish_figures(section: str) -> None:
+    """Write a section's table from its JSON file."""
+    saved = json.loads((ROOT / f"results/{section}.json").read_text())
+    rows = [[figure["what"], figure["measured"]] for group in saved["checks"].values() for figure in group]
+    publish(section, markdown([["what", "measured"], *rows]) + f"\n\nOn {saved['hardware']}.")
+
+
+def measure(checks: list[Check]) -> dict[str, list[Figure]]:
+    """Run the checks named on the command line, or all, and print whether each figure meets its target."""
+    found: dict[str, list[Figure]] = {}
     for check in checks:
         if check.__name__ in (sys.argv[1:] or [check.__name__]):
-            kept[check.__name__] = []
+            found[check.__name__] = []
             for figure in check():
-                print(f"{'met' if figure.met else 'MISSED':7}{figure.what}: {figure.measured}", flush=True)
-                kept[check.__name__].append(figure._replace(met=bool(figure.met))._asdict())
-    kept = {check.__name__: kept[check.__name__] for check in checks if check.__name__ in kept}
-    path.write_text(json.dumps({"version": 1, "hardware": hardware(), "checks": kept}, indent=1) + "\n")
-    figures = [Figure(**figure) for group in kept.values() for figure in group]
-    rows = [[f.what, f.target, f.measured + ("" if f.met else " (**missed**)")] for f in figures]
-    publish(section, markdown([["what", "target", "measured"], *rows]) + f"\n\nOn {hardware()}.")
-    return int(not all(figure.met for figure in figures))
+                target = f" (target: {figure.target})" if figure.target else ""
+                print(f"{'met' if figure.met else 'MISSED':7}{figure.what}: {figure.measured}{target}", flush=True)
+                found[check.__name__].append(figure)
+    return found
+
+
+def exit_status(found: dict[str, list[Figure]]) -> int:
+    return int(not all(figure.met for figures in found.values() for figure in figures))
+
+
+def run_checks(section: str, checks: list[Check]) -> int:
+    """Measure, and publish each check's newest figures. The status is of the checks that ran."""
+    path, found = ROOT / f"results/{section}.json", measure(checks)
+    groups = earlier(path, "checks") | {name: [each._asdict() for each in group] for name, group in found.items()}
+    kept = {
+        check.__name__: [{"what": each["what"], "measured": each["measured"]} for each in groups[check.__name__]]
+        for check in checks
+        if check.__name__ in groups
+    }
+    path.write_text(json.dumps({"version": 2, "hardware": hardware(), "checks": kept}, indent=1) + "\n")
+    publish_figures(section)
+    return exit_status(found)

@@ -91,7 +91,8 @@ def _planted(script: str, faults: list[str]) -> Iterator[Figure]:
         print(f"  {fault}: {found.bottleneck}, {share_errors[-1]:+.1%}, {gain_errors[-1]:+.1%}", flush=True)
     share, gain, count = max(share_errors, key=abs), max(gain_errors, key=abs), len(faults)
     yield Figure(f"{script}: the cause, function and rank are named", "all", f"{named} of {count}", named == count)
-    yield Figure(f"{script}: the wait share's worst error", "2 points", f"{100 * share:+.1f}", abs(share) <= 0.02)
+    what = f"{script}: the wait share's worst error, in points"
+    yield Figure(what, "2 points", f"{100 * share:+.1f}", abs(share) <= 0.02)
     yield Figure(f"{script}: the first remedy's worst error", "15%", f"{gain:+.0%}", abs(gain) <= 0.15)
     yield Figure(f"{script}: losses are bit-identical", "all", f"{same} of {count}", same == count)
 
@@ -123,8 +124,10 @@ def no_fault() -> Iterator[Figure]:
             ready, seen = _run(script, "none", "--ready"), _run(script, "none", watched=True)
             share = seen.watch.loaders[0].wait_share if seen.watch else None
             errors.append((share or 0) - (1 - ready.period / seen.period))
-        what = f"{script}, no fault: the wait share's error, median of three, against the watched run's own clock"
-        yield Figure(what, "2 points", f"{100 * median(errors):+.1f}", abs(median(errors)) <= 0.02)
+        what = "the wait share's error in points, median of three, against the watched run's own clock"
+        yield Figure(
+            f"{script}, no fault: {what}", "2 points", f"{100 * median(errors):+.1f}", abs(median(errors)) <= 0.02
+        )
 
 
 class _Sums(Dataset[torch.Tensor]):
