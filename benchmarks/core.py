@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -15,7 +16,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from common import BOTH, SCRATCH, Figure, consume, corpus, loaderbench, run_checks, seconds, summary, tiny_corpus
+from common import BOTH, ROOT, SCRATCH, Figure, consume, corpus, loaderbench, run_checks, seconds, summary, tiny_corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
@@ -25,6 +26,17 @@ from loaderbench.results import stats
 from loaderbench.results.summary import rates
 from loaderbench.tally import Delivery, Tally
 from planted import delay
+
+_EPOCH_START = """
+import time
+from loaderbench import DirectLoader
+def kilobytes(name):
+    return int(open("/proc/self/status").read().split(name)[1].split()[0])
+loader = DirectLoader(range(10_000_000), 8, True, num_workers=2)
+before, began = kilobytes("VmRSS:"), time.perf_counter()
+next(epoch := iter(loader))
+print(time.perf_counter() - began, (kilobytes("VmHWM:") - before) * 1024)
+"""
 
 
 def accuracy() -> Iterator[Figure]:
@@ -180,5 +192,15 @@ def default_run() -> Iterator[Figure]:
     yield Figure("A run with no options on 100,000 samples, start to exit", "under 60 s", f"{took:.0f} s", took < 60)
 
 
+def epoch_start() -> Iterator[Figure]:
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}/bench", "OMP_NUM_THREADS": "1"}
+    runs = [subprocess.check_output([sys.executable, "-c", _EPOCH_START], env=environment).split() for _ in range(3)]
+    took, size = (median(map(float, column)) for column in zip(*runs, strict=True))
+    what = "To the first batch of 10 million shuffled samples: time, and added peak memory"
+    yield Figure(
+        what, "under 1.5 s, 200 MB", f"{units.duration(took)}, {units.size(size)}", took < 1.5 and size < 200e6
+    )
+
+
 if __name__ == "__main__":
-    sys.exit(run_checks("core", [accuracy, overhead, index, decoders, stopwatch, default_run]))
+    sys.exit(run_checks("core", [accuracy, overhead, index, decoders, stopwatch, default_run, epoch_start]))

@@ -15,7 +15,6 @@ from typing import Any
 import psutil
 import torch
 
-import release
 import rivals
 import speech
 from common import ROOT, SCRATCH, Figure, consume, earlier, hardware, run_checks
@@ -251,7 +250,7 @@ def ray() -> Iterator[Figure]:
 
 
 def main() -> int:
-    checks = [flac, ray, resampled, mp3, crops, wav, release.tokens, cold, start_up, serial, flat]
+    checks = [flac, ray, resampled, mp3, crops, wav, cold, start_up, serial, flat]
     names = sys.argv[1:] or [check.__name__ for check in checks]
     if len(names) > 1:  # each in a process of its own, since peers leave workers and gigabytes behind
         return max(abs(subprocess.call([sys.executable, __file__, name])) for name in names)

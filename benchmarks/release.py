@@ -1,4 +1,8 @@
-"""DirectLoader beside that of the last release, in a git checkout: python benchmarks/release.py [CHECK ...]"""
+"""A guard against slowing DirectLoader down, in a git checkout: python benchmarks/release.py [CHECK ...]
+
+It races today's code against the commit RELEASE, each in a process of its own, warm and shuffled, with two workers and
+batches of 8. It prints the ratios and sets the exit status, and saves and publishes nothing.
+"""
 
 import contextlib
 import os
@@ -7,9 +11,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
 
-from common import BOTH, ROOT, SCRATCH, Figure, corpus, run_checks
+from common import BOTH, ROOT, SCRATCH, Figure, corpus, exit_status, measure
 from loaderbench.reports import units
 from loaderbench.results import stats
 
@@ -32,17 +35,6 @@ for _ in sys.stdin:
             samples += len(batch["key"])
             batch[sys.argv[2]].numpy().ravel()[::512].sum()
     print(samples / (time.perf_counter() - began), flush=True)
-"""
-
-_START = """
-import time
-from loaderbench import DirectLoader
-def kilobytes(name):
-    return int(open("/proc/self/status").read().split(name)[1].split()[0])
-loader = DirectLoader(range(10_000_000), 8, True, num_workers=2)
-before, began = kilobytes("VmRSS:"), time.perf_counter()
-next(epoch := iter(loader))
-print(time.perf_counter() - began, (kilobytes("VmHWM:") - before) * 1024)
 """
 
 
@@ -79,9 +71,8 @@ def _against_release(what: str, root: Path, *annotations: str, floor: float = 0.
                 first, second, third, fourth = ours(), old(), old(), ours()
                 ratios.append((first + fourth) / (second + third))
     ratio = stats.mean(ratios)
-    return Figure(
-        f"DirectLoader against 0.1.0's: {what}", f"at least {floor:g}x", units.times(ratio), ratio.value >= floor
-    )
+    what = f"DirectLoader against that of {RELEASE}: {what}"
+    return Figure(what, f"at least {floor:g}x", units.times(ratio), ratio.value >= floor)
 
 
 def files() -> Iterator[Figure]:
@@ -109,19 +100,5 @@ def tokens() -> Iterator[Figure]:
         yield _against_release("tokens from memmap", store, "speech_tokens", floor=2)
 
 
-def epoch_start() -> Iterator[Figure]:
-    def measure(environment: dict[str, str]) -> list[float]:
-        runs = [subprocess.check_output([sys.executable, "-c", _START], env=environment).split() for _ in range(3)]
-        return [median(map(float, column)) for column in zip(*runs, strict=True)]
-
-    with _both_versions() as versions:
-        (seconds, size), (old_seconds, old_size) = map(measure, versions)
-    measured = (
-        f"{units.duration(seconds)}, {units.size(size)}; 0.1.0: {units.duration(old_seconds)}, {units.size(old_size)}"
-    )
-    what = "To the first batch of 10 million shuffled samples: time, and added peak memory"
-    yield Figure(what, "under 1.5 s, 200 MB", measured, seconds < 1.5 and size < 200e6)
-
-
 if __name__ == "__main__":
-    sys.exit(run_checks("release", [files, stores, epoch_start]))
+    sys.exit(exit_status(measure([files, stores, tokens])))
