@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from loaderbench.errors import Refused, check_size, unreadable
 from loaderbench.io import remote
+from loaderbench.io.urls import origin
 from loaderbench.system import machine
 from loaderbench.tally import Tally
 
@@ -122,6 +123,15 @@ def sizes_in(folder: str) -> dict[str, int]:
         return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
 
 
+def sizes_of(folder: str, names: list[str]) -> dict[str, int]:
+    """The size of each of these files of a folder, if it is there."""
+    if remote.is_url(folder) and not remote.lists_sizes(folder):
+        found = stamps([f"{folder}/{name}" for name in names])
+        return {name: stamp.size for name, stamp in zip(names, found, strict=True) if stamp}
+    present = sizes_in(folder)
+    return {name: present[name] for name in names if name in present}
+
+
 def folders_in(folder: str) -> list[str]:
     if remote.is_url(folder):
         return [name[:-1] for page in remote.listing(folder) for name, _ in page if name.endswith("/")]
@@ -134,8 +144,8 @@ def mount_of(paths: list[str]) -> tuple[str, str]:
     if not paths:  # a manifest may hold all its values itself
         return "memory", ""
     if remote.is_url(paths[0]):
-        protocol, _, bucket = paths[0].split("/")[:3]
-        return protocol.rstrip(":"), f"{protocol}//{bucket}"
+        scheme, host = origin(paths[0])
+        return scheme, f"{scheme}://{host}"
     types, points = zip(*sorted({machine.mount(path) for path in paths[:_PATHS_TRACED]}), strict=True)
     return "+".join(dict.fromkeys(types)), "+".join(points)
 

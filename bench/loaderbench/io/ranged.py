@@ -15,7 +15,7 @@ _LEAST_REQUEST, _MOST_REQUEST = 2**16, 2**22  # from a server, where requests do
 def read_range(path: str, start: int, size: int, tally: Tally) -> bytes:
     try:
         if remote.is_url(path):
-            content = remote.read(path, tally, (start, start + size)) if size else b""
+            content = remote.read(path, tally, (start, start + size))
         else:
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -55,7 +55,7 @@ class RangedFile(io.RawIOBase):
             self._size = os.fstat(self._descriptor).st_size
         else:
             if path not in sizes:
-                if (stamp := remote.stamps([path])[0]) is None:
+                if (stamp := remote.stamp(path, tally)) is None:
                     raise unreadable(path, "there is no such object")
                 sizes[path] = stamp[0]
             self._size = sizes[path]

@@ -1,8 +1,10 @@
-"""Files behind a URL, through fsspec. Clients are opened in the process that uses them.
+"""Files behind a URL. Each request goes to the client for its server, and is repeated until it is answered.
 
-No message from here quotes a library's own, which could hold the endpoint or a credential.
+A file that is not there is an OSError, and any other failure is a StorageError. Clients are opened in the process
+that uses them. No message from here quotes a library's own, which could hold the endpoint or a credential.
 """
 
+import contextlib
 import errno
 import io
 import os
@@ -11,12 +13,19 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from operator import methodcaller
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, cast
 
-from loaderbench.errors import Refused, StorageError, UsageError, lacks_descriptors, printable
-from loaderbench.io import s3
+from loaderbench.errors import Refused, StorageError, UsageError, printable
+from loaderbench.io.client import Client, Entry, Span
+from loaderbench.io.failures import Failure, failure_of
+from loaderbench.io.hub import Hub
+from loaderbench.io.s3 import S3
+from loaderbench.io.services import Azure, Google, WebHdfs
+from loaderbench.io.sessions import Ftp, Sftp
+from loaderbench.io.urls import origin, refuse_secrets
+from loaderbench.io.web import Web
 from loaderbench.tally import Tally
 
 T = TypeVar("T")
@@ -26,13 +35,18 @@ _CREDENTIAL_ATTEMPTS = 4
 PATIENCE, _USUAL_PATIENCE = "LOADERBENCH_THROTTLE_SECONDS", 120  # a variable, so that spawned workers get it too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.04, 1.5  # seconds; each pause is twice the last
 THREADS = 16  # for many small requests: enough to hide a server's latency
-_BAD_SETTINGS = ("ParamValidationError", "ProfileNotFound", "InvalidRegionError", "ValueError")
-_clients: dict[tuple[int, str], Any] = {}
-
-
-class Entry(NamedTuple):
-    name: str  # below the folder that was listed; that of a folder ends in "/"
-    size: int
+_ERRNO = {"missing": errno.ENOENT, "exists": errno.EEXIST}
+_CLIENT_OF: dict[str, type[Client]] = {
+    **dict.fromkeys(("s3", "s3a"), S3),
+    **dict.fromkeys(("http", "https"), Web),
+    **dict.fromkeys(("gs", "gcs"), Google),
+    **dict.fromkeys(("az", "abfs", "abfss"), Azure),
+    **dict.fromkeys(("sftp", "ssh"), Sftp),
+    "ftp": Ftp,
+    "hf": Hub,
+    "webhdfs": WebHdfs,
+}
+_clients: dict[tuple[int, str], Client] = {}  # by process and server
 
 
 def is_url(root: object) -> bool:
@@ -40,34 +54,17 @@ def is_url(root: object) -> bool:
 
 
 def absolute(root: str | os.PathLike[str]) -> str:
-    root = os.fspath(root)
-    if not is_url(root):
-        return os.path.abspath(os.path.expanduser(root))
-    if re.match(r"[^/]*//([^/]*|[^/]*:.*)@", root) or "?" in root:
-        raise UsageError("A URL must not hold credentials or a query, since results record it. Use the AWS settings.")
-    return root.rstrip("/")
+    refuse_secrets(root := os.fspath(root))
+    return root.rstrip("/") if is_url(root) else os.path.abspath(os.path.expanduser(root))
 
 
-def _client(url: str) -> tuple[Any, str]:
-    """The file system, and the path that it knows the URL by."""
-    protocol, _, path = url.partition("://")
-    if (key := (os.getpid(), protocol)) not in _clients:
-        try:
-            import fsspec
-
-            parents = _clients.get((os.getppid(), protocol))
-            _clients.setdefault(key, s3.file_system(parents) if protocol == "s3" else fsspec.filesystem(protocol))
-        except (ImportError, ValueError) as error:
-            remedy = "Install the extra loaderbench[s3]: pip install s3fs" if protocol == "s3" else str(error)
-            raise UsageError(f"Cannot open {printable(protocol)}:// URLs. {remedy}") from None
-    return _clients[key], path if protocol == "s3" else _clients[key]._strip_protocol(url)
-
-
-def _is_throttling(error: Exception) -> bool:
-    """s3fs reports a server that asks us to slow down as busy."""
-    return (
-        error.status in (429, 503) if isinstance(error, s3.BadStatus) else getattr(error, "errno", None) == errno.EBUSY
-    )
+def _client(url: str) -> Client:
+    scheme, host = origin(url)
+    kind = Client if (scheme, host) == ("hf", "buckets") else _CLIENT_OF.get(scheme, Client)  # no repositories
+    server = "s3" if kind is S3 else f"{scheme}://{host}"
+    if (client := _clients.get((os.getpid(), server))) is None:
+        client = _clients.setdefault((os.getpid(), server), kind(url, _clients.get((os.getppid(), server))))
+    return client
 
 
 def _pause(attempt: int) -> None:
@@ -75,157 +72,123 @@ def _pause(attempt: int) -> None:
     time.sleep(random.SystemRandom().uniform(0.5, 1) * longest)  # at random, or all workers would come back together
 
 
-def _attempt(url: str, send: Callable[[Any, str], T], tally: Tally | None) -> T:
-    system, path = _client(url)
-    if url.startswith("s3://"):
-        system.getter.prepare(system)  # before the clock, since the first time would distort a request's latency
-    began = time.perf_counter()
-    try:
-        return send(system, path)
-    finally:
-        if tally:
-            tally.request_seconds.append(time.perf_counter() - began)
-
-
-def _final_error(url: str, error: Exception, failures: int) -> Exception | None:
+def _final_error(url: str, client: Client, failure: Failure, failures: int) -> Exception | None:
     """What to raise for a request that has failed so many times; None if it is worth sending again."""
-    cause = f"HTTP {error.status}" if isinstance(error, s3.BadStatus) else type(error).__name__
-    if isinstance(error, Refused | UsageError):
-        return error
-    if isinstance(error, FileNotFoundError | FileExistsError | IsADirectoryError):
-        code = errno.EEXIST if isinstance(error, FileExistsError) else errno.ENOENT
-        return OSError(code, os.strerror(code), url)
-    if lacks_descriptors(error):
+    kind, cause, _ = failure
+    if kind in _ERRNO:
+        return OSError(_ERRNO[kind], os.strerror(_ERRNO[kind]), url)
+    if kind == "descriptors":
         return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-    if cause in _BAD_SETTINGS:
-        return StorageError(
-            f"Cannot ask for {printable(url)} ({cause}). Check the bucket's name, AWS_PROFILE, the region "
-            "and AWS_ENDPOINT_URL."
-        )
-    if "SSL" in cause or "Certificate" in cause:
-        advice = "If the server's certificate is your own, name it in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE."
-    else:
-        advice = "Check that the server is up, and that AWS_ENDPOINT_URL names it."
-    if isinstance(error, PermissionError) or "Credential" in cause:
+    if kind == "settings":
+        return StorageError(f"Cannot ask for {printable(url)} ({cause}). {client.settings_advice}")
+    if kind in ("denied", "credentials"):
         # A metadata service that did not answer in time looks the same as having no credentials, so ask it again.
-        anonymous = url.startswith("s3://") and _client(url)[0].getter.is_anonymous
-        if anonymous:
+        if client.is_anonymous:
             _clients.pop((os.getpid(), "s3"), None)
-        if failures < _CREDENTIAL_ATTEMPTS and (anonymous or "Credential" in cause):
+        if failures < _CREDENTIAL_ATTEMPTS and (client.is_anonymous or kind == "credentials"):
             return None
-        return StorageError(
-            f"Access to {printable(url)} is denied ({'no credentials were found' if anonymous else cause}). Check your "
-            "credentials: AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-        )
+        cause = "no credentials were found" if client.is_anonymous else cause
+        return StorageError(f"Access to {printable(url)} is denied ({cause}). {client.access_advice}")
     if failures < _ATTEMPTS:
         return None
+    advice = client.tls_advice if kind == "tls" else client.server_advice
     return StorageError(f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). {advice}")
 
 
-def _request(url: str, send: Callable[[Any, str], T], tally: Tally | None = None) -> T:
+def _request(url: str, send: Callable[[Client], T], tally: Tally | None = None) -> T:
     """Send a request until it is answered: a few times, or for as long as the patience with throttling lasts."""
     began, attempt, failures = time.monotonic(), 0, 0
     while True:
+        client = _client(url)
         try:
-            return _attempt(url, send, tally)
+            return send(client)
+        except (Refused, UsageError, StorageError, Warning):
+            raise
         except Exception as error:
-            if not _is_throttling(error):
-                failures += 1
-                if final := _final_error(url, error, failures):
-                    raise final from None
-            elif (waited := time.monotonic() - began) + _LONGEST_PAUSE > float(
-                os.environ.get(PATIENCE, _USUAL_PATIENCE)
-            ):
-                raise StorageError(
-                    f"The server is throttling requests: it has put off {printable(url)} for {waited:.0f} s. "
-                    "Use fewer workers, or a store of shards, which needs fewer requests. "
-                    "In a run, --timeout is how long to wait."
-                ) from None
+            failure = failure_of(error)
+        if failure.kind != "throttled":
+            failures += 1
+            if final := _final_error(url, client, failure, failures):
+                raise final
+        elif (waited := time.monotonic() - began) + _LONGEST_PAUSE > float(os.environ.get(PATIENCE, _USUAL_PATIENCE)):
+            raise StorageError(
+                f"The server is throttling requests: it has put off {printable(url)} for {waited:.0f} s. "
+                "Use fewer workers, or a store of shards, which needs fewer requests. "
+                "In a run, --timeout is how long to wait."
+            )
         _pause(attempt)
         attempt += 1
         if tally:
             tally.retries += 1
 
 
-def read(url: str, tally: Tally | None = None, span: tuple[int, int] | None = None, limit: int | None = None) -> bytes:
-    """An object, or the ``span`` of its bytes. S3 refuses one over ``limit`` before fetching it."""
+def read(url: str, tally: Tally | None = None, span: Span | None = None, limit: int | None = None) -> bytes:
+    """An object, or the ``span`` of its bytes. One over ``limit`` is Refused, with no more than that fetched."""
+    if span and span[0] >= span[1]:
+        return b""
+    return _request(url, lambda client: client.get(url, span, limit, tally), tally)
 
-    def send(system: Any, path: str) -> bytes:
-        is_s3 = url.startswith("s3://")
-        if is_s3 and (content := system.getter.get(path, span, limit)) is not None:
-            return bytes(content)
-        start, end = span or (None, None)
-        content = system.cat_file(path, start=start, end=end)
-        if is_s3 and tally:
-            tally.slow_requests += 1
-        return bytes(content)
 
-    return _request(url, send, tally)
+def _pages(url: str, recursive: bool) -> Iterator[list[Entry]]:
+    token: str | None = ""
+    while token is not None:
+        entries, token = _request(url, methodcaller("page", url, recursive, token))
+        yield entries
 
 
 def listing(url: str, recursive: bool = False) -> Iterator[list[Entry]]:
-    """What is below ``url``, a page at a time."""
-    if url.startswith("s3://"):
-        token: str | None = ""
-        while token is not None:
-            entries, token = _request(url, partial(s3.page, recursive=recursive, token=token))
-            yield [Entry(*entry) for entry in entries]
+    """What is in a folder, a page at a time. ``recursive`` gives the files below it, and none if it is not there."""
+    if not recursive:
+        yield from _pages(url, False)
         return
+    at_once, folders = _client(url).lists_recursively, [""]
+    while folders:
+        folder = folders.pop()
+        with contextlib.suppress(FileNotFoundError):
+            for page in _pages(f"{url}/{folder}".rstrip("/"), at_once):
+                folders += [folder + name for name, _ in page if name.endswith("/")]
+                yield [Entry(folder + name, size) for name, size in page if not name.endswith("/")]
 
-    def send(system: Any, path: str) -> list[Entry]:
-        found = system.find(path, detail=True).values() if recursive else system.ls(path, detail=True)
-        entries = []
-        for each in found:
-            name = each["name"][len(path) :].strip("/")
-            entries.append(Entry(f"{name}/" if each["type"] == "directory" else name, each.get("size") or 0))
-        return entries
 
-    yield _request(url, send)
+def lists_sizes(url: str) -> bool:
+    """Whether a listing has the files' sizes. A web server's has not, if it gives one at all."""
+    return _client(url).lists_sizes
 
 
 def names_after(places: list[tuple[str, str]], count: int) -> list[list[str]]:
     """For each folder's URL and a name in it, the ``count`` names that follow. Only S3 can list from the middle."""
 
     def names(place: tuple[str, str]) -> list[str]:
-        return _request(place[0], partial(s3.names_after, after=place[1], count=count))
+        return _request(place[0], lambda client: cast(S3, client).names_after(*place, count))
 
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(names, places))
 
 
+def stamp(url: str, tally: Tally | None = None) -> tuple[int, str] | None:
+    """An object's size and a mark of its version; None if the server says that it is not there."""
+    try:
+        return _request(url, lambda client: client.stamp(url, tally), tally)
+    except FileNotFoundError:
+        return None
+
+
 def stamps(urls: list[str]) -> list[tuple[int, str] | None]:
-    """Each object's size and a mark of its version; None for one that is not there."""
-
-    def stamp(url: str) -> tuple[int, str] | None:
-        try:
-            info = _request(url, lambda system, path: system.info(path))
-        except OSError:
-            return None
-        return info["size"], str(
-            next((info[name] for name in ("ETag", "etag", "mtime", "created") if name in info), "")
-        )
-
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(stamp, urls))
 
 
-def _with_parent(system: Any, path: str) -> str:
-    if "s3" not in system.protocol:  # there, this would make the bucket
-        system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    return path
-
-
 def upload(file: Path, url: str) -> None:
-    _request(url, lambda system, path: system.put_file(str(file), _with_parent(system, path)))
+    _request(url, lambda client: client.upload(file, url))
 
 
 def create(url: str, content: bytes) -> None:
     """Write an object, or raise FileExistsError."""
-    _request(url, lambda system, path: system.pipe_file(_with_parent(system, path), content, mode="create"))
+    _request(url, lambda client: client.create(url, content))
 
 
 def remove(url: str) -> None:
-    _request(url, lambda system, path: system.rm_file(path))
+    _request(url, lambda client: client.remove(url))
 
 
 class RangeReader(io.RawIOBase):
@@ -246,7 +209,7 @@ class RangeReader(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         end = min(self._at + len(buffer), self._size)
-        content = read(self._url, self._tally, (self._at, end)) if end > self._at else b""
+        content = read(self._url, self._tally, (self._at, end))
         buffer[: len(content)] = content
         self._at += len(content)
         return len(content)

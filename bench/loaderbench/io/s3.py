@@ -13,60 +13,95 @@ import urllib.request
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
-from loaderbench.errors import check_size
+from loaderbench.errors import UsageError, check_size
+from loaderbench.io.client import CONNECT_SECONDS, KEPT_CONNECTIONS, READ_SECONDS, Client, Entry, Page, Span, timed
+from loaderbench.io.failures import BadStatus
+from loaderbench.tally import Tally
 
-_CONNECT_SECONDS, _READ_SECONDS = 3, 10
-_KEPT_CONNECTIONS = 64  # more than the requests that a worker has in flight
 _WRONG_REGION = (301, 307, 400)
 _AWS_ORIGIN = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com")
-
-
-class BadStatus(Exception):
-    def __init__(self, status: int) -> None:
-        self.status = status
 
 
 class LostCredentials(Exception):
     """There were some, and fetching them again found none."""
 
 
-def file_system(inherited: Any = None) -> Any:
-    """With the libraries' own retries off, so that ours are the only ones and can be counted.
+class S3(Client):
+    """All buckets. From the parent process's client, the endpoint, the regions and the credentials are taken over."""
 
-    ``inherited`` is the parent process's, from which the endpoint, the regions and the credentials are taken over.
-    """
-    import s3fs
+    has_timeouts = True
+    server_advice = "Check that the server is up, and that AWS_ENDPOINT_URL names it."
+    settings_advice = "Check the bucket's name, AWS_PROFILE, the region and AWS_ENDPOINT_URL."
+    access_advice = "Check your credentials: AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+    tls_advice = "If the server's certificate is your own, name it in AWS_CA_BUNDLE or REQUESTS_CA_BUNDLE."
 
-    settings = {
-        "retries": {"total_max_attempts": 1},
-        "connect_timeout": _CONNECT_SECONDS,
-        "read_timeout": _READ_SECONDS,
-    }
-    region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # which botocore does not read
-    system = s3fs.S3FileSystem(
-        skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings, client_kwargs=region
-    )
-    system.retries, system.getter = 1, Getter(inherited.getter if inherited else None)
-    return system
+    def __init__(self, url: str, parent: Client | None) -> None:
+        super().__init__(url, parent)
+        self._getter: Getter = Getter(parent._getter if isinstance(parent, S3) else None)
 
+    @property
+    def is_anonymous(self) -> bool:
+        return self._getter.is_anonymous
 
-def page(system: Any, path: str, recursive: bool, token: str) -> tuple[list[tuple[str, int]], str | None]:
-    """Up to a thousand names with their sizes, and the token for the next page."""
-    bucket, _, prefix = path.partition("/")
-    prefix = prefix.rstrip("/") + "/" if prefix.strip("/") else ""
-    options = ({"ContinuationToken": token} if token else {}) | ({} if recursive else {"Delimiter": "/"})
-    answer = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **options)
-    entries = [(each["Key"], each["Size"]) for each in answer.get("Contents", ()) if not each["Key"].endswith("/")]
-    entries += [(each["Prefix"], 0) for each in answer.get("CommonPrefixes", ())]
-    following = answer["NextContinuationToken"] if answer.get("IsTruncated") else None
-    return [(name[len(prefix) :], size) for name, size in entries], following
+    def _class(self) -> Any:
+        try:
+            import s3fs
+        except ImportError:
+            raise UsageError("Cannot open s3:// URLs. Install the extra loaderbench[s3]: pip install s3fs") from None
+        return s3fs.S3FileSystem
 
+    def _open(self, **defaults: Any) -> Any:
+        """With the libraries' own retries off, so that ours are the only ones and can be counted."""
+        settings = {
+            "retries": {"total_max_attempts": 1},
+            "connect_timeout": CONNECT_SECONDS,
+            "read_timeout": READ_SECONDS,
+        }
+        region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # which botocore does not read
+        system = self._class()(
+            skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings, client_kwargs=region
+        )
+        system.retries = 1
+        self._getter.prepare(system)
+        return system
 
-def names_after(system: Any, path: str, after: str, count: int) -> list[str]:
-    """The next few names below ``path`` that sort after the one given."""
-    bucket, _, prefix = f"{path}/".partition("/")
-    answer = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=prefix + after, MaxKeys=count)
-    return [each["Key"] for each in answer.get("Contents", ())]
+    def _path(self, url: str) -> str:
+        return url.partition("://")[2]
+
+    def _make_parent(self, system: Any, path: str) -> None:
+        """S3 has no folders, and s3fs would make the bucket."""
+
+    def get(self, url: str, span: Span | None, limit: int | None, tally: Tally | None) -> bytes:
+        with self._system():
+            if not self._getter.needs_s3fs:
+                with timed(tally):
+                    if (content := self._getter.get(self._path(url), span, limit)) is not None:
+                        return content
+        content = super().get(url, span, limit, tally)
+        if tally:
+            tally.slow_requests += 1
+        return content
+
+    def _list(self, **options: Any) -> Any:
+        with self._system() as system:
+            return system.call_s3("list_objects_v2", **options)
+
+    def page(self, url: str, recursive: bool, token: str) -> Page:
+        """Up to a thousand names with their sizes."""
+        bucket, _, prefix = self._path(url).partition("/")
+        prefix = prefix.rstrip("/") + "/" if prefix.strip("/") else ""
+        options = ({"ContinuationToken": token} if token else {}) | ({} if recursive else {"Delimiter": "/"})
+        answer = self._list(Bucket=bucket, Prefix=prefix, **options)
+        entries = [(each["Key"], each["Size"]) for each in answer.get("Contents", ()) if not each["Key"].endswith("/")]
+        entries += [(each["Prefix"], 0) for each in answer.get("CommonPrefixes", ())]
+        following = answer["NextContinuationToken"] if answer.get("IsTruncated") else None
+        return Page([Entry(name[len(prefix) :], size) for name, size in entries], following)
+
+    def names_after(self, url: str, after: str, count: int) -> list[str]:
+        """The next few names below ``url`` that sort after the one given."""
+        bucket, _, prefix = f"{self._path(url)}/".partition("/")
+        answer = self._list(Bucket=bucket, Prefix=prefix, StartAfter=prefix + after, MaxKeys=count)
+        return [each["Key"] for each in answer.get("Contents", ())]
 
 
 class _Settings(NamedTuple):
@@ -106,6 +141,10 @@ class Getter:
     @property
     def is_anonymous(self) -> bool:
         return self._ready and self._credentials is None
+
+    @property
+    def needs_s3fs(self) -> bool:
+        return self._settings.needs_s3fs
 
     def prepare(self, system: Any) -> None:
         """Read the standard AWS settings, once.
@@ -148,10 +187,10 @@ class Getter:
         import urllib3
 
         if origin not in self._pools:
-            timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS)
+            timeout = urllib3.Timeout(connect=CONNECT_SECONDS, read=READ_SECONDS)
             trust = {"ca_certs": self._settings.certificates} if origin.startswith("https") else {}
             pool = urllib3.connection_from_url(
-                origin, maxsize=_KEPT_CONNECTIONS, timeout=timeout, retries=False, **trust
+                origin, maxsize=KEPT_CONNECTIONS, timeout=timeout, retries=False, **trust
             )
             self._pools.setdefault(origin, pool)
         return self._pools[origin]
@@ -187,8 +226,6 @@ class Getter:
 
     def get(self, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
         """None leaves the request to s3fs."""
-        if self._settings.needs_s3fs:
-            return None
         bucket = path.partition("/")[0]
         region = self._regions.get(bucket, self._settings.region)
         response, content = self._send(path, region, span, limit)

@@ -16,7 +16,7 @@ from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import DataError, describe, printable, some, suggestion
 from loaderbench.io import remote
-from loaderbench.io.files import sizes_in
+from loaderbench.io.files import sizes_of
 from loaderbench.stores import implementation, lookup, not_remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.manifest import Manifest, damaged, read_checked
@@ -24,7 +24,7 @@ from loaderbench.tally import REPAIRED
 
 
 def _check_files(root: str, manifest: Manifest) -> None:
-    present = sizes_in(root)
+    present = sizes_of(root, list(manifest.sizes))
     for name, size in manifest.sizes.items():
         if (found := present.get(name)) != size:
             raise damaged(root, f"{name} is missing" if found is None else f"{name} has {found:,} of {size:,} bytes")

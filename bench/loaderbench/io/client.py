@@ -1,0 +1,223 @@
+"""One server, through its fsspec file system. The schemes that need more than this have subclasses."""
+
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from loaderbench.errors import UsageError, check_size, printable
+from loaderbench.io.failures import failure_of
+from loaderbench.io.urls import origin
+from loaderbench.tally import Tally
+
+T = TypeVar("T")
+Span = tuple[int, int]  # the first byte, and the one after the last
+
+CONNECT_SECONDS, READ_SECONDS = 3, 10  # the second is of silence, not of a whole answer
+KEPT_CONNECTIONS = 64  # more than the requests that a worker has in flight
+_CALL_SECONDS, _LEAST_BYTES_PER_S = 30, 2**16  # for a library whose sockets are out of our reach
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "mtime", "modificationTime", "created")
+
+
+class Entry(NamedTuple):
+    name: str  # below the folder that was listed; that of a folder ends in "/"
+    size: int
+
+
+class Page(NamedTuple):
+    entries: list[Entry]
+    following: str | None = None  # the token for the next page
+
+
+@contextlib.contextmanager
+def timed(tally: Tally | None) -> Iterator[None]:
+    """Count one request, whether or not it succeeds."""
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        if tally:
+            tally.request_seconds.append(time.perf_counter() - began)
+
+
+def note_ignored_range(url: str, wasted: int, tally: Tally | None) -> None:
+    if tally:
+        tally.bytes_read += wasted
+    warnings.warn(
+        f"The server of {printable('://'.join(origin(url)))} ignores Range requests, so a part of a file costs all "
+        "that comes before it. Use a server that honours them, or copy the data to a disk.",
+        stacklevel=1,
+    )
+
+
+class Client:
+    """Each method sends a request once, and raises what the library does. ``remote`` repeats it and words the error."""
+
+    lists_sizes = True
+    has_timeouts = False  # on its sockets; otherwise a read is given up after a time that suits its size
+    server_advice = "Check that the server is up, and the URL's host and port."
+    settings_advice = "Check the URL, and fsspec's settings for its scheme."
+    access_advice = "Check the credentials in fsspec's settings for its scheme."
+    tls_advice = "If the server's certificate is your own, name it in SSL_CERT_FILE or REQUESTS_CA_BUNDLE."
+
+    def __init__(self, url: str, parent: "Client | None") -> None:
+        """``url`` is any on the server. ``parent`` is the client that the parent process had for it."""
+        self._url, self._lock = url, threading.Lock()
+        self._shared: Any = None
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether credentials were looked for and none were found."""
+        return False
+
+    @property
+    def lists_recursively(self) -> bool:
+        """Not with fsspec's general ``find``, which leaves out any folder that it fails to list."""
+        from fsspec import AbstractFileSystem
+        from fsspec.asyn import AsyncFileSystem
+
+        kind = self._class()
+        return kind._find is not AsyncFileSystem._find if kind.async_impl else kind.find is not AbstractFileSystem.find
+
+    def _class(self) -> Any:
+        import fsspec
+
+        scheme = origin(self._url)[0]
+        try:
+            return fsspec.get_filesystem_class(scheme)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"Cannot open {printable(scheme)}:// URLs. {error}") from None
+
+    def _open(self, **defaults: Any) -> Any:
+        """A new file system. What the URL says comes first, then the user's fsspec settings, then ``defaults``."""
+        from fsspec.config import apply_config
+
+        kind = self._class()
+        settings = defaults | apply_config(kind, kind._get_kwargs_from_urls(self._url))
+        return kind(**settings | {"skip_instance_cache": True})
+
+    @contextlib.contextmanager
+    def _system(self) -> Iterator[Any]:
+        """A file system to use for one request. Opening it is no part of that request's time."""
+        with self._lock:
+            if self._shared is None:
+                self._shared = self._open()
+        yield self._shared
+
+    def _path(self, url: str) -> str:
+        """The path that the file system knows a URL by. A question mark in it is a part of a name."""
+        head, mark, tail = url.partition("?")
+        return str(self._class()._strip_protocol(head + "_" * len(mark))).removesuffix("_" * len(mark)) + mark + tail
+
+    def _in_time(self, call: Callable[[], T], size: int | None = 0) -> T:
+        """The result of a call that fetches ``size`` bytes, or TimeoutError. The call is then left to itself."""
+        if self.has_timeouts or size is None:
+            return call()
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(call())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return result.result(_CALL_SECONDS + size / _LEAST_BYTES_PER_S)
+
+    def get(self, url: str, span: Span | None, limit: int | None, tally: Tally | None) -> bytes:
+        """A file, or a ``span`` of it, which the file's end may cut short. One over ``limit`` is Refused."""
+        with self._system() as system, timed(tally):
+            content = self._read(system, self._path(url), span, limit)
+        if span and len(content) > span[1] - span[0]:
+            whole, content = len(content), content[span[0] : span[1]]
+            note_ignored_range(url, whole - len(content), tally)
+        if limit is not None:
+            check_size(len(content), limit)
+        return content
+
+    def _read(self, system: Any, path: str, span: Span | None, limit: int | None) -> bytes:
+        from fsspec import AbstractFileSystem
+
+        # fsspec's general cat_file reads megabytes ahead, and that for Arrow (hdfs) cannot start at byte 0.
+        is_general = type(system).cat_file is AbstractFileSystem.cat_file and not system.async_impl
+        if is_general or type(system).cat_file.__qualname__ == "ArrowFSWrapper.cat_file":
+            return self._read_opened(system, path, span, limit)
+        start, end = span or ((None, None) if limit is None else (0, limit + 1))  # which saves asking for the size
+        try:
+            size = span[1] - span[0] if span else None
+            return bytes(self._in_time(lambda: system.cat_file(path, start=start, end=end), size))
+        except Exception as error:
+            if failure_of(error).status == 416:  # the file ends before the range starts
+                return b""
+            raise
+
+    def _read_opened(self, system: Any, path: str, span: Span | None, limit: int | None) -> bytes:
+        from fsspec.caching import BaseCache
+        from fsspec.spec import AbstractBufferedFile
+
+        def opened() -> tuple[Any, int]:
+            file = system.open(path, "rb")
+            if isinstance(file, AbstractBufferedFile) and hasattr(file, "cache"):  # some ignore cache_type="none"
+                file.cache = BaseCache(file.blocksize, file._fetch_range, file.size)
+            if span:
+                return file, span[1] - span[0]
+            file.seek(0, 2)
+            return file, file.tell()
+
+        def read() -> bytes:
+            with file:
+                if limit is not None:
+                    check_size(size, limit)
+                file.seek(span[0] if span else 0)
+                return bytes(file.read(size))
+
+        file, size = self._in_time(opened)
+        return self._in_time(read, size)
+
+    def stamp(self, url: str, tally: Tally | None) -> tuple[int, str]:
+        """A file's size, and a mark of its version."""
+        with self._system() as system, timed(tally):
+            info = self._in_time(lambda: system.info(self._path(url)))
+        return info["size"] or 0, str(next((info[name] for name in _VERSION_FIELDS if name in info), ""))
+
+    def page(self, url: str, recursive: bool, token: str) -> Page:
+        """A part of what is in a folder, or with ``recursive`` of the files below it. The first has the token ""."""
+        path = self._path(url)
+        with self._system() as system:
+            system.invalidate_cache()
+            found = list(system.find(path, detail=True).values() if recursive else system.ls(path, detail=True))
+            system.invalidate_cache()  # or it would answer for files that have changed since
+        entries = []
+        for each in found:
+            name = each["name"].lstrip("/")[len(path.strip("/")) :].lstrip("/")
+            if each["type"] != "directory":
+                entries += [] if each["name"].endswith("/") else [Entry(name, each.get("size") or 0)]
+            elif name:
+                entries.append(Entry(f"{name.rstrip('/')}/", 0))
+        return Page(entries)
+
+    def _make_parent(self, system: Any, path: str) -> None:
+        try:
+            system.makedirs(parent := path.rpartition("/")[0], exist_ok=True)
+        except Exception:
+            system.invalidate_cache()
+            if not system.isdir(parent):  # as it is if another connection has just made it
+                raise
+
+    def upload(self, file: Path, url: str) -> None:
+        with self._system() as system:
+            self._make_parent(system, path := self._path(url))
+            system.put_file(str(file), path)
+
+    def create(self, url: str, content: bytes) -> None:
+        with self._system() as system:
+            self._make_parent(system, path := self._path(url))
+            system.pipe_file(path, content, mode="create")
+
+    def remove(self, url: str) -> None:
+        with self._system() as system:
+            system.rm_file(self._path(url))
