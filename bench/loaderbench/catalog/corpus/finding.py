@@ -18,6 +18,7 @@ from loaderbench.catalog.corpus.names import ROLES
 from loaderbench.errors import DataError, printable, some
 from loaderbench.io import remote
 from loaderbench.io.files import exists, read_bytes, stamps
+from loaderbench.io.urls import refuse_secrets
 
 _PATTERN = re.compile(r"[{*?\[]")
 _MANIFEST = re.compile(r"(?i).*\.(jsonl?|ndjson|csv|tsv|list)(\.gz)?")
@@ -141,6 +142,8 @@ def _of_file(path: str) -> list[Source]:
         return [Source("manifest", path)]
     shards = [line.strip() for line in read_bytes(path).decode("utf-8-sig", "surrogateescape").splitlines()]
     shards = list(filter(None, shards))  # WeNet's list of its shards
+    for shard in shards:
+        refuse_secrets(shard, is_file=True)
     base = folder if exists(f"{folder}/{shards[0]}") else os.getcwd()
     return [Source("tar", each if remote.is_url(each) else posixpath.join(base, each)) for each in shards]
 

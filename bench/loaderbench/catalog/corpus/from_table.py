@@ -19,6 +19,7 @@ from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array
 from loaderbench.columns.buffer import Buffer
 from loaderbench.errors import DataError, printable
+from loaderbench.io.urls import refuse_secrets
 
 _VALUES_LOOKED_AT = 20  # to tell a column of paths from one of words
 _MOST_SECONDS = 1e7  # four months
@@ -139,6 +140,7 @@ class _Rows:
     def _checked(self, table: Table, main: str | None, files: list[str], job: Job) -> Table:
         for column in dict.fromkeys(files if main is None else [main, *files]):
             table.columns[column] = _as_paths(table.columns[column])
+            _refuse_secrets(table.columns[column])
             has_nul = pc.match_substring(table.columns[column], "\0") if _may_have_nul(table.columns[column]) else None
             if has_nul is not None:
                 table = table.without(as_numpy(has_nul.fill_null(False)), lambda row: "its path holds a NUL", job)
@@ -165,6 +167,14 @@ class _Rows:
 def _may_have_nul(column: Any) -> bool:
     """A look at the bytes, which is far quicker than a search in each value."""
     return not strings_of(column).to_buffers()[0].all()
+
+
+def _refuse_secrets(names: Any) -> None:
+    """Keys and messages are made of paths, so a manifest's URLs may hold no more than a root."""
+    text = strings_of(names).to_buffers()[0]
+    if (text == ord("@")).any() or (text == ord("?")).any():
+        for name in names.filter(pc.match_substring_regex(names, "://.*[@?]")).to_pylist():
+            refuse_secrets(name, is_file=True)
 
 
 def _together(parts: list[_Rows]) -> _Rows:

@@ -12,7 +12,7 @@ from loaderbench.catalog.corpus.base import is_absolute
 from loaderbench.catalog.corpus.keys import joined
 from loaderbench.catalog.corpus.table import Job
 from loaderbench.codecs.registry import codec_for
-from loaderbench.errors import DataError, printable
+from loaderbench.errors import DataError, StorageError, printable
 from loaderbench.io import remote
 from loaderbench.io.files import exists, stamps
 
@@ -35,10 +35,18 @@ def _rebased(names: Any, rule: str) -> Any:
     return pc.if_else(pc.starts_with(names, old), moved, names)
 
 
+def _is_found(guess: str) -> bool:
+    """A guess may lead out of the dataset, to where the server denies access."""
+    try:
+        return exists(guess)
+    except StorageError:
+        return False
+
+
 def _not_found(name: str, manifest: str, bases: list[str]) -> DataError:
     parts, way = name.split("/"), "If the manifest was written on another machine, give --rebase OLD=NEW."
     for at in range(1, len(parts)):  # perhaps the end of the path is right
-        near = (base for base in (*bases, posixpath.dirname(bases[0])) if exists(f"{base}/{'/'.join(parts[at:])}"))
+        near = (base for base in (*bases, posixpath.dirname(bases[0])) if _is_found(f"{base}/{'/'.join(parts[at:])}"))
         if (old := "/".join(parts[:at])) and (base := next(near, None)):
             way = f"It is in another place here: give --rebase {shlex.quote(f'{old}={base}')} (rebase= in Python)."
             break

@@ -134,8 +134,9 @@ def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> d
                 any_suffix = _Choice(field, codec.kind, f"{stem}*" if codec.kind != "text" else field)
                 columns.setdefault(stem or codec.kind, any_suffix)
     for member in [each for each in members if _split(each.name, at_last_dot)[1] == "json"][:_JSON_LOOKED_AT]:
+        content = read_range(path, member.start, member.size, Tally())
         with contextlib.suppress(ValueError, AttributeError):
-            for key, value in jsonl.parse(read_range(path, member.start, member.size, Tally())).items():
+            for key, value in jsonl.parse(content).items():
                 if ROLE_OF.get(normal(key)) != "audio":  # which names where the sound came from
                     is_text = isinstance(value, str) or ROLE_OF.get(normal(key)) == "text"
                     columns.setdefault(key, _Choice(f"{key} in json", "text" if is_text else "array", "json", key))
