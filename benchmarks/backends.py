@@ -34,7 +34,9 @@ def table() -> Iterator[Figure]:
             rows = tables.rows_of(result)
             publish(
                 "backend-table",
-                markdown.render([tables.throughput(rows), tables.storage(rows), Verdict(verdict(rows).parts[:2])]),
+                markdown.render(
+                    [tables.throughput(rows), tables.storage(rows), Verdict(verdict(rows, result).parts[:2])]
+                ),
             )
 
 

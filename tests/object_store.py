@@ -11,6 +11,8 @@ import subprocess
 import sys
 import time
 
+from file_server import Turnstile
+
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
 
 
@@ -101,12 +103,27 @@ def proxy(upstream, **faults):
         yield port, process
 
 
-async def _serve(port, upstream, delay=0.0, fail_every=0, throttle_file=None, region=None, certificate=None):
-    """It throttles for as long as ``throttle_file`` exists, and redirects what is not signed for ``region``."""
-    requests = 0
+async def _serve(
+    port, upstream, delay=0.0, fail_every=0, throttle_file=None, region=None, certificate=None, per_s=0, mb_per_s=0
+):
+    """It throttles for as long as ``throttle_file`` exists, and redirects what is not signed for ``region``.
+
+    Like S3, it turns away the requests beyond ``per_s`` in each second. Answers queue for a line of ``mb_per_s``.
+    """
+    requests, line, allowance, refilled = 0, Turnstile(mb_per_s * 1e6), 0.0, time.monotonic()
+
+    def is_too_many():
+        nonlocal allowance, refilled
+        now = time.monotonic()
+        allowance, refilled = min(allowance + (now - refilled) * per_s, per_s / 5), now
+        if not per_s or allowance >= 1:
+            allowance -= 1
+            return False
+        return True
 
     async def relay(reader, writer):
         while data := await reader.read(2**18):
+            await asyncio.sleep(line.seconds_to_wait(len(data)))
             writer.write(data)
             await writer.drain()
         writer.close()
@@ -121,7 +138,7 @@ async def _serve(port, upstream, delay=0.0, fail_every=0, throttle_file=None, re
                 requests += 1
                 failures, remainder = divmod(requests, fail_every or requests + 1)
                 await asyncio.sleep(delay)
-                if throttle_file and os.path.exists(throttle_file):
+                if (throttle_file and os.path.exists(throttle_file)) or is_too_many():
                     writer.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
                 elif region and f"/{region}/s3/".encode() not in request:
                     writer.write(

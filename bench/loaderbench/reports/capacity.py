@@ -141,7 +141,8 @@ def _needs(found: Capacity) -> Table:
         # A rate other than the one that ran out might have been higher.
         is_bound = {"bytes_per_s": "bandwidth", "requests_per_s": "requests"}.get(rate, found.storage_limit)
         mark = at_least or ("" if is_bound == found.storage_limit else "at least ")
-        given = mark + units.number(_given(found, rate) / scale)
+        seen = max(_given(found, rate), (found.small_requests_per_s or 0) if mark and rate == "requests_per_s" else 0)
+        given = mark + units.number(seen / scale)
         return [name, units.number(cost / scale), units.number(getattr(need, rate) / scale), given]
 
     rows = [

@@ -14,7 +14,7 @@ from loaderbench.stores.blocks import BlockReader
 from loaderbench.tally import Tally
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
-_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
+ROW_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
 _MOST_ROWS = 1000  # in a row group, as datasets has it
 _REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
 
@@ -49,7 +49,7 @@ class Writer(StoreWriter):
         }
         self._rows.append({"key": _utf8(key), **files})
         self._group_size += sum(len(file.content) for file in fields.values())
-        if self._group_size >= min(_GROUP_BYTES, self.shard_bytes) or len(self._rows) >= _MOST_ROWS:
+        if self._group_size >= min(ROW_GROUP_BYTES, self.shard_bytes) or len(self._rows) >= _MOST_ROWS:
             self._flush()
 
     def _flush(self) -> None:

@@ -27,7 +27,7 @@ def _nearest(values: Array, targets: Array) -> Array:
     """The places of as many different ``values`` as there are sorted ``targets``, each close to its own."""
     order, steps = np.argsort(values, kind="stable"), np.arange(len(targets))
     slack = np.maximum.accumulate(values[order].searchsorted(targets) - steps)
-    return order.take(slack.clip(0, len(values) - len(targets)) + steps)
+    return np.asarray(order[slack.clip(0, len(values) - len(targets)) + steps])
 
 
 class FreshSamples:

@@ -21,6 +21,7 @@ from loaderbench.results.capacity import BackendNeed, Capacity, Need, SampleCost
 from loaderbench.results.schema import CaseResult
 from loaderbench.stores import BACKENDS, DEFAULT_SHARD_BYTES
 from loaderbench.stores.convert import Conversion
+from loaderbench.stores.parquet import ROW_GROUP_BYTES
 
 _CPU_EPOCHS, _CPU_SECONDS = 2, 1.5  # of a loader with one worker, to learn the CPU time of a sample
 _CPU_SHARE_OF_BUDGET = 0.1  # after which it makes do with one epoch
@@ -84,7 +85,7 @@ def _other_backends(scouts: Catalog, case: Case, need: Need, sample: float, corp
         growth = (as_arrays if backend.decoded else as_files) / (as_arrays if scouts.decoded else as_files)
         requests = len(scouts.annotations) if backend.shared_files else 1.0
         if backend.sharded:
-            requests = growth * sample / DEFAULT_SHARD_BYTES
+            requests = growth * sample / (ROW_GROUP_BYTES if name == "parquet" else DEFAULT_SHARD_BYTES)
         yield BackendNeed(
             backend=name,
             corpus_bytes=growth * corpus,

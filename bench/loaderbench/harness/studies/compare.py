@@ -10,7 +10,7 @@ from loaderbench.harness.studies.budget import Budget
 from loaderbench.results.schema import CaseResult
 from loaderbench.results.summary import is_noisy
 
-_SECONDS_A_ROW, _LEAST_ROWS = 17, 3  # which keeps a default run under a minute
+_SECONDS_A_ROW, _LEAST_ROWS = 15, 3  # which keeps a default run under a minute
 _LEAST_EPOCHS = 3  # however short the time
 _OF_A_DATALOADER = {"engine", "loader", "persistent_workers", "sharing_strategy"}  # naming one settles the engine
 

@@ -1,0 +1,173 @@
+"""Whether the figures hold on a file server and on a busy machine: python benchmarks/storage.py [CHECK ...]
+
+LOADERBENCH_FILE_SERVER may name another script with the flags of tests/file_server.py.
+"""
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from common import BOTH, ROOT, SCRATCH, Figure, corpus, loaderbench, run_checks, summary, tiny_corpus
+from loaderbench.reports import snippets, tables, units
+from loaderbench.reports.verdict import verdicts
+from loaderbench.results import stats
+from loaderbench.results.schema import CaseResult, Result
+
+sys.path.append(str(ROOT / "tests"))
+
+_JOB = ("--gpus", 64, "--gpus-per-node", 8, "--batch-size", 32, "--step-time", 0.15)
+_SAMPLES_A_GPU = 32 / 0.15
+_CLIP_BYTES = 128_044
+_TURNS = 5
+
+# It stands in for the training step of a printed script. The start of each epoch is left out, as in a row.
+_STOPWATCH = """
+import time
+class Stopwatch:
+    def __init__(self):
+        self.epoch, self.samples, self.seconds = None, 0, 0.0
+    def __call__(self, epoch, batch):
+        for name in ("wavs", "speech_tokens"):
+            if name in batch:
+                batch[name].numpy().reshape(-1)[:: 4096 // batch[name].itemsize].copy()
+        now = time.perf_counter()
+        self.batches, self.epoch = self.batches + 1 if epoch == self.epoch else 1, epoch
+        if self.batches > 3 * {round}:
+            self.samples, self.seconds = self.samples + len(batch["key"]), self.seconds + now - self.last
+        self.last = now
+        if self.seconds > {seconds} and self.batches % {round} == 0:
+            print(self.samples / self.seconds)
+            raise SystemExit
+stopwatch = Stopwatch()
+"""
+
+
+@contextlib.contextmanager
+def _file_server(**options: float) -> Iterator[Path]:
+    server = importlib.import_module("file_server")
+    script = os.environ.get("LOADERBENCH_FILE_SERVER", server.__file__)
+    with tempfile.TemporaryDirectory() as folder, server.mounted(Path(folder), script, files=400_000, **options):
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def _new_user() -> Iterator[dict[str, str]]:
+    """Settings under which runs know each other's history, and no earlier one."""
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        yield {"XDG_CACHE_HOME": folder}
+
+
+def _script_rate(record: CaseResult, seconds: float, root: Path | None = None) -> float:
+    """Of the script that is printed for a row, in a process of its own."""
+    script = "\n".join(snippets.loader(record).lines).replace("range(2)", "range(10**6)")
+    script = script.replace("...  # your training step", "stopwatch(epoch, batch)")
+    script = script.replace(record.config.data, str(root or record.config.data))
+    script = script.replace("NEW_FOLDER", record.storage.path if record.storage else "")
+    stopwatch = _STOPWATCH.format(round=max(record.config.num_workers or 0, 1), seconds=seconds)
+    return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", stopwatch + script]))
+
+
+def first_reads() -> Iterator[Figure]:
+    with _new_user() as user, _file_server(miss_ms=20) as root:
+        runs = {name: loaderbench(root, "-a", "wavs", env=user) for name in ("first run", "second run")}
+        runs["--num-workers 0 2"] = loaderbench(root, "-a", "wavs", "--num-workers", 0, 2, env=user)
+    for name, result in runs.items():
+        for label, record in tables.rows_of(result):
+            with _file_server(miss_ms=20) as root:  # a new server has read nothing
+                true = _script_rate(record, 10, root)
+            rate = summary(record).samples_per_s
+            what = f"File server, {name}, {label}: the row against a stopwatch on never-read samples"
+            measured = f"{rate / true:.2f}x ({units.number(rate)} and {units.number(true)} samples/s)"
+            yield Figure(what, "within 15%", measured, abs(rate / true - 1) <= 0.15)
+
+
+def _judged(what: str, result: Result, limit: str, samples_per_s: float) -> Figure:
+    assert result.capacity
+    found, true = result.capacity, samples_per_s / _SAMPLES_A_GPU
+    measured = f"names {found.limit}; {units.number(found.gpus_fed)} GPUs fed, and truly {units.number(true)}"
+    is_right = found.limit == limit and abs(found.gpus_fed / true - 1) <= 0.15
+    return Figure(f"capacity, {what}", f"{limit}, within 15%", measured, is_right)
+
+
+def capacity() -> Iterator[Figure]:
+    planted: list[tuple[str, dict[str, float], str, float]] = [
+        ("400 opens/s", {"opens_per_s": 400}, "requests", 400),
+        ("30 MB/s", {"mb_per_s": 30}, "bandwidth", 30e6 / _CLIP_BYTES),
+        ("400 opens/s and 60 MB/s", {"opens_per_s": 400, "mb_per_s": 60}, "requests", 400),
+        ("400 opens/s and 35 MB/s", {"opens_per_s": 400, "mb_per_s": 35}, "bandwidth", 35e6 / _CLIP_BYTES),
+    ]
+    for name, limits, limit, rate in planted:
+        with _new_user() as user, _file_server(miss_ms=10, **limits) as root:
+            yield _judged(
+                f"a file server of {name}", loaderbench("capacity", root, "-a", "wavs", *_JOB, env=user), limit, rate
+            )
+
+
+def capacity_on_s3() -> Iterator[Figure]:
+    store: Any = importlib.import_module("object_store")
+    root = corpus("wav-npy-short-8000", samples=8000, min_seconds=1, max_seconds=2)
+    size = sum(path.stat().st_size for path in root.glob("*/*")) / 8000
+    planted = [
+        ("300 requests/s", {"per_s": 300}, "requests", 150),
+        ("8 MB/s", {"mb_per_s": 8}, "bandwidth", 8e6 / size),
+    ]
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder, store.server(Path(folder)) as (port, filer):
+        store.store_as_they_are(filer, root, "raw")
+        os.sync()
+        for name, limits, limit, rate in planted:
+            with _new_user() as user, store.proxy(port, delay=0.01, **limits) as (throttled, _):
+                result = loaderbench("capacity", "s3://bucket/raw", *BOTH, *_JOB, env=user | store.settings(throttled))
+            yield _judged(f"S3 throttled to {name}", result, limit, rate)
+
+
+def _against_scripts(name: str, *arguments: object) -> Iterator[Figure]:
+    """The run and the scripts take turns, since the machine's speed drifts."""
+    ratios: dict[str, list[float]] = {}
+    for _ in range(_TURNS):
+        for label, record in tables.rows_of(loaderbench(*arguments, "--epochs", 3, "--max-seconds", 1)):
+            ratios.setdefault(label, []).append(summary(record).samples_per_s / _script_rate(record, 3))
+    for label, each in ratios.items():
+        is_close = abs(geometric_mean(each) - 1) <= 0.1
+        yield Figure(
+            f"{name}, {label}: the row against its script", "within 10%", units.times(stats.mean(each)), is_close
+        )
+
+
+def scripts() -> Iterator[Figure]:
+    yield from _against_scripts("WAV and tokens", corpus("wav-npy-2000", samples=2000), *BOTH)
+    yield from _against_scripts("Clips of 30 ms", tiny_corpus(10_000), *BOTH)
+
+
+def scripts_of_backends() -> Iterator[Figure]:
+    flags = ("--backend", "memmap", "parquet", "webdataset", "--engine", "torch", "direct")
+    yield from _against_scripts("Stores", corpus("wav-npy-2000", samples=2000), *BOTH, *flags)
+
+
+def false_winners() -> Iterator[Figure]:
+    """Two links to one folder are the same case under two names."""
+    burn = "import random, time\nwhile True:\n end = time.time() + random.expovariate(2)\n"
+    burn += " while time.time() < end: pass\n time.sleep(random.expovariate(2))"
+    root = corpus("wav-npy-2000", samples=2000)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for _ in range(2 * (os.cpu_count() or 1)):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", burn])).kill)
+        links = [Path(folder, name) for name in "ab"]
+        for link in links:
+            link.symlink_to(root)
+        flags = ("--engine", "direct", "--num-workers", 1)
+        found = [verdicts(tables.rows_of(loaderbench(*links, *BOTH, *flags)))[0] for _ in range(40)]
+    winners = sum(" wins" in sentence for sentence in found)
+    what = "Runs that name a winner between identical cases, on a machine that is busy in bursts"
+    yield Figure(what, "at most 1 of 20", f"{winners} of {len(found)}", winners <= len(found) / 20)
+
+
+if __name__ == "__main__":
+    checks = [first_reads, capacity, capacity_on_s3, scripts, scripts_of_backends, false_winners]
+    sys.exit(run_checks("storage", checks))
