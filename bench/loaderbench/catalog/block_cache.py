@@ -1,6 +1,5 @@
 """The shards or row groups that a worker has read lately."""
 
-import os
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +23,7 @@ class BlockCache:
     def _budget(self) -> float:
         """All loading processes of the machine together keep to half of the memory that is not in use."""
         worker = get_worker_info()
-        readers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * (worker.num_workers if worker else self._workers)
+        readers = len(machine.local_cpu_sets()) * (worker.num_workers if worker else self._workers)
         return min(self._most_bytes, (self._available() / readers + self.nbytes) / 2)
 
     def get(self, number: int, size: int, load: Callable[[], Any], tally: Tally) -> Any:

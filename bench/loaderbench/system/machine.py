@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import psutil
 
+from loaderbench.system import slurm
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -50,7 +52,23 @@ def cpu_set() -> frozenset[int]:
 def cpu_share(own: frozenset[int], all_on_host: list[frozenset[int]], quota: float) -> float:
     """One rank's CPUs: each is split among the ranks that may run on it, and so is a container's quota."""
     shared = sum(1 / sum(cpu in other for other in all_on_host) for cpu in own)
-    return min(shared, quota / len(all_on_host))
+    return round(min(shared, quota / len(all_on_host)), 6)  # six sixths must not come to less than one
+
+
+def local_cpu_sets() -> list[frozenset[int]]:
+    """The CPUs of each rank on this host, as far as the launcher's variables tell. No other rank is asked."""
+    own, launched = cpu_set(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (task := slurm.this_task()) is None:
+        return [own] * launched
+    tasks = slurm.cpu_sets(task, own)
+    if task.local_size == 1 or "TORCHELASTIC_RUN_ID" in os.environ:  # the ranks were started within a task
+        return tasks * launched
+    return tasks  # LOCAL_WORLD_SIZE, if it is set, counts these same tasks
+
+
+def rank_cpus() -> float:
+    """This rank's share of the CPUs, for code that cannot ask the other ranks for theirs."""
+    return cpu_share(cpu_set(), local_cpu_sets(), cpu_quota())
 
 
 def memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> Memory:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from loaderbench.errors import DataError, UsageError, describe, describe_briefly, some
 from loaderbench.harness.measure.launch import RENDEZVOUS, launched_ranks
 from loaderbench.harness.measure.watchdog import Stalled, Watchdog
+from loaderbench.system import machine
 from loaderbench.system.network import ADVICE, choose_interface
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ def join(device: str, timeout: float) -> "Ranks":
     if accelerator.num_processes < launched_ranks():
         raise UsageError(
             f"The launcher started {launched_ranks()} ranks but accelerate sees {accelerator.num_processes}. "
-            "Launch with accelerate launch --multi_gpu, with torchrun, or with --ranks."
+            "Launch with accelerate launch --multi_gpu, with torchrun or srun, or with --ranks."
         )
     return Ranks(accelerator.device, timeout)
 
@@ -113,6 +114,12 @@ class Ranks:
     @property
     def leads_host(self) -> bool:
         return self.rank == self.neighbours[0]
+
+    def cpu_share(self) -> float:
+        """This rank's share of its machine's CPUs. All ranks must ask together."""
+        name, own = socket.gethostname(), machine.cpu_set()  # not ``hosts``, since two launches may share a machine
+        on_machine = [cpus for host, cpus in self.gather((name, own)) if host == name]
+        return machine.cpu_share(own, on_machine, machine.cpu_quota())
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

@@ -8,6 +8,7 @@ from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.runner import repack
 from loaderbench.harness.runner.console import Console
 from loaderbench.harness.runner.indexing import catalog_for_all
+from loaderbench.io import remote
 from loaderbench.reports import units
 from loaderbench.stores import parts
 from loaderbench.stores.manifest import Manifest
@@ -21,7 +22,8 @@ def convert_together(
     for warning in (*warnings, *concerns(source.annotations, case.missing)):
         console.remark(f"Warning: {warning}")
     conversion = ranks.locally(f"looking at {folder}", lambda: repack.conversion_into(folder, source, case))
-    jobs = jobs or max(repack.default_jobs(source) // len(ranks.neighbours), 1)
+    cpus, requests = int(ranks.cpu_share()), 0 if source.is_local else remote.THREADS // len(ranks.neighbours)
+    jobs = jobs or max(cpus, requests, 1)
     with contextlib.ExitStack() as held:
 
         def begin() -> Manifest | parts.Plan:

@@ -1,7 +1,6 @@
 """What the cases of a run share: the ranks, the catalogs, and the result as it grows."""
 
 import multiprocessing
-import socket
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -38,10 +37,7 @@ class Session:
         self.console = Console(ranks.rank == 0)
         self.earlier: list[CaseResult] = []  # measured on this many ranks by the run that is being resumed
         self._data: dict[tuple[object, ...], Data] = {}
-        cpu_sets = ranks.gather((socket.gethostname(), machine.cpu_set()))  # two launches may share a machine
-        cpus = machine.cpu_share(
-            machine.cpu_set(), [each for host, each in cpu_sets if host == socket.gethostname()], machine.cpu_quota()
-        )
+        cpus = ranks.cpu_share()
         machines = ranks.gather(this_machine(ranks.rank, ranks.hosts[ranks.rank], ranks.device, cpus))
         self.machines = machines
         self.cpus = min(each.cpus for each in machines)

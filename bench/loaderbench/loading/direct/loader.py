@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import operator
-import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -136,7 +135,7 @@ class DirectLoader(accelerate_hooks.Preparable):
         self._schedule = Schedule(dataset, weights, users)
         pipelines = self._schedule.source.pipelines
         if num_workers is None:
-            cpus = machine.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            cpus = int(machine.rank_cpus())
             num_workers = default_workers(cpus, any(each.catalog.blocks is not None for each in pipelines))
         self.dataset, self.batch_size, self.shuffle, self.num_workers = dataset, batch_size, shuffle, num_workers
         self.batch_seconds, self.batch_tokens, self.bucket = batch_seconds, batch_tokens, bucket
