@@ -12,6 +12,7 @@ from typing import Any
 import loaderbench
 from loaderbench.errors import DataError, UsageError, printable, suggestion
 from loaderbench.harness.case import Case
+from loaderbench.harness.measure.launch import adopt_srun_task, speaks_for_host
 
 COMMANDS = {
     "run": "benchmark a dataset (the default command)",
@@ -106,12 +107,14 @@ def main(arguments: list[str] | None = None) -> int:
     ]
     previous = {each: signal.signal(each, _interrupt) for each in signals}
     hook, sys.unraisablehook = sys.unraisablehook, _repeat_interrupt
-    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    speaks = speaks_for_host()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
         command, parsed = _parse(sys.argv[1:] if arguments is None else arguments)
+        if command != "watch":  # a watched script keeps the variables that it was given
+            adopt_srun_task()
         status: int = import_module(f"loaderbench.cli.{command}").execute(parsed)
     except (UsageError, DataError) as error:
         status = 2

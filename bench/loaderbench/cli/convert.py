@@ -2,7 +2,7 @@
 
   loaderbench convert /data -a wavs speech_tokens --backend memmap --to /nvme/packed
 
-With --sample-rate, audio is stored resampled. Under accelerate launch or torchrun, the ranks share
+With --sample-rate, audio is stored resampled. Under accelerate launch, torchrun or srun, the ranks share
 the shards of pt-shards, webdataset or parquet, and a rerun keeps those that were finished."""
 
 import argparse

@@ -14,6 +14,7 @@ from pathlib import Path
 from loaderbench.cli import complain
 from loaderbench.cli.study import writable
 from loaderbench.errors import UsageError
+from loaderbench.harness.measure.launch import speaks_for_host
 from loaderbench.harness.watch.settings import Settings, default_output
 
 USAGE = "[options] (SCRIPT | -m MODULE) [ARGS ...]"
@@ -41,7 +42,7 @@ def execute(parsed: argparse.Namespace) -> int:
     if parsed.steps is not None and parsed.steps < 3:
         raise UsageError("--steps must be 3 or more, since the first batch is start-up.")
     steps = parsed.steps or (_STEPS_BEFORE_REPLAY if parsed.replay else None)
-    if parsed.replay and os.environ.get("LOCAL_RANK", "0") == "0":
+    if parsed.replay and speaks_for_host():
         complain(f"--replay changes the training after {steps} batches, and then stops the script.")
     settings = Settings(os.path.abspath(writable(parsed.output or default_output())), steps, parsed.replay)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a new program would inherit so

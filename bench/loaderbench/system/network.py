@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 
-ADVICE = "Check the launch. On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+ADVICE = (
+    "Check the launch, and MASTER_ADDR and MASTER_PORT. "
+    "On several machines, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+)
 _ANY_PORT = 9
 
 

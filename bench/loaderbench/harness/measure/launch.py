@@ -11,9 +11,46 @@ import time
 
 import psutil
 
+from loaderbench.errors import UsageError
+from loaderbench.system import slurm
+
 RENDEZVOUS = "LOADERBENCH_RENDEZVOUS"  # a file, so that local ranks need no port to meet on
 INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _GRACE = 10.0  # for the other ranks to notice that one has ended, and to say so
+
+
+def srun_task() -> slurm.Task | None:
+    """This process's Slurm task, unless a launcher within that task has given the process a rank of its own."""
+    if {"RANK", "LOCAL_RANK", "ACCELERATE_MIXED_PRECISION", "OMPI_COMM_WORLD_RANK"} & set(os.environ):
+        return None
+    task = slurm.this_task()
+    # An mpiexec sets PMI_SIZE, but so does srun --mpi=pmi2.
+    return task if task and os.environ.get("PMI_SIZE", str(task.size)) == str(task.size) else None
+
+
+def adopt_srun_task() -> None:
+    """Give a task of ``srun`` the variables that torchrun would, so that the tasks are the ranks of one job."""
+    if (task := srun_task()) is None:
+        return
+    if not os.environ.get("MASTER_ADDR"):
+        if (task.rank == 0) != (task.node == task.local_rank == 0):
+            raise UsageError("Task 0 is not on the step's first node. Set MASTER_ADDR to the node that it is on.")
+        first = slurm.first_node(os.environ.get("SLURM_STEP_NODELIST", ""))
+        os.environ["MASTER_ADDR"] = "127.0.0.1" if task.local_size == task.size else first
+    os.environ.update(
+        MASTER_PORT=os.environ.get("MASTER_PORT") or str(task.port),
+        RANK=str(task.rank),
+        WORLD_SIZE=str(task.size),
+        LOCAL_RANK=str(task.local_rank),  # accelerate takes it modulo the GPUs that the task sees
+        LOCAL_WORLD_SIZE=str(task.local_size),
+        GROUP_RANK=str(task.node),
+    )
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def speaks_for_host() -> bool:
+    """Whether this process is the one on its host to print what every rank would."""
+    return task.local_rank == 0 if (task := srun_task()) else os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def launched_ranks() -> int:

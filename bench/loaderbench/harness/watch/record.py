@@ -1,6 +1,5 @@
 """One loader on this rank: the waits for its batches, and the steps between them."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -15,6 +14,7 @@ from torch._C._autograd import _get_sequence_nr  # how many nodes of autograd gr
 from torch.utils.data import DataLoader, IterableDataset
 
 from loaderbench.harness.measure.consume import arrays_in
+from loaderbench.harness.measure.launch import speaks_for_host
 from loaderbench.harness.watch import gpu, safety
 from loaderbench.harness.watch.profiler import GOLDEN_RATIO
 from loaderbench.harness.watch.replay import Replay
@@ -232,7 +232,7 @@ class Record:
                 say("Replaying batches from here on. That spoils the training: keep no checkpoint from now.")
             return self._replay.next(batches, epoch)
         self.figures.replayed_step_seconds = self._replay.seconds
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if speaks_for_host():
             say(f"Stopping the script after {self.figures.batches:,} batches, as asked.")
         raise SystemExit(0)
 

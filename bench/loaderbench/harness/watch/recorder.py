@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from loaderbench.harness.measure.environment import environment, this_machine
-from loaderbench.harness.measure.launch import launched_ranks
+from loaderbench.harness.measure.launch import launched_ranks, srun_task
 from loaderbench.harness.watch.record import Record, description_of
 from loaderbench.harness.watch.safety import safe, say
 from loaderbench.harness.watch.settings import Settings
@@ -47,6 +47,8 @@ _RECORDING_RANK = "LOADERBENCH_WATCH_RANK"  # tells a program that the script st
 def _rank_and_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
+    if task := srun_task():
+        return task.rank, task.size
     names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK")
     rank = next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), 0)
     return rank, max(launched_ranks(), rank + 1)
@@ -55,6 +57,8 @@ def _rank_and_size() -> tuple[int, int]:
 def _launch_name() -> str:
     """What the ranks of a launch have in common, so that they find each other's files without talking."""
     parts = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")]
+    if task := srun_task():  # a job may run several steps at once
+        parts.append(str(task.step))
     if parts[0] in ("127.0.0.1", "localhost"):
         parts.append(socket.gethostname())
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
