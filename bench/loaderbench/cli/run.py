@@ -2,8 +2,7 @@
 
 examples:
   loaderbench /data -a wavs speech_tokens                         the usual loader against ours
-  loaderbench train.jsonl --sample-rate 16000 --num-workers 2 4   a corpus; several values sweep
-  loaderbench /data -a wavs --backend all --cache warm cold       which storage format is best
+  loaderbench train.jsonl --backend all --cache warm cold         a corpus; several values sweep
   accelerate launch bench/run.py /data -a wavs speech_tokens      on all your GPUs"""
 
 import argparse

@@ -31,10 +31,10 @@ def workers_are_swept(cases: Sequence[Case]) -> bool:
 
 
 def engines_are_chosen(cases: Sequence[Case]) -> bool:
-    """Whether storage is compared, each with one engine. That is its best or the one that was named, and no sweep."""
-    places = {(case.data, case.backend) for case in cases}
+    """Whether backends are compared, each with one engine. That is its best or the named one, and no sweep."""
+    backends = {case.backend for case in cases}
     work = {changed(case, engine="torch", loader=None).work for case in cases}
-    return len(places) > 1 and len(work) == len({case.work for case in cases}) and not any(c.loader for c in cases)
+    return len(backends) > 1 and len(work) == len({case.work for case in cases}) and not any(c.loader for c in cases)
 
 
 def labels(cases: Sequence[Case]) -> list[str]:

@@ -28,7 +28,7 @@ def requests_a_sample(catalog: Catalog) -> float:
         rows = catalog.spread(_SAMPLES_COUNTED).tolist()
         return fmean(len(catalog.paths(row, catalog.keys[row])) for row in rows)
     if (blocks := catalog.blocks) is not None and catalog.backend != "tars-in-place":
-        return np.count_nonzero(np.diff(blocks)) / len(catalog)
+        return int(np.count_nonzero(np.diff(blocks))) / len(catalog)
     return len(catalog.annotations) if catalog.shared_files else 1
 
 

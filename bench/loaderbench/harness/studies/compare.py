@@ -15,11 +15,15 @@ _LEAST_EPOCHS = 3  # however short the time
 _OF_A_DATALOADER = {"engine", "loader", "persistent_workers", "sharing_strategy"}  # naming one settles the engine
 
 
-def _left_open(cases: list[Case], named: Collection[str]) -> list[str]:
+def _left_open(session: Session, cases: list[Case], named: Collection[str]) -> list[str]:
     """The settings in which each row gets its own best, so that what is compared is compared fairly."""
-    compares_storage = len({(case.data, case.backend) for case in cases}) > 1
-    names = ["engine"] if compares_storage and _OF_A_DATALOADER.isdisjoint(named) else []
-    if cases[0].num_workers is None and (compares_storage or len({case.method for case in cases}) > 1):
+    backends = {
+        session.data(case).catalog.backend if case.backend == "files" else case.backend
+        for case in cases
+        if case.has_dataset
+    }
+    names = ["engine"] if len(backends) > 1 and _OF_A_DATALOADER.isdisjoint(named) else []
+    if cases[0].num_workers is None and (len(backends) > 1 or len({case.method for case in cases}) > 1):
         names.append("num_workers")
     return names
 
@@ -46,9 +50,7 @@ def _add_rows(runner: Runner, left_open: list[str]) -> list[CaseResult]:
 
 def compare(session: Session, cases: list[Case], named: Collection[str]) -> None:
     """``named`` are the options that the user gave. Unless ``epochs`` is one, noise and time decide how many run."""
-    left_open = _left_open(cases, named)
-    for case in filter(lambda case: case.has_dataset, cases):
-        session.data(case)  # the budget starts after indexing
+    left_open = _left_open(session, cases, named)  # which indexes, before the budget starts
     budget = Budget(session, _SECONDS_A_ROW * max(len(cases), _LEAST_ROWS))
     epochs = len(cases) * (cases[0].epochs + 1 + probing.EPOCHS_A_ROW * len(left_open))
     with Runner(session, cases, epochs, left_open) as runner:

@@ -10,7 +10,7 @@ from loaderbench.harness.studies.budget import Budget
 from loaderbench.results.summary import rates
 
 EPOCHS_A_ROW = 8  # about as many as the probes of one row and engine take
-_PROBING_SECONDS = 4  # for each row and engine, which keeps a default run under a minute
+_PROBING_SECONDS = 3  # for each row and engine after its first probe, which keeps a default run under a minute
 _PROBE_SECONDS = 0.15
 _LONG_ENOUGH = 0.4  # seconds; a shorter probe is repeated and the better counts, as the first pays for new buffers
 _NEAR_BEST = 0.97  # fewer workers are preferred down to this share of the best rate
@@ -58,10 +58,11 @@ def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
 
     Where the workers mostly wait, it goes straight to as many as the CPUs could keep busy.
     """
-    cpus, budget, fewest = runner.session.cpus, Budget(runner.session, _PROBING_SECONDS), _fewest_workers(case)
+    cpus, fewest = runner.session.cpus, _fewest_workers(case)
     most = max(min(_MOST_WORKERS, runner.most_workers(case)), 1)
     usual = min(default_workers(case.engine, cpus), most)
     first = _probe(runner, case, usual)
+    budget = Budget(runner.session, _PROBING_SECONDS)  # from here, since the first probe may have had to convert
     found, openers = {usual: first.rate}, [fewest, max(int(cpus), 1)]
     if 0 < first.cpus < _WAITING_BELOW * min(max(usual, 1), cpus):
         openers = [min(math.ceil(max(usual, 1) * cpus / first.cpus), _LONGEST_JUMP, most)]
@@ -70,7 +71,7 @@ def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
         wanted = [*openers, best // 2, 2 * best] if best > 2 * cpus else [*openers, 2 * best, best // 2]
         untried = [workers for workers in wanted if workers not in found and fewest <= workers <= most]
         spent = budget.spent()
-        if not untried or (len(found) > 1 and spent + spent / len(found) > _PROBING_SECONDS):
+        if not untried or (len(found) > 1 and spent + spent / (len(found) - 1) > budget.seconds):
             break
         found[untried[0]] = _probe(runner, case, untried[0]).rate
     return found
