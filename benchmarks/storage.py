@@ -77,7 +77,9 @@ def _script_rate(record: CaseResult, seconds: float, root: Path | None = None) -
 def first_reads() -> Iterator[Figure]:
     with _new_user() as user, _file_server(miss_ms=20) as root:
         runs = {name: loaderbench(root, "-a", "wavs", env=user) for name in ("first run", "second run")}
-        runs["--num-workers 0 2"] = loaderbench(root, "-a", "wavs", "--num-workers", 0, 2, env=user)
+        runs["a sweep"] = loaderbench(
+            root, "-a", "wavs", "--num-workers", 0, 2, "--engine", "torch", "direct", env=user
+        )
     for name, result in runs.items():
         for label, record in tables.rows_of(result):
             with _file_server(miss_ms=20) as root:  # a new server has read nothing

@@ -24,6 +24,7 @@ from loaderbench.loading.pipeline import RATES, Pipeline, StoreOptions, Transfor
 from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
 from loaderbench.loading.sampler import BatchSampler
 from loaderbench.loading.source import Batching, Source
+from loaderbench.system import libc
 from loaderbench.tally import REPAIRED, Tally
 
 
@@ -150,6 +151,7 @@ class GenericDataset(_ClassByStorage):
         self._as_made, self._catalog = pipeline, pipeline.catalog
         self.options, self.transform, self.on_error = pipeline.options, pipeline.transform, pipeline.on_error
         pipeline.prepare()
+        libc.settle_allocator()
         self._reader = pipeline.reader()
         self._observe: Callable[[Tally], object] = Warner()
 

@@ -9,6 +9,8 @@ import threading
 import time
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
+import numpy as np
+
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
@@ -41,6 +43,15 @@ def anonymous_file(label: bytes) -> int:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends, even in the middle of a read."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def settle_allocator() -> None:
+    """Free one large block, which is how glibc learns to keep blocks of a batch's size rather than unmap them.
+
+    Until a process happens to do that, every batch is faulted in anew, and loading is up to a third slower. Unlike
+    ``keep_freed_memory`` this overrides none of the user's settings.
+    """
+    np.empty(_LARGEST_HEAP_BLOCK - 2**20, np.uint8)
 
 
 def keep_freed_memory() -> None:

@@ -58,8 +58,11 @@ class DatasetTrial(Trial):
         self.feed = self.session.ranks.locally("preparing the next samples", prepared)
 
     def _use_fresh(self, wanted: float, purpose: str) -> Array | None:
-        name = f"{self.record.stage or self.record.role}, {self.case.engine}, {self.case.num_workers} workers"
-        if (rows := self._fresh.draw(wanted, self._fresh.least(self.case), f"{name}, {purpose}")) is not None:
+        case = self.case
+        name = f"{self.record.stage or self.record.role}, {case.engine}, {case.num_workers} workers, {purpose}"
+        # Whole rounds: a short last one would not be timed, but be read ahead at the others' expense.
+        a_round = self.session.ranks.size * max(case.num_workers or 0, 1) * case.batch_size
+        if (rows := self._fresh.draw(wanted, self._fresh.least(case), name, a_round)) is not None:
             self._use(rows)
         return rows
 

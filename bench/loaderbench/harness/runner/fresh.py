@@ -95,10 +95,11 @@ class FreshSamples:
                     "this one's samples by chance. Set XDG_CACHE_HOME to a folder that you can write."
                 )
 
-    def draw(self, wanted: float, least: int, purpose: str) -> Array | None:
+    def draw(self, wanted: float, least: int, purpose: str, multiple: int = 1) -> Array | None:
         """The sorted rows of about ``wanted`` samples, which now count as read; None if ``least`` are not left."""
         session = self._session
-        count = max(least, int(min(wanted, self._share / 2, self.left() / _LAST_DRAWS, _MOST_DRAWN)))
+        count = int(min(wanted, self._share / 2, self.left() / _LAST_DRAWS, _MOST_DRAWN))
+        count = max(least, count - count % multiple)
         rows = session.ranks.first("drawing never-read samples", lambda: self._pick(count))
         if len(rows) < least * 0.5 or (self._groups is None and len(rows) < least):  # shards differ in size
             self._is_used_up = True
