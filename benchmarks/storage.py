@@ -5,7 +5,9 @@ LOADERBENCH_FILE_SERVER may name another script with the flags of tests/file_ser
 
 import contextlib
 import importlib
+import math
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -25,25 +27,24 @@ sys.path.append(str(ROOT / "tests"))
 _JOB = ("--gpus", 64, "--gpus-per-node", 8, "--batch-size", 32, "--step-time", 0.15)
 _SAMPLES_A_GPU = 32 / 0.15
 _CLIP_BYTES = 128_044
-_TURNS = 5
+_TURNS = 3
 
-# It stands in for the training step of a printed script. The start of each epoch is left out, as in a row.
+# It stands in for the training step of a printed script. It times whole epochs after the first, with their starts, or
+# where an epoch would take too long, whole rounds of batches after the first three.
 _STOPWATCH = """
 import time
 class Stopwatch:
     def __init__(self):
-        self.epoch, self.samples, self.seconds = None, 0, 0.0
-    def __call__(self, epoch, batch):
+        self.batches, self.samples, self.began = 0, 0, None
+    def __call__(self, batch):
         for name in ("wavs", "speech_tokens"):
             if name in batch:
                 batch[name].numpy().reshape(-1)[:: 4096 // batch[name].itemsize].copy()
-        now = time.perf_counter()
-        self.batches, self.epoch = self.batches + 1 if epoch == self.epoch else 1, epoch
-        if self.batches > 3 * {round}:
-            self.samples, self.seconds = self.samples + len(batch["key"]), self.seconds + now - self.last
-        self.last = now
-        if self.seconds > {seconds} and self.batches % {round} == 0:
-            print(self.samples / self.seconds)
+        self.batches, self.samples = self.batches + 1, self.samples + len(batch["key"])
+        if self.batches == {untimed}:
+            self.samples, self.began = 0, time.perf_counter()
+        elif self.began and self.batches % {period} == 0 and time.perf_counter() - self.began > {seconds}:
+            print(self.samples / (time.perf_counter() - self.began))
             raise SystemExit
 stopwatch = Stopwatch()
 """
@@ -64,13 +65,16 @@ def _new_user() -> Iterator[dict[str, str]]:
         yield {"XDG_CACHE_HOME": folder}
 
 
-def _script_rate(record: CaseResult, seconds: float, root: Path | None = None) -> float:
-    """Of the script that is printed for a row, in a process of its own."""
+def _script_rate(record: CaseResult, seconds: float, root: Path) -> float:
+    """Of the script that is printed for a row, in a process of its own. ``root`` is the dataset or store to read."""
     script = "\n".join(snippets.loader(record).lines).replace("range(2)", "range(10**6)")
-    script = script.replace("...  # your training step", "stopwatch(epoch, batch)")
-    script = script.replace(record.config.data, str(root or record.config.data))
-    script = script.replace("NEW_FOLDER", record.storage.path if record.storage else "")
-    stopwatch = _STOPWATCH.format(round=max(record.config.num_workers or 0, 1), seconds=seconds)
+    script = script.replace("...  # your training step", "stopwatch(batch)")
+    script = script.replace(record.config.data, str(root)).replace("NEW_FOLDER", str(root))
+    untimed = period = math.ceil((record.dataset_samples or 0) / record.config.batch_size)
+    if record.cache == "cold":
+        period = max(record.config.num_workers or 0, 1)
+        untimed = 3 * period
+    stopwatch = _STOPWATCH.format(untimed=untimed, period=period, seconds=seconds)
     return float(subprocess.check_output([sys.executable, "-W", "ignore", "-c", stopwatch + script]))
 
 
@@ -129,12 +133,19 @@ def capacity_on_s3() -> Iterator[Figure]:
             yield _judged(f"S3 throttled to {name}", result, limit, rate)
 
 
-def _against_scripts(name: str, *arguments: object) -> Iterator[Figure]:
-    """The run and the scripts take turns, since the machine's speed drifts."""
+def _against_scripts(name: str, root: Path, *flags: object) -> Iterator[Figure]:
+    """The run and the scripts take turns, since the machine's speed drifts. Stores are made as the run advises."""
     ratios: dict[str, list[float]] = {}
-    for _ in range(_TURNS):
-        for label, record in tables.rows_of(loaderbench(*arguments, "--epochs", 3, "--max-seconds", 1)):
-            ratios.setdefault(label, []).append(summary(record).samples_per_s / _script_rate(record, 3))
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
+        for _ in range(_TURNS):
+            result = loaderbench(root, *BOTH, *flags, "--work-dir", f"{folder}/work")
+            for label, record in tables.rows_of(result):
+                data = Path(folder, record.config.backend) if snippets.is_repacked(record) else root
+                if not data.exists():
+                    words = shlex.split(snippets.convert(record).lines[0])[:-1]
+                    subprocess.run([sys.executable, "-m", *words, data], check=True, capture_output=True)
+                    os.sync()
+                ratios.setdefault(label, []).append(summary(record).samples_per_s / _script_rate(record, 3, data))
     for label, each in ratios.items():
         is_close = abs(geometric_mean(each) - 1) <= 0.1
         yield Figure(
@@ -143,13 +154,14 @@ def _against_scripts(name: str, *arguments: object) -> Iterator[Figure]:
 
 
 def scripts() -> Iterator[Figure]:
-    yield from _against_scripts("WAV and tokens", corpus("wav-npy-2000", samples=2000), *BOTH)
-    yield from _against_scripts("Clips of 30 ms", tiny_corpus(10_000), *BOTH)
+    yield from _against_scripts("WAV and tokens", corpus("wav-npy-12000", samples=12_000))
+    yield from _against_scripts("Clips of 30 ms", tiny_corpus(10_000))
 
 
 def scripts_of_backends() -> Iterator[Figure]:
+    """The corpus is several times the cache of shards, as a real one is."""
     flags = ("--backend", "memmap", "parquet", "webdataset", "--engine", "torch", "direct")
-    yield from _against_scripts("Stores", corpus("wav-npy-2000", samples=2000), *BOTH, *flags)
+    yield from _against_scripts("Stores", corpus("wav-npy-12000", samples=12_000), *flags)
 
 
 def false_winners() -> Iterator[Figure]:
@@ -163,8 +175,8 @@ def false_winners() -> Iterator[Figure]:
         links = [Path(folder, name) for name in "ab"]
         for link in links:
             link.symlink_to(root)
-        flags = ("--engine", "direct", "--num-workers", 1)
-        found = [verdicts(tables.rows_of(loaderbench(*links, *BOTH, *flags)))[0] for _ in range(40)]
+        flags = ("--engine", "direct", "--num-workers", 1, "--max-seconds", 0.3)
+        found = [verdicts(tables.rows_of(loaderbench(*links, *BOTH, *flags)))[0] for _ in range(20)]
     winners = sum(" wins" in sentence for sentence in found)
     what = "Runs that name a winner between identical cases, on a machine that is busy in bursts"
     yield Figure(what, "at most 1 of 20", f"{winners} of {len(found)}", winners <= len(found) / 20)

@@ -83,6 +83,12 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
                 f"Read from a copy on {storage.mount_point} ({storage.file_system}), not from the dataset's "
                 f"{dataset.mount_point} ({dataset.file_system}). To measure that storage, put --work-dir on it."
             )
+    size = storage.bytes * (case.dataset_samples or 1) / (case.measured_samples or 1)
+    if case.summary and case.summary.cache_hit_rate is not None and size < config.shard_cache_bytes:
+        yield (
+            "Each epoch fetched its shards anew, as on a large corpus. This one fits the cache of shards, so a script "
+            "that keeps its workers will be faster from its second epoch on."
+        )
     readers = (config.ranks or 1) * max(config.num_workers or 0, 1)
     if storage.shards is not None and storage.shards < (needed := max(_LEAST_SHARDS, _SHARDS_A_READER * readers)):
         way = "Measure more samples, or lower --shard-bytes." if storage.copy else "Measure more of them."

@@ -64,9 +64,13 @@ class SampleSource:
         return self._dataset._reader
 
     def begin(self, rows: Array) -> None:
-        """Start an epoch of these rows afresh: shards cached in the last one would cost nothing now."""
-        self.close()
+        self.rest()
         self.reader.expect(rows)
+
+    def rest(self) -> None:
+        """Forget cached shards, which a corpus larger than that cache would not meet again. Maps stay, as in training."""
+        if self._dataset._catalog.blocks is not None:
+            self.close()
 
     def load(self, rows: list[int], tally: Tally) -> list[Any]:
         self._dataset._observe = tally.add
@@ -129,7 +133,7 @@ class DatasetFeed(Feed):
         return 1 - padded(self.plan) / plain if plain else 0.0
 
     def stop(self) -> None:
-        self.source.close()
+        self.source.rest()
 
     def close(self) -> None:
         super().close()

@@ -72,6 +72,9 @@ class _Replayed(SampleSource):
         tally.samples += len(samples)
         return samples
 
+    def rest(self) -> None:
+        return None
+
     def close(self) -> None:
         return None
 

@@ -143,7 +143,7 @@ class TorchFeed(DatasetFeed):
             pass
         self._running = False
         super().stop()
-        if not self.job.case.persistent_workers:
+        if self._workers and not self.job.case.persistent_workers:
             self.close()
 
     def close(self) -> None:
