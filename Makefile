@@ -7,7 +7,7 @@ KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel, loaderbench.cod
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: bench demo fuzz install test test-all test-newest lint
+.PHONY: bench demo fuzz install test test-quick test-newest lint
 
 demo: install
 	$(BIN)/accelerate launch --config_file configs/accelerate/one-gpu.yaml bench/run.py demo
@@ -31,10 +31,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
-
-test-all: lint
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
 # The core tests on the newest Python that conda-forge has torch for. It starts workers by forkserver.
 NEWEST := .venv-newest

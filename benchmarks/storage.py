@@ -160,7 +160,7 @@ def scripts() -> Iterator[Figure]:
 
 def scripts_of_backends() -> Iterator[Figure]:
     """The corpus is several times the cache of shards, as a real one is."""
-    flags = ("--backend", "memmap", "parquet", "webdataset", "--engine", "torch", "direct")
+    flags = ("--backend", "memmap", "parquet", "pt-shards", "webdataset", "--engine", "torch", "direct")
     yield from _against_scripts("Stores", corpus("wav-npy-12000", samples=12_000), *flags)
 
 

@@ -1,11 +1,15 @@
+import contextlib
+import ctypes.util
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from file_server import mounted
 from helpers import corpus
 from loaderbench.cli import main
 
@@ -55,6 +59,15 @@ def run(tmp_path, capsys):
         return status, json.loads(output.read_text()) if output.exists() else None, printed.out + printed.err
 
     return call
+
+
+@pytest.fixture
+def file_server(tmp_path):
+    """Mounts a file server with the given options, which logs to server.log."""
+    if not (shutil.which("fusermount") and ctypes.util.find_library("fuse") and os.access("/dev/fuse", os.W_OK)):
+        pytest.skip("needs FUSE: /dev/fuse, and Debian's libfuse2 and fuse3")
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(mounted(tmp_path / "nfs", log=tmp_path / "server.log", **options))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import struct
 import subprocess
@@ -108,6 +109,20 @@ ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 def two_ranks():
     config = ROOT / "configs/accelerate/two-cpu-ranks.yaml"
     return [*ACCELERATE, "--config_file", config, "--main_process_port", free_port()]
+
+
+def two_machines(first, second):
+    """Two launches on loopback with these arguments, each with its own cache: the result, and what both printed."""
+    port, launches = free_port(), []
+    for number, arguments in enumerate((first, second)):
+        command = [*ACCELERATE, "--config_file", ROOT / "configs/accelerate/multi-node.yaml", "--num_processes", 2]
+        command += ["--machine_rank", number, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+        command += ["-m", "loaderbench", *arguments, "-o", "both.json"]
+        settings = os.environ | {"XDG_CACHE_HOME": os.path.abspath(f"cache-{number}")}
+        printing = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        launches.append(subprocess.Popen(list(map(str, command)), env=settings, **printing))
+    output = "".join(launched.communicate(timeout=100)[0] for launched in launches)
+    return json.loads(Path("both.json").read_text()) if Path("both.json").exists() else None, output
 
 
 def launch(*command, **options):

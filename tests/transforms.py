@@ -33,6 +33,22 @@ def slower(sample):
     return sample
 
 
+def busy_for_10_ms(sample):
+    end = time.thread_time() + 0.01
+    while time.thread_time() < end:
+        pass
+    return sample
+
+
+_calls = itertools.count()
+
+
+def slow_in_every_other_epoch(sample):
+    """For epochs of 21 samples, without workers."""
+    time.sleep(0.02 * (next(_calls) // 21 % 2))
+    return sample
+
+
 def slow_on_rank_one(sample):
     time.sleep(0.02 if _rank() == 1 else 0.001)
     return sample
@@ -115,9 +131,6 @@ def fault(sample):
             os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(0.005)
     return sample
-
-
-_calls = itertools.count()
 
 
 def slow_after_a_lucky_start(sample):

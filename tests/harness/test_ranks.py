@@ -1,6 +1,5 @@
 """Several real ranks on loopback."""
 
-import json
 import re
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ACCELERATE, LOADERBENCH, QUICK, ROOT, corpus, launch, two_ranks
+from helpers import ACCELERATE, LOADERBENCH, QUICK, ROOT, corpus, launch, two_machines, two_ranks
 from object_store import free_port
 
 
@@ -74,24 +73,11 @@ def test_a_training_script_shares_one_index(data):
     assert len({key for rank in "01" for key in Path(f"keys{rank}").read_text().split()}) == 21
 
 
-def two_machines(first, second, *flags):
-    """Two launches on loopback: the first's saved result, and what both printed."""
-    port, launches = free_port(), []
-    for machine, root in enumerate((first, second)):
-        command = [*ACCELERATE, "--config_file", ROOT / "configs/accelerate/multi-node.yaml", "--num_processes", 2]
-        command += ["--machine_rank", machine, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
-        command += ["-m", "loaderbench", root, *QUICK, *flags, "-o", "both.json"]
-        launches.append(
-            subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        )
-    output = "".join(launched.communicate(timeout=100)[0] for launched in launches)
-    return json.loads(Path("both.json").read_text()) if Path("both.json").exists() else None, output
-
-
 @pytest.mark.slow
 def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(data):
     flags = ("--backend", "files", "memmap", "--cache", "cold", "--index", "i", "--batch-size", 1, "--num-workers", 0)
-    result, output = two_machines(data, data, *flags, "--transform", "transforms:slow_on_rank_one")
+    arguments = [data, *QUICK, *flags, "--transform", "transforms:slow_on_rank_one"]
+    result, output = two_machines(arguments, arguments)
     assert "2 ranks on 2 hosts" in output and len(list(Path("cache").glob("*/stores/memmap-*"))) == 1, output
     assert [case["epochs"][1]["samples"] for case in result["cases"]] == [21, 21]
     assert re.search(r"memmap +\S+/1 +1 .* rank 1", output.split("Hosts")[1])
@@ -99,7 +85,7 @@ def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(dat
 
 @pytest.mark.slow
 def test_machines_that_see_different_data_are_an_error(data, tmp_path):
-    result, output = two_machines(data, corpus(tmp_path / "more", 22))
+    result, output = two_machines([data, *QUICK], [corpus(tmp_path / "more", 22), *QUICK])
     assert result is None and "It sees 22 samples" in output and "'0000021'" in output
 
 

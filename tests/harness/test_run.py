@@ -19,7 +19,7 @@ def timed(case):
 
 
 def test_figures_come_from_what_arrived(run, data):
-    status, result, output = run(data, *BOTH, "--no-shuffle", "--decoder", "stock", "fast", "--wide")
+    status, result, output = run(data, *BOTH, "--no-shuffle", "--decoder", "stock", "fast", "--epochs", 5, "--wide")
     stock, fast = result["cases"]
     assert status == 0 and result["complete"] and "21 samples" in output and "peak" in output
     assert (stock["summary"]["files"].get("fast"), fast["summary"]["files"]["fast"]) == (None, 42)

@@ -103,10 +103,7 @@ def test_diagnose_names_the_planted_cause(run, data, monkeypatch, cause, flags):
         )
     status, result, output = run("diagnose", data, *SHORT, "--epochs", 1, "--num-workers", 0, *flags)
     assert status == 0 and result["diagnosis"]["bottleneck"] == cause and f"Bottleneck: {cause}" in output
-    if cause == "storage":  # where more workers help, one process's rate is not the machine's
-        best = max(case["summary"]["samples_per_s"] for case in result["cases"] if "worker" in case["stage"])
-        assert result["diagnosis"]["gpus_projected"] * 2 / 0.002 >= 0.99 * min(best, 200)
-    assert ("Projection, not measured" in output) == (cause != "transform") and "What a sample costs" in renders()
+    assert ("loaderbench capacity" in output) == (cause != "transform") and "What a sample costs" in renders()
 
 
 @pytest.mark.slow

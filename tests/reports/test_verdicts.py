@@ -54,6 +54,7 @@ def backends(tmp_path_factory):
     folder = tmp_path_factory.mktemp("backends")
     data = corpus(folder / "a folder with a rather long name", 40)
     flags = ["--backend", "files", "pt-shards", "memmap", "lmdb", "webdataset", "--cache", "warm", "cold"]
+    flags += ["--engine", "torch"]
     flags += ["--num-workers", "0", "--epochs", "3", "--work-dir", str(folder / "work"), "-o", str(folder / "r.json")]
     assert main([str(data), *BOTH, "--batch-size", "2", "--step-time", "0.0001", "--bucket", *flags]) == 0
     return folder / "r.json"
@@ -66,6 +67,7 @@ def with_rates(path, warm, cold):
             case.timed, itertools.islice(itertools.cycle([0.98, 1, 1.02]), number, None), strict=False
         ):
             epoch.ranks[0].seconds = epoch.samples / (rate * noise)
+            epoch.draw, case.storage.just_written = 0 if case.cache == "cold" else None, False  # as if a first read
         case.summary = summarize(case)
     return result
 
@@ -86,7 +88,8 @@ def test_the_simplest_of_the_tied_backends_is_chosen_for_each_cache_state(backen
     assert "With a cold cache, keep files" in text and re.search(r"^memmap cold .* 0.50x ", text, re.M)
     assert len(re.findall(r"^lmdb ", text.split("Storage")[1], re.M)) == 1
     (convert,) = commands_in(text)
-    assert text.rstrip().endswith("--backend memmap --to NEW_FOLDER") and main(convert) == 0
+    assert convert[-4:] == ["--backend", "memmap", "--to", "NEW_FOLDER"] and main(convert) == 0
+    assert "lmdb warm is not detectably faster, and memmap is simpler" in text and len(pasted(text)[0]["dataset"]) == 40
     bars = next(block for block in document(result) if isinstance(block, Bars)).bars
     assert [name for name, _ in bars][:4] == ["lmdb warm", "lmdb cold", "memmap warm", "memmap cold"]
 
@@ -115,11 +118,11 @@ def test_a_run_picks_shards_that_suit_its_subset(run, tmp_path):
     assert "--shard-bytes" not in snippets.convert(record).lines[0]
 
 
-def test_backends_are_probed_apart_and_compared_under_the_fastest_engine(run, data):
+def test_backends_are_probed_apart_and_each_is_compared_by_its_fastest_row(run, data):
     flags = ("--backend", "files", "memmap", "--engine", "torch", "direct", "--epochs", 2, "--batch-size", 2)
     _, result, output = run(data, *BOTH, *flags)
     assert len({str(case["worker_probes"]) for case in result["cases"]}) == 4
-    assert re.search(r"The fastest row has the \w+ engine", output)
+    assert "Each backend is compared by its fastest row" in output
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -82,7 +82,7 @@ def test_two_ranks_deliver_the_same_tensors_once_from_every_backend(stores):
     folder, names = stores
     flags = ("--ranks", 2, "--num-workers", 2, "--batch-size", 2, "--epochs", 1, "--cache", "cold", "--missing", "keep")
     command = (*LOADERBENCH, folder / "files", "-a", *names, "--backend", "all", "--transform", "transforms:digest")
-    status, result, output = launch(*command, *flags, "--max-seconds", 0, "--timeout", 30)
+    status, result, output = launch(*command, *flags, "--engine", "torch", "--max-seconds", 0, "--timeout", 30)
     assert status == 0 and [case["config"]["backend"] for case in result["cases"]] == list(BACKENDS), output
     assert list(Counter(Path("digests.log").read_text().split()).values()) == [2 * len(BACKENDS)] * 21
 

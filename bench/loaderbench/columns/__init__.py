@@ -1,7 +1,7 @@
 """Sequences held in a few flat buffers instead of one Python object an item.
 
 Reading a Python object writes its reference count, so a forked DataLoader worker slowly copies every
-page of a list (pytorch/pytorch#13246). Flat buffers are only read, and stay shared. The idea comes from
+page of a list. Flat buffers are only read, and stay shared. The idea comes from
 Vadim Kantorov's tensor-backed arrays.
 """
 

@@ -144,7 +144,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
     epochs: Annotated[int, option("measuring", "timed epochs of each case, after one to warm up", "N", ge=1)] = 5
     max_seconds: Annotated[float, option("measuring", "cap on an epoch; 0 times it whole", "S", ge=0, le=_DAY)] = 2.0
     max_samples: Annotated[int, option("measuring", "cap on an epoch over all ranks; 0: none", "N", ge=0)] = 0
-    seed: Annotated[int, option("measuring", "picks the samples and their order", "N", ge=0, le=2**32)] = 0
+    seed: Annotated[int, option("measuring", "picks the warm samples, and the order", "N", ge=0, le=2**32)] = 0
     step_time: Annotated[float, option("measuring", "simulated compute for each batch", "S", ge=0, le=3600)] = 0.0
     step_size: (
         Annotated[

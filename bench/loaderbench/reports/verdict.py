@@ -14,6 +14,7 @@ from loaderbench.results.summary import UTILIZATION_MARK, beats, is_cold_in_name
 _SIMPLEST_FIRST = ["files", "memmap", "pt-shards", "pt", "webdataset", "parquet", "lmdb", "hdf5", "tensordict"]
 _WORTH_KNOWING = 1.2  # a lead this large that is not detectable calls for a longer run
 _SURE = 0.99  # the confidence that a winner needs: at 95%, one run in twenty would name one among equals
+_LEAST_LEAD = 1.03  # less may come from the order in which the rows take their turns
 _POORLY_MIXED = 0.5  # of the shards that a true shuffle's batch draws on
 _MEASURE_MORE = "Next, run it on a quieter machine, or with more --epochs."
 
@@ -27,7 +28,7 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 
 def _beats(row: Row, other: Row) -> bool:
-    return beats(row.case, other.case, _SURE)
+    return beats(row.case, other.case, _SURE, _LEAST_LEAD)
 
 
 def _are_read_alike(rows: list[Row]) -> bool:
@@ -53,7 +54,11 @@ def _winner(rows: list[Row]) -> str | None:
             sentence = f"It cannot tell {best.label} from {rivals}: the figures are too noisy"
         else:
             sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
-            sentence += f" at {_SURE:.0%} confidence" if any(ratio(best, row).excludes(1) for row in tied) else ""
+            sentence += (
+                f" of over {_LEAST_LEAD - 1:.0%} at {_SURE:.0%} confidence"
+                if any(ratio(best, row).excludes(1) for row in tied)
+                else ""
+            )
         return sentence + (f"; {best.label} is {versus}." if first is not best and _beats(best, first) else ".")
     also = "" if first in (best, second) else f", and {versus}"
     how = f"On samples {best.case.summary.freshness}, " if best.case.summary and is_cold_in_name_only(best.case) else ""

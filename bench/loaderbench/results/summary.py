@@ -49,11 +49,11 @@ def is_noisy(case: CaseResult) -> bool:
     return bool(interval and interval[1] > _NOISY_SPAN * interval[0])
 
 
-def beats(case: CaseResult, other: CaseResult, confidence: float = 0.95) -> bool:
-    """Whether it is surely faster. Where either is noisy, the lead must be larger than such noise."""
+def beats(case: CaseResult, other: CaseResult, confidence: float = 0.95, lead: float = 1.0) -> bool:
+    """Whether a case is surely over ``lead`` times as fast. Where either is noisy, it must lead by more than that."""
     paired = case.config.ranks == other.config.ranks
     interval = stats.ratio(rates(case), rates(other), paired, confidence).interval
-    return bool(interval and interval[0] > (_NOISY_SPAN if is_noisy(case) or is_noisy(other) else 1))
+    return bool(interval and interval[0] > (_NOISY_SPAN if is_noisy(case) or is_noisy(other) else lead))
 
 
 def gain_of_reading_again(case: CaseResult) -> float | None:

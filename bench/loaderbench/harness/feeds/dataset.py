@@ -68,7 +68,7 @@ class SampleSource:
         self.reader.expect(rows)
 
     def rest(self) -> None:
-        """Forget cached shards, which a corpus larger than that cache would not meet again. Maps stay, as in training."""
+        """Forget cached shards, which a large corpus would not meet again. Memory maps stay, as in training."""
         if self._dataset._catalog.blocks is not None:
             self.close()
 

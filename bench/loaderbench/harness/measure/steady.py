@@ -28,14 +28,18 @@ def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]
     return [(round(float(times[at]), 6), round(float(waits[at]), 7)) for at in longest]
 
 
-def _read_ahead(trace: Trace, settings: LoopSettings, assigned: int | None) -> float:
+def _read_ahead(trace: Trace, settings: LoopSettings, assigned: int | None, start_seconds: float) -> float:
     """The time that the untimed lead spent fetching for later batches, such as a whole shard.
 
-    An epoch that was cut short is charged its share of that.
+    Without new workers, that is all that it took beyond other batches. A cut epoch is charged its share.
     """
-    usual = (trace.tally.read_seconds - trace.lead_read_seconds) / (len(trace.ends) - settings.lead)
-    share = trace.tally.samples / assigned if trace.cut and assigned else 1
-    return max(0.0, trace.lead_read_seconds - settings.lead * usual) / settings.workers * share
+    later = len(trace.ends) - settings.lead
+    if settings.has_new_workers:
+        usual = (trace.tally.read_seconds - trace.lead_read_seconds) / later
+        seconds = (trace.lead_read_seconds - settings.lead * usual) / settings.workers
+    else:
+        seconds = start_seconds - settings.lead * (trace.ends[-1] - trace.ends[settings.lead - 1]) / later
+    return max(0.0, seconds) * (trace.tally.samples / assigned if trace.cut and assigned else 1)
 
 
 def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, assigned: int | None = None) -> RankEpoch:
@@ -51,7 +55,7 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
         timed = ends[window.stop - 1] - ends[window.start - 1] + trace.device_seconds
         scale = samples / int(counts[window].sum())
         if settings.reads_ahead and not settings.step_time:  # in training it would overlap the steps, bar the first
-            timed += _read_ahead(trace, settings, assigned) / scale
+            timed += _read_ahead(trace, settings, assigned, start_seconds) / scale
         seconds = timed * scale
     else:
         window, scale = slice(len(ends)), 1

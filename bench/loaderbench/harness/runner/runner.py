@@ -335,7 +335,10 @@ class Runner:
                 bar.total = (max(number, epochs) + 1) * len(records)
                 stage = f"epoch {number} of {max(number, epochs)}" if number else "warm-up"
                 # Each round runs the other way, so that no case always follows the same one.
-                for done, (name, record) in enumerate(named[::-1] if number % 2 else named, number * len(records)):
+                turns = named[::-1] if number % 2 else named
+                if not number:  # a fork makes the pages that a case without workers has warmed up slow to write again
+                    turns = sorted(named, key=lambda each: not each[1].config.num_workers)
+                for done, (name, record) in enumerate(turns, number * len(records)):
                     bar.set_postfix_str(printable(f"{name}, {stage}"), refresh=False)
                     self.epoch(record, number, partial(progress, done))
                     progress(done, 1)

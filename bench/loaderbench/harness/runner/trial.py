@@ -152,6 +152,7 @@ class Trial:
 
     def _start(self, number: int) -> limits.Needs:
         self._assigned = self.feed.assigned(number)
+        self._has_new_workers = not self.feed.workers()
         self._disk_before = Usage(self.feed.workers()).disk_bytes()
         began = time.perf_counter()
         self._first_batch_seconds = self.feed.start(number)
@@ -175,6 +176,7 @@ class Trial:
             step_time=case.step_time,
             step_size=case.step_size,
             accum_steps=accum_steps,
+            has_new_workers=self._has_new_workers,
             reads_ahead=self.store is not None,
         )
 
