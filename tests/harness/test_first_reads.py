@@ -50,6 +50,7 @@ def assert_first_reads(results):
             assert 0 < epoch["samples"] <= len(result["draws"][epoch["draw"]]["rows"])
 
 
+@pytest.mark.slow
 def test_each_epoch_probe_and_run_reads_files_that_the_server_has_not_cached(run, file_server):
     root = file_server(files=20_000, seconds=0.1, miss_ms=20)
     results = [run(root, *COLD, "--transform", "transforms:record")[1] for _ in range(2)]

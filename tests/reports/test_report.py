@@ -48,9 +48,9 @@ def report(capsys, *arguments):
 
 
 def test_the_verdict_names_a_winner_only_beyond_the_noise(measured):
-    clear = with_rates(measured, "a.json", [[100, 200, 300], [200, 400, 600]])
+    clear = with_rates(measured, "a.json", [[100, 110, 120], [200, 220, 240]])
     assert verdicts(rows_of(clear)) == ["workers=1 wins: 2.00x (2.00-2.00) as fast as workers=0."]
-    noisy = with_rates(measured, "a.json", [[100, 130, 90], [120, 100, 110]])
+    noisy = with_rates(measured, "a.json", [[100, 112, 95], [110, 100, 105]])
     assert "no detectable difference" in verdicts(rows_of(noisy))[0]
 
 

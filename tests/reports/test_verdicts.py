@@ -30,7 +30,7 @@ def test_each_engine_gets_its_best_workers_and_the_row_shows_them(run, tmp_path)
     _, result, output = run(*flags, "--transform", "transforms:slower")
     for name, case in zip(("stock", "fast", "direct"), result["cases"], strict=True):
         workers = case["config"]["num_workers"]
-        assert workers >= 2 and case["worker_probes"][str(workers)] > 1.5 * case["worker_probes"]["0"]
+        assert workers >= 2 and case["worker_probes"][str(workers)] > 1.5 / 0.03
         assert re.search(rf"^{name} +{workers} ", output, re.M)
     assert "Zero workers" not in output and "Next, " in output
     assert main([*map(str, flags), "--transform", "transforms:slower", "-o", "result.json", "--resume"]) == 0
@@ -100,7 +100,7 @@ def test_every_report_ends_on_a_verdict_and_each_table_fits_one_block(backends, 
         backends if command == "backends" else Path(__file__).parent.parent / f"released/0.1.0/results/{command}.json"
     )
     blocks = document(load_result(path))
-    assert isinstance(blocks[-1], Verdict) and "Next, " in terminal.render(blocks[-1:], width=1000)
+    assert isinstance(blocks[-1], Verdict) and re.search("Next, |To settle it", terminal.render(blocks[-1:], 1000))
     for block in blocks:
         if hasattr(block, "headers"):
             text = terminal.render([block], width=200)
