@@ -37,10 +37,13 @@ def test_the_planted_limit_is_named_with_the_gpus_that_it_feeds(run, file_server
     assert found["corpus_bytes"] == pytest.approx(10_000 * 3600 * CLIP_BYTES / 4)
     rows = [row for draw in result["draws"] for row in draw["rows"]]
     assert len(rows) == len(set(rows)) and None not in [load["draw"] for load in found["curve"] + found["repeats"]]
-    assert "others who share the server" in output and "does not fit a node's page cache" in output
+    assert "a shared server" in output and "does not fit a node's page cache" in output
     text = text_of(load_result("result.json"))
     assert text.startswith("No: the storage feeds about") and f"{limit.capitalize()} run" in text.splitlines()[0]
     assert ("--backend webdataset" in text) == (limit == "requests")
+    near = load_result("result.json")
+    near.capacity.gpus_fed_ci95 = (50, 70)
+    assert text_of(near).startswith("It cannot tell")
     assert all(main(["report", "result.json", "-o", f"out.{kind}"]) == 0 for kind in ("html", "csv", "md"))
     assert "concurrent readers" in Path("out.html").read_text()
     assert {line["limit"] for line in csv.DictReader(Path("out.csv").read_text().splitlines())} == {limit}
@@ -129,6 +132,12 @@ def test_any_store_is_read_and_never_written_and_a_small_new_one_gives_no_yes(ru
 def test_a_job_that_is_not_described_is_refused(run, data, flags, message):
     status, result, output = run("capacity", data, *BOTH, *flags)
     assert status == 2 and result is None and message in output
+
+
+def test_bytes_that_a_stream_must_read_past_are_needed_too(run, data):
+    assert main(["convert", str(data), *BOTH, "--backend", "webdataset", "--to", "store"]) == 0
+    result = run("capacity", "store", "-a", "speech_tokens", "--gpus", 1, "--step-time", 1, "--budget", 1)[1]
+    assert result["capacity"]["cost"]["bytes"] > sum(path.stat().st_size for path in data.glob("wavs/*")) / 21
 
 
 def test_hours_need_audio(run, data):

@@ -14,7 +14,7 @@ import pytest
 from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, require_disk, two_machines
 from loaderbench import GenericDataset, load_result
 from loaderbench.cli import main
-from loaderbench.harness.runner.history import History, history_file
+from loaderbench.harness.runner.history import History
 from loaderbench.reports import report, terminal
 
 COLD = ("-a", "wavs", "--cache", "cold", "--batch-size", 2, "--epochs", 2, "--max-seconds", 0.15)
@@ -192,14 +192,30 @@ def test_a_resumed_run_keeps_its_draws(run, tmp_path):
     assert_first_reads([resumed])
 
 
-def test_a_history_survives_a_torn_write_and_is_shared_by_links(tmp_path):
-    (tmp_path / "link").symlink_to(tmp_path)
-    History(str(tmp_path)).add(np.array([5, 3], "<u4"))
-    with history_file(str(tmp_path)).open("ab") as file:
+def test_a_history_survives_a_torn_write(data):
+    catalog = GenericDataset(data, "wavs")._catalog
+    (first := History(catalog)).add(np.array([5, 3], "<u4"))
+    with first.path.open("ab") as file:
         file.write(b"\1\2")
-    other = History(str(tmp_path / "link"))
-    other.add(np.array([3, 9], "<u4"))
-    assert History(str(tmp_path)).marks.tolist() == other.marks.tolist() == [3, 5, 9]
+    (second := History(catalog)).add(np.array([3, 9], "<u4"))
+    assert History(catalog).marks.tolist() == second.marks.tolist() == [3, 5, 9]
+
+
+def test_a_file_counts_as_read_through_a_link_a_manifest_or_other_annotations(run, data, tmp_path):
+    run(data, *QUICK, "--max-samples", 5)
+    (tmp_path / "link").symlink_to(data)
+    lines = [json.dumps({"audio_filepath": str(path), "text": "a"}) for path in data.glob("wavs/*")]
+    (tmp_path / "train.jsonl").write_text("\n".join(lines))
+    for arguments in (["link", *BOTH], [data, "-a", "speech_tokens"], ["train.jsonl"]):
+        history = History(catalog := GenericDataset(arguments[0], arguments[2:])._catalog)
+        assert history.has(history.marks_of(catalog, np.arange(21))).any(axis=1).sum() == 5
+
+
+def test_a_store_that_a_warm_row_reads_whole_gives_no_first_read(run, tmp_path):
+    assert main(["convert", str(corpus(tmp_path / "d", 400)), *BOTH, "--backend", "memmap", "--to", "store"]) == 0
+    flags = (aged(Path("store")), *COLD, "--num-workers", 0, "--decoder", "fast")
+    assert_first_reads([run(*flags)[1]])
+    assert {case["summary"]["freshness"] for case in run(*flags, "--cache", "warm")[1]["cases"]} == {"read again"}
 
 
 def test_without_a_place_for_the_history_a_run_still_reads_each_sample_once(run, tmp_path, monkeypatch):

@@ -76,9 +76,10 @@ def test_a_training_script_shares_one_index(data):
 @pytest.mark.slow
 def test_two_machines_share_a_conversion_and_an_index_and_show_the_straggler(data):
     flags = ("--backend", "files", "memmap", "--cache", "cold", "--index", "i", "--batch-size", 1, "--num-workers", 0)
+    flags += ("--engine", "torch", "--work-dir", "stores")
     arguments = [data, *QUICK, *flags, "--transform", "transforms:slow_on_rank_one"]
     result, output = two_machines(arguments, arguments)
-    assert "2 ranks on 2 hosts" in output and len(list(Path("cache").glob("*/stores/memmap-*"))) == 1, output
+    assert "2 ranks on 2 hosts" in output and len(list(Path("stores").glob("memmap-*"))) == 1, output
     assert [case["epochs"][1]["samples"] for case in result["cases"]] == [21, 21]
     assert re.search(r"memmap +\S+/1 +1 .* rank 1", output.split("Hosts")[1])
 

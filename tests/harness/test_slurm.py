@@ -63,7 +63,7 @@ def test_an_address_and_a_port_that_are_set_are_kept(given):
 
 
 def test_jobs_and_steps_that_follow_each_other_have_different_ports():
-    ports = {slurm.Task(0, 2, 0, 2, 0, 60_000_000 + job, step).port for job in range(80) for step in range(100)}
+    ports = {slurm.SlurmTask(0, 2, 0, 2, 0, 60_000_000 + job, step).port for job in range(80) for step in range(100)}
     assert len(ports) == 8000 and min(ports) >= 20000 and max(ports) < 29000
 
 

@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--hours", type=float, metavar="H", help="of audio in the whole corpus, if DATA is only a part of it")
     text = f"the time to take after indexing (default: {_BUDGET:g})"
     parser.add_argument("--budget", type=float, default=_BUDGET, metavar="SECONDS", help=text)
-    options.declare(parser, without=_NOT_TAKEN, sweeps=False)
+    options.declare(parser, without=_NOT_TAKEN, sweeps=False, defaults={"step_time": None})
     study.declare(parser)
 
 
@@ -40,8 +40,10 @@ def execute(parsed: argparse.Namespace) -> int:
     if other := [name for name in ("loader", "backend") if settings.get(name, ["files"]) != ["files"]]:
         raise UsageError(f"capacity reads DATA as it is, with our loaders. Remove {other[0]} from the workload.")
     case = single({name: value for name, value in settings.items() if name not in _NOT_TAKEN}, "capacity")
-    if parsed.gpus is None or not case.step_time:
-        raise UsageError("Describe the job: --gpus N, and --step-time with the seconds of a step on one --batch-size.")
+    if parsed.gpus is None:
+        raise UsageError("Describe the job: give --gpus with the number of GPUs that it will have.")
+    if not case.step_time:
+        raise UsageError("Describe the job: give --step-time with the seconds of a step on one --batch-size.")
     for name in ("gpus", "gpus_per_node", "cpus_per_node", "memory_per_node", "hours", "budget"):
         if (value := getattr(parsed, name)) is not None and not 0 < value < math.inf:
             raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {value:g}.")
@@ -49,7 +51,7 @@ def execute(parsed: argparse.Namespace) -> int:
     def work(session: "Session", _: object) -> None:
         from loaderbench.harness.studies.capacity import Question, capacity
 
-        memory = parsed.memory_per_node and int(parsed.memory_per_node * 1e9)
+        memory = parsed.memory_per_node and round(parsed.memory_per_node * 1e9)
         on_a_node = min(parsed.gpus_per_node or _USUAL_NODE, parsed.gpus)
         capacity(
             session, case, Question(parsed.gpus, on_a_node, parsed.cpus_per_node, memory, parsed.hours), parsed.budget

@@ -25,7 +25,7 @@ class WrongAnswer(Exception):
     """A server has sent other bytes than were asked for."""
 
 
-class Failure(NamedTuple):
+class FailedRequest(NamedTuple):
     kind: Kind
     cause: str  # fit for a message: never a library's own text, which could hold an endpoint or a credential
     status: int | None = None  # of HTTP
@@ -56,32 +56,32 @@ def _is_failed_login(error: BaseException) -> bool:
     return ("Authentication" in type(error).__name__ and not is_lost) or text.startswith("No authentication methods")
 
 
-def _of_one(error: BaseException) -> Failure:
+def _of_one(error: BaseException) -> FailedRequest:
     name, status = type(error).__name__, _status(error)
     if isinstance(error, ftplib.Error) and (reply := str(error)[:3]).isdigit():
         is_denied = reply == "550" and any(word in str(error).lower() for word in ("permission", "privilege", "denied"))
-        return Failure("denied" if is_denied else _BY_FTP_REPLY.get(reply, "outage"), f"FTP {reply}")
+        return FailedRequest("denied" if is_denied else _BY_FTP_REPLY.get(reply, "outage"), f"FTP {reply}")
     if status:
-        return Failure(_BY_STATUS.get(status, "outage"), f"HTTP {status}", status)
+        return FailedRequest(_BY_STATUS.get(status, "outage"), f"HTTP {status}", status)
     if isinstance(error, _NOT_THERE):
-        return Failure("missing", name)
+        return FailedRequest("missing", name)
     if isinstance(error, PermissionError) or _is_failed_login(error):
-        return Failure("denied", name)
+        return FailedRequest("denied", name)
     if getattr(error, "errno", None) == errno.EBUSY:
-        return Failure("throttled", name)
+        return FailedRequest("throttled", name)
     if "Credential" in name:
-        return Failure("credentials", name)
+        return FailedRequest("credentials", name)
     if "SSL" in name or "Certificate" in name:
-        return Failure("tls", name)
-    return Failure("settings" if name in _BAD_SETTINGS else "outage", name)
+        return FailedRequest("tls", name)
+    return FailedRequest("settings" if name in _BAD_SETTINGS else "outage", name)
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: Exception) -> FailedRequest:
     """A file is missing only if none of the errors that led to this one says otherwise."""
     if lacks_descriptors(error):
-        return Failure("descriptors", "EMFILE")
+        return FailedRequest("descriptors", "EMFILE")
     if isinstance(error, FileExistsError):
-        return Failure("exists", "FileExistsError")
+        return FailedRequest("exists", "FileExistsError")
     own, *earlier = [_of_one(each) for each in _causes(error) if each is error or not isinstance(each, _OF_A_LOOKUP)]
     if own.kind == "missing":
         return next((each for each in earlier if each.kind != "missing"), own)

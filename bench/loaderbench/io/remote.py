@@ -19,7 +19,7 @@ from typing import Any, TypeVar, cast
 
 from loaderbench.errors import Refused, StorageError, UsageError, printable
 from loaderbench.io.client import Client, Entry, Span
-from loaderbench.io.failures import Failure, failure_of
+from loaderbench.io.failures import FailedRequest, failure_of
 from loaderbench.io.hub import Hub
 from loaderbench.io.s3 import S3
 from loaderbench.io.services import Azure, Google, WebHdfs
@@ -72,7 +72,7 @@ def _pause(attempt: int) -> None:
     time.sleep(random.SystemRandom().uniform(0.5, 1) * longest)  # at random, or all workers would come back together
 
 
-def _final_error(url: str, client: Client, failure: Failure, failures: int) -> Exception | None:
+def _final_error(url: str, client: Client, failure: FailedRequest, failures: int) -> Exception | None:
     """What to raise for a request that has failed so many times; None if it is worth sending again."""
     kind, cause, _ = failure
     if kind in _ERRNO:

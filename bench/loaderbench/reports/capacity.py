@@ -1,7 +1,8 @@
 """The report of ``capacity``. Its verdict comes first."""
 
+import math
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import geometric_mean
 
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import snippets, tables, units
@@ -10,49 +11,46 @@ from loaderbench.reports.freshness import forget_history
 from loaderbench.reports.notes import notes
 from loaderbench.results.capacity import LOADING_CPU_SHARE, Capacity, Ending
 from loaderbench.results.schema import JUST_WRITTEN_HOURS, Result
-from loaderbench.results.summary import fits_in_memory
+from loaderbench.results.summary import NOISY_SPAN, fits_in_memory
 
 _NOT_FLAT: dict[Ending, str] = {
     "readers": "the rate was still rising at the most readers that a rank starts. Launch it on more ranks",
-    "cpus": "the readers used up this machine's CPUs first. Launch it on more machines",
+    "cpus": "the readers ran out of this machine's CPUs first. Launch it on more machines, or on an idle one",
     "time": "the rate was still rising when the time was up. Give a larger --budget",
     "samples": "the dataset has too few files or shards for more readers. Measure more of the corpus",
 }
-_NOISY_SPAN = 2  # an interval's upper end over its lower
-_SMALLER = 0.8  # of the bytes, for another backend to be worth naming
+_SMALLER = 0.8  # of the bytes or the CPUs, for another backend or engine to be worth naming
 
 
 def _given(found: Capacity, rate: str) -> float:
-    return fmean(getattr(load, rate) for load in found.repeats)
+    return geometric_mean(getattr(load, rate) for load in found.repeats)
+
+
+def _shortage(found: Capacity) -> str:
+    if found.storage_limit == "requests":
+        given, needed = units.number(_given(found, "requests_per_s")), units.number(found.need.requests_per_s)
+        return f"Requests run out first: it gives {given} a second, and the job needs {needed}."
+    given, needed = units.size(_given(found, "bytes_per_s")), units.size(found.need.bytes_per_s)
+    return f"Bandwidth runs out first: it gives {given}/s, and the job needs {needed}/s."
 
 
 def _answer(found: Capacity) -> str:
     """How many GPUs are fed, and what runs out first."""
-    job, need, is_flat = found.job, found.need, found.ending == "flat"
-    fed = f"{'about' if is_flat else 'at least'} {units.number(found.gpus_fed)} GPUs"
+    job, (low, high) = found.job, found.gpus_fed_ci95 or (found.gpus_fed, found.gpus_fed)
+    verb, amount = "feeds" if found.is_first_read else "fed", "about" if found.ending == "flat" else "at least"
+    fed = f"the storage {verb} {amount} {units.number(found.gpus_fed)} GPUs"
     fed += f" ({units.span(found.gpus_fed_ci95)})" if found.gpus_fed_ci95 else ""
     if not found.is_first_read:
-        fed += f" on samples that were {'just written' if found.just_written else 'read again'}"
+        fed += f" with samples that were {'just written' if found.just_written else 'read again'}"
+    fed += f", and the job has {job.gpus:,}."
     if found.limit == "cpu":
         return (
-            f"No: the CPUs run out first. They feed about {units.number(found.gpus_fed_by_cpus)} of the job's "
-            f"{job.gpus:,} GPUs, each of which needs {units.number(need.cpus_per_gpu)} CPUs and has "
-            f"{units.number(job.cpus_per_gpu)}. The storage feeds {fed}."
+            f"No: the CPUs run out first. They feed about {units.number(found.gpus_fed_by_cpus)} GPUs: each needs "
+            f"{units.number(found.need.cpus_per_gpu)} CPUs and has {units.number(job.cpus_per_gpu)}. T{fed[1:]}"
         )
-    if found.limit == "requests":
-        return (
-            f"No: the storage feeds {fed} of the job's {job.gpus:,}. Requests run out first: it gives "
-            f"{units.number(_given(found, 'requests_per_s'))} a second, and the job needs "
-            f"{units.number(need.requests_per_s)}."
-        )
-    if found.limit == "bandwidth":
-        return (
-            f"No: the storage feeds {fed} of the job's {job.gpus:,}. Bandwidth runs out first: it gives "
-            f"{units.size(_given(found, 'bytes_per_s'))}/s, and the job needs {units.size(need.bytes_per_s)}/s."
-        )
-    is_sure = found.is_first_read and (found.gpus_fed_ci95 or (found.gpus_fed,))[0] >= job.gpus
-    lead = "Yes" if is_sure else "It cannot tell"
-    return f"{lead}: the storage feeds {fed}, and the job has {job.gpus:,}. The CPUs suffice."
+    if found.limit != "none":
+        return f"{'No' if high < job.gpus else 'It cannot tell'}: {fed} {_shortage(found)}"
+    return f"{'Yes' if found.is_first_read and low >= job.gpus else 'It cannot tell'}: {fed} The CPUs suffice."
 
 
 def _fits(found: Capacity) -> bool:
@@ -66,9 +64,8 @@ def _storage_way_out(found: Capacity, case: Case, is_local: bool) -> list[str | 
             f"The cheapest way out is to wait: the corpus, {size}, fits each node's page cache, so only the first "
             "epoch is read from the storage."
         ]
-    copy = (
-        f"copy the corpus, {size}, to a disk of each node that gives {units.size(need.bytes_per_s / found.job.nodes)}/s"
-    )
+    a_node = units.size(need.bytes_per_s / found.job.nodes)
+    copy = f"copy the corpus, {size}, to each node, on a disk that gives {a_node}/s"
     if found.storage_limit == "requests" and found.cost.requests > 0.5:
         shards = next(each for each in found.other_backends if each.backend in ("webdataset", "parquet"))
         return [
@@ -92,38 +89,46 @@ def _storage_way_out(found: Capacity, case: Case, is_local: bool) -> list[str | 
 
 def _cpu_way_out(found: Capacity, case: Case) -> list[str | Code]:
     job, direct = found.job, found.direct_cpus_per_gpu
+    direct = direct if direct and direct < _SMALLER * found.need.cpus_per_gpu else None  # less may be noise
     if direct and direct <= job.cpus_per_gpu:
-        return [f"The cheapest way out is DirectLoader, with which a GPU needs {units.number(direct)} CPUs."]
+        return [f"The cheapest way out is DirectLoader, with which a GPU needs about {units.number(direct)} CPUs."]
     least = min(found.need.cpus_per_gpu, direct or found.need.cpus_per_gpu)
     how = " with DirectLoader" if least == direct else ""
     return [
-        f"The way out is nodes with {units.number(least * job.gpus_per_node)} CPUs{how}; if yours differ from this "
+        f"The way out is nodes with {math.ceil(least * job.gpus_per_node)} CPUs{how}; if yours differ from this "
         "machine, give --cpus-per-node. To make a sample cheaper, find out what it spends its time on:",
-        snippets.command("diagnose", case),
+        snippets.command("diagnose", changed(case, cache="warm")),
     ]
 
 
+def _ask_again(found: Capacity, case: Case) -> Code:
+    job = found.job
+    nodes = {"cpus_per_node": f"{job.cpus_per_node:g}", "memory_per_node": f"{job.memory_per_node / 1e9:.12g}"}
+    hours = {"hours": f"{job.hours:.12g}"} if job.hours else {}
+    return snippets.capacity(case, job.gpus, gpus_per_node=job.gpus_per_node, **nodes, **hours)
+
+
 def _doubts(found: Capacity, result: Result, case: Case) -> Iterator[str | Code]:
-    if found.ending != "flat" and found.gpus_fed < found.job.gpus:
+    if found.ending != "flat":
         yield f"The storage's limit was not found: {_NOT_FLAT[found.ending]}."
-    if (interval := found.gpus_fed_ci95) and interval[1] > _NOISY_SPAN * interval[0]:
+    if found.is_first_read and (interval := found.gpus_fed_ci95) and interval[1] > NOISY_SPAN * interval[0]:
         yield "The storage's rate varied too much to book a cluster by. Run it again when the server is quieter."
     if found.is_first_read:
         return
-    again = snippets.capacity(case, gpus=found.job.gpus, gpus_per_node=found.job.gpus_per_node)
+    again = _ask_again(found, case)
     cached = "This is no cold speed: a cache of the server or the disk may have held the samples, and fed more GPUs."
     if found.just_written:
         yield from (f"{cached} To settle it, ask again {JUST_WRITTEN_HOURS} hours after they were written:", again)
     else:
         yield f"{cached} Too few were unread. To settle it, measure more of the corpus:"
-        yield snippets.capacity(changed(case, data="LARGER_DATASET"), gpus=found.job.gpus)
+        yield _ask_again(found, changed(case, data="LARGER_DATASET"))
         yield from forget_history(result.datasets[0], again)
 
 
 def _verdict(found: Capacity, result: Result, case: Case) -> Verdict:
     parts: list[str | Code] = [_answer(found)]
     storage_is_short = found.storage_limit and found.gpus_fed < found.job.gpus
-    ways = [_storage_way_out(found, case, "://" not in case.data)] if storage_is_short else []
+    ways = [_storage_way_out(found, case, result.datasets[0].is_local)] if storage_is_short else []
     if found.gpus_fed_by_cpus < found.job.gpus and found.limit != "cpu":
         then = f"After that the CPUs run out, at about {units.number(found.gpus_fed_by_cpus)} GPUs."
         ways.append([then, *_cpu_way_out(found, case)])
@@ -149,8 +154,8 @@ def _needs(found: Capacity) -> Table:
         row("samples/s", "samples_per_s", 1),
         row("MB/s", "bytes_per_s", found.cost.bytes, 1e6),
         row("requests/s", "requests_per_s", found.cost.requests),
-        ["CPUs a GPU, loading", units.duration(found.cost.cpu_seconds), units.number(need.loading_cpus_per_gpu), ""],
-        ["CPUs a GPU, with training", "", units.number(need.cpus_per_gpu), units.number(job.cpus_per_gpu)],
+        ["CPU time; CPUs a GPU", units.duration(found.cost.cpu_seconds), units.number(need.loading_cpus_per_gpu), ""],
+        ["the same with room for training", "", units.number(need.cpus_per_gpu), units.number(job.cpus_per_gpu)],
     ]
     title = f"What {units.counted(job.gpus, 'GPU')} on {units.counted(job.nodes, 'node')} need"
     return Table(title, ["what", "a sample", "the job needs", "there is"], rows)
@@ -198,7 +203,7 @@ def _remarks(found: Capacity, result: Result, case: Case) -> Iterator[str]:
     corpus = f"The corpus, {units.size(found.corpus_bytes)}"
     corpus += f" as projected for {units.number(job.hours)} hours," if job.hours else ","
     memory = f"a node's page cache ({units.size(job.memory_per_node)} of memory)"
-    if "://" in case.data:
+    if not result.datasets[0].is_local:
         yield f"{corpus} {'would' if _fits(found) else 'would not'} fit {memory}, but objects never stay in that."
     elif _fits(found):
         yield f"{corpus} fits {memory}, so the storage matters in the first epoch only."
@@ -214,15 +219,17 @@ def _remarks(found: Capacity, result: Result, case: Case) -> Iterator[str]:
     if found.small_requests_per_s is not None:
         yield f"Asked for one byte at a time, the storage gave {units.number(found.small_requests_per_s)} requests/s."
     storage = result.cases[0].storage
-    if storage and storage.on_disk and job.nodes > hosts:
+    on_disk = bool(storage and storage.on_disk)
+    if on_disk and job.nodes > hosts and found.is_first_read:
         fed = units.number(found.gpus_fed / hosts)
         yield f"The data is on a local disk. With such a copy on each node, each is projected to feed {fed} GPUs."
-    elif job.nodes > hosts and found.gpus_fed < job.gpus:
+    elif not on_disk and job.nodes > hosts and found.gpus_fed < job.gpus:
         yield (
             f"The load came from {units.counted(hosts, 'machine')}, whose own link or mount may be the limit. "
             "Launch it on more machines to tell."
         )
-    yield "Others who share the server take their part of these rates, at the time of measuring and of training."
+    if not on_disk:
+        yield "Others who share the server take their part of these rates, at the time of measuring and of training."
 
 
 def capacity(result: Result) -> list[Block]:

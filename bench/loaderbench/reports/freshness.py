@@ -13,20 +13,20 @@ from loaderbench.results.summary import fits_in_memory, gain_of_reading_again, i
 _LATER = f"{JUST_WRITTEN_HOURS} hours after it was written"
 
 
-def dataset_of(case: CaseResult, result: Result) -> DatasetInfo | None:
+def _dataset_info(case: CaseResult, result: Result) -> DatasetInfo | None:
     return next((each for each in result.datasets if each.data == case.config.data), None)
 
 
 def what_training_sees(rows: list[Row], result: Result) -> list[str | Code]:
     """A paragraph for the first of ``rows`` that read its samples faster the second time, if any did."""
     for row in rows:
-        if (gain := gain_of_reading_again(row.case)) and (dataset := dataset_of(row.case, result)):
+        if (gain := gain_of_reading_again(row.case)) and (dataset := _dataset_info(row.case, result)):
             break
     else:
         return []
     size, memory = dataset.estimated_bytes, min(machine.memory_bytes for machine in result.environment.ranks)
-    finding = f"Reading samples again was {units.number(gain)}x as fast as the first read, for {row.label}."
-    if row.case.cache == "warm" or ("://" not in dataset.data and fits_in_memory(size, memory)):
+    finding = f"In the row '{row.label}', reading samples again was {units.number(gain)}x as fast as the first read."
+    if row.case.cache == "warm" or (dataset.is_local and fits_in_memory(size, memory)):
         warm = "" if row.case.cache == "warm" else ", which --cache warm measures"
         return [
             f"{finding} The corpus, {units.size(size)}, fits this machine's {units.size(memory)} of memory, so your "
@@ -38,9 +38,9 @@ def what_training_sees(rows: list[Row], result: Result) -> list[str | Code]:
             "epoch, and the faster one afterwards if the server's cache holds that much."
         ]
     return [
-        f"{finding} Your training will see the first read, which is the samples/s shown: a corpus of "
-        f"{units.size(size)} fits neither this machine's {units.size(memory)} of memory nor, unless it is larger "
-        "than that corpus, the server's cache."
+        f"{finding} Your training will see the first read, which is the samples/s shown: the corpus, "
+        f"{units.size(size)}, does not fit this machine's {units.size(memory)} of memory. Only a server whose cache "
+        "holds all of it would give the faster rate."
     ]
 
 
@@ -61,18 +61,18 @@ def _rerun(case: Case, **changes: object) -> Code:
 
 def _remedy(case: CaseResult, result: Result) -> list[str | Code]:
     """The cause, and the commands that would give first reads."""
-    config, dataset = case.config, dataset_of(case, result)
+    config, dataset = case.config, _dataset_info(case, result)
     if case.obstacle == "own loader":
         way = "A loader of your own picks its samples itself. For the storage's cold speed, run ours:"
         return [way, _rerun(config, loader=None, engine="torch")] if config.has_dataset else []
     if snippets.is_repacked(case):
         return [
-            f"To settle it, convert the whole dataset, and measure that store {_LATER}:",
+            f"To settle it, convert the whole dataset onto the storage that you train from, and measure it {_LATER}:",
             Code([*snippets.convert(case).lines, *snippets.run_on_store(config).lines]),
         ]
     if case.obstacle == "lengths":
-        way = "Finding the lengths for a budget reads every file. To settle it, batch by count:"
-        return [way, _rerun(config, batch_seconds=None, batch_tokens=None, step_size=None)]
+        way = "Finding the lengths touches every file. To settle it, batch by count alone:"
+        return [way, _rerun(config, batch_seconds=None, batch_tokens=None, step_size=None, bucket=False)]
     if case.obstacle == "whole epochs":
         return ["A whole epoch leaves no sample unread. To settle it, cap the epochs:", _rerun(config)]
     if case.obstacle == "in memory":

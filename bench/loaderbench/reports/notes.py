@@ -30,7 +30,7 @@ def _about_the_work(case: CaseResult, summary: Summary, result: Result) -> Itera
     if summary.projected and summary.epoch_seconds:
         subset = case.measured_samples != case.dataset_samples
         drawn = f" over {case.measured_samples:,} of the {case.dataset_samples:,} samples" if subset else ""
-        if case.timed[0].draw is not None:
+        if summary.freshness == "first read":
             drawn = ", each of samples that nothing had read"
         yield f"~ marks an epoch time projected from capped epochs{drawn}; --max-seconds 0 times whole ones."
     if not summary.steady:

@@ -12,7 +12,7 @@ from loaderbench.reports.labels import engines_are_chosen, labels, workers_are_s
 from loaderbench.reports.units import NONE
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Epoch, RankSummary, Result, Role, Storage, Summary
-from loaderbench.results.summary import COLD_BELOW, epoch_rate, gain_of_reading_again, rates
+from loaderbench.results.summary import COLD_BELOW, epoch_rate, gain_of_reading_again, is_cold_in_name_only, rates
 
 
 class Row(NamedTuple):
@@ -75,6 +75,8 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
         if not row.case.summary:
             return NONE
         first = baseline_of(row, rows)
+        if row.case.cache == first.case.cache and is_cold_in_name_only(row.case) != is_cold_in_name_only(first.case):
+            return NONE  # only one of the two made first reads
         found = ratio(row, first)
         return f"{found.value:.2f}x" if row is first or found.excludes(1) else f"{found.value:.2f}x?"
 

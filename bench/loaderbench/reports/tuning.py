@@ -84,8 +84,8 @@ def _reason(advice: Recommendation, result: Result) -> str:
         setting += f" with prefetch {advice.prefetch_factor}"
     if doubt := _doubt(advice, result):
         return (
-            f"It cannot tell which setting is best: {doubt}. Run it again on a quieter machine, or with twice the "
-            f"--budget and --epochs. The script below has {setting} for now."
+            f"It cannot tell which setting is best: {doubt}. Run it again on a quieter machine, or with a larger "
+            f"--budget and more --epochs. The script below has {setting} for now."
         )
     rate = f"{units.number(advice.samples_per_s)} samples/s"
     if advice.meets_target:

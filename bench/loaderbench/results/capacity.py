@@ -56,6 +56,7 @@ class Load(Struct, kw_only=True):
     bytes_per_s: float
     requests_per_s: float
     cpu_share: float  # of the CPU time that the readers could have had, on the busiest rank
+    queued_share: float  # of their time, spent waiting for a CPU that others had
     draw: int | None = None  # the place in `draws` of its samples, if nothing had read them
 
 

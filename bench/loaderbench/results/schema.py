@@ -80,6 +80,7 @@ class DatasetInfo(Struct, kw_only=True):
     index_seconds: float
     index_bytes: int
     layout: str = ""
+    is_local: bool = True  # its files are read through the page cache, and not from a URL
     unread_samples: int | None = None  # by any earlier run, as this one began
     history: str = ""  # the file that lists those that have been read
 

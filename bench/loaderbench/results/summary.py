@@ -10,7 +10,7 @@ from loaderbench.tally import FileCounts
 UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95
 _FITS_SHARE = 0.8  # of the memory; the rest is for the workers
-_NOISY_SPAN = 2  # an interval's upper end over its lower
+NOISY_SPAN = 2  # an interval's upper end over its lower
 _CLEARLY_FASTER = 1.2  # beyond an interval, for a single short epoch
 _GROWTH_BYTES = 24e6  # in an epoch; less is an allocator settling in
 _TREND_POINTS = 4  # the fewest that show whether growth levels off
@@ -46,14 +46,14 @@ def rates(case: CaseResult) -> list[float]:
 def is_noisy(case: CaseResult) -> bool:
     """Whether the interval of its rate is too wide to base advice on."""
     interval = case.summary and case.summary.samples_per_s_ci95
-    return bool(interval and interval[1] > _NOISY_SPAN * interval[0])
+    return bool(interval and interval[1] > NOISY_SPAN * interval[0])
 
 
 def beats(case: CaseResult, other: CaseResult, confidence: float = 0.95, lead: float = 1.0) -> bool:
     """Whether a case is surely over ``lead`` times as fast. Where either is noisy, it must lead by more than that."""
     paired = case.config.ranks == other.config.ranks
     interval = stats.ratio(rates(case), rates(other), paired, confidence).interval
-    return bool(interval and interval[0] > (_NOISY_SPAN if is_noisy(case) or is_noisy(other) else lead))
+    return bool(interval and interval[0] > (NOISY_SPAN if is_noisy(case) or is_noisy(other) else lead))
 
 
 def gain_of_reading_again(case: CaseResult) -> float | None:

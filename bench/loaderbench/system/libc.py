@@ -9,8 +9,6 @@ import threading
 import time
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
-import numpy as np
-
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
@@ -51,7 +49,7 @@ def settle_allocator() -> None:
     Until a process happens to do that, every batch is faulted in anew, and loading is up to a third slower. Unlike
     ``keep_freed_memory`` this overrides none of the user's settings.
     """
-    np.empty(_LARGEST_HEAP_BLOCK - 2**20, np.uint8)
+    bytes(_LARGEST_HEAP_BLOCK - 2**20)  # whose pages are never touched
 
 
 def keep_freed_memory() -> None:

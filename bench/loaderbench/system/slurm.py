@@ -11,7 +11,7 @@ _FIRST_PORT, _PORTS = 20000, 9000  # below torchrun's defaults, and the ports th
 _PORTS_A_JOB = 101  # shares no factor with _PORTS, so that jobs go through every port before one is used again
 
 
-class Task(NamedTuple):
+class SlurmTask(NamedTuple):
     rank: int
     size: int
     local_rank: int
@@ -30,7 +30,7 @@ def _number(name: str, default: int = 0) -> int:
     return int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdigit() else default
 
 
-def this_task() -> Task | None:
+def this_task() -> SlurmTask | None:
     """The task that this process belongs to, if ``srun`` started several that all run this program.
 
     ``SLURM_NTASKS`` cannot tell: a batch script and the shell of ``salloc`` have it too, and run once.
@@ -39,7 +39,7 @@ def this_task() -> Task | None:
     if size < 2 or _is_typed_into_a_shell() or _is_in_a_batch_script():
         return None
     local_size = os.environ["SLURM_GTIDS"].count(",") + 1 if "SLURM_GTIDS" in os.environ else size
-    return Task(
+    return SlurmTask(
         _number("PROCID"),
         size,
         _number("LOCALID"),
@@ -72,7 +72,7 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def cpu_sets(task: Task, own: frozenset[int]) -> list[frozenset[int]]:
+def cpu_sets(task: SlurmTask, own: frozenset[int]) -> list[frozenset[int]]:
     """The CPUs that each task on this node may run on. Tasks that Slurm has not bound are taken to share ``own``."""
     masks = re.findall(r"(?:0x)?([0-9a-f]+)", os.environ.get("SLURM_CPU_BIND_LIST", "").lower())
     if not masks or not os.environ.get("SLURM_CPU_BIND_TYPE", "").startswith("mask_cpu"):

@@ -49,6 +49,9 @@ class ReplayFeed(DatasetFeed):
         if self.job.case.batch_tokens and self.catalog.audio:  # its lengths are tokens, and the step goes by seconds
             self._longest = None
 
+    def files(self, epoch: int) -> list[str]:
+        return []
+
     def start(self, epoch: int) -> float:
         return 0.0
 
@@ -84,6 +87,9 @@ class HopFeed(TorchFeed):
 
     def prepare(self) -> None:
         self.source = _Replayed([sample for samples, _ in _load_some(self) for sample in samples])
+
+    def files(self, epoch: int) -> list[str]:
+        return []
 
 
 class Stopwatch(Tally):

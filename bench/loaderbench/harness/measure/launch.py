@@ -19,7 +19,7 @@ INTERRUPTED = 130  # the exit status that shells give for Ctrl-C
 _GRACE = 10.0  # for the other ranks to notice that one has ended, and to say so
 
 
-def srun_task() -> slurm.Task | None:
+def srun_task() -> slurm.SlurmTask | None:
     """This process's Slurm task, unless a launcher within that task has given the process a rank of its own."""
     if {"RANK", "LOCAL_RANK", "ACCELERATE_MIXED_PRECISION", "OMPI_COMM_WORLD_RANK"} & set(os.environ):
         return None

@@ -20,7 +20,7 @@ Tick = Callable[[], object]
 
 _THREADS = 16  # hides the latency of a network file system
 _CHECK_SECONDS = 0.02
-_FILES_CHECKED = 1000
+_FILES_CHECKED, _LEAST_CHECKED, _CHECKING_SECONDS = 1000, 64, 0.1
 _PAGES_PROBED = 8
 _IDLE_BELOW = 0.7  # of a core: a process that uses less is mostly waiting for the storage
 _ALL_RESIDENT = 0.999  # then reading the files again would gain nothing
@@ -129,8 +129,15 @@ def is_bypassed(file_system: str) -> bool:
 
 
 def resident_share(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
-    """The share of the files' bytes in the page cache, from a random thousand; None if it cannot be told."""
-    found = _each(_resident, random.sample(paths, min(len(paths), _FILES_CHECKED)), tick)
+    """The share of the files' bytes in the page cache, from a random thousand; None if it cannot be told.
+
+    Where opening files is slow, it makes do with fewer.
+    """
+    some, deadline = random.sample(paths, min(len(paths), _FILES_CHECKED)), time.monotonic() + _CHECKING_SECONDS
+    found = _each(_resident, some[:_LEAST_CHECKED], tick)
+    for start in range(_LEAST_CHECKED, len(some), _LEAST_CHECKED):
+        if time.monotonic() < deadline:
+            found += _each(_resident, some[start : start + _LEAST_CHECKED], tick)
     total = sum(size for _, size in found)
     return sum(resident for resident, _ in found) / total if total else None
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -31,34 +32,38 @@ class Fetched(NamedTuple):
     """What one rank's readers got in so many seconds."""
 
     seconds: float
-    reads: float
+    samples: float
     bytes_read: float
-    bytes_used: float
     requests: float  # to a URL, and answered
     cpu_share: float  # of the time that their processes could have had
+    queued_share: float  # of their time, spent waiting for a CPU that others had
 
 
 def whole_samples(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
-    """Fetch each sample as a loader does."""
-    touch = Consumer(torch.device("cpu"))  # a view of a memory map has not been read yet
+    """Fetch each sample as a loader does. A shard that is fetched whole is one read, of all its samples."""
+    catalog, touch = pipeline.catalog, Consumer(torch.device("cpu"))  # a view of a memory map has not been read yet
+    block_ends = set() if (blocks := catalog.blocks) is None else set(blocks.tolist())
     with contextlib.closing(pipeline.reader()) as reader:
         reader.expect(rows)
+        tally = Tally()
         for row in rows.tolist():
-            tally = Tally()
             try:
-                touch(reader.read(row, pipeline.catalog.keys[row], tally))
+                touch(reader.read(row, catalog.keys[row], tally))
             except DataError as error:
                 if pipeline.on_error == "fail" or isinstance(error, StorageError):
                     raise
-            else:
+                continue
+            tally.samples += 1
+            if not (tally.cache_misses or tally.cache_hits) or row + 1 in block_ends:
                 yield tally
+                tally = Tally()
 
 
 def single_bytes(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
     """Ask for one byte of each of the samples' files. A limit on bandwidth does not slow that; one on requests does."""
     catalog = pipeline.catalog
     for path in (path for row in rows for path in catalog.files(row[None])):
-        tally = Tally()
+        tally = Tally(samples=1)
         try:
             if remote.is_url(path):
                 remote.read(path, tally, (0, 1))
@@ -72,15 +77,23 @@ def single_bytes(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
         yield tally
 
 
-def _log(reads: Iterator[Tally], began: float, seconds: float) -> list[tuple[float, int, int, int]]:
-    """When each read ended, and what it fetched."""
-    log = []
+def _queued_seconds() -> float:
+    """How long this thread has waited for a CPU, where the kernel keeps count."""
+    try:
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return 0.0
+
+
+def _log(reads: Iterator[Tally], began: float, seconds: float) -> tuple[list[tuple[float, ...]], float]:
+    """When each read ended and what it fetched; and the time that the reader waited for a CPU."""
+    log, queued = list[tuple[float, ...]](), _queued_seconds()
     for tally in reads:
         now = time.monotonic() - began
-        log.append((now, tally.bytes_read, tally.bytes_used, len(tally.request_seconds) - tally.retries))
+        log.append((now, tally.samples, tally.bytes_read, len(tally.request_seconds) - tally.retries))
         if now > seconds:
             break
-    return log
+    return log, _queued_seconds() - queued
 
 
 def _serve(pipe: Connection, work: Callable[[Array], Iterator[Tally]], shares: list[Array], seconds: float) -> None:
@@ -91,13 +104,16 @@ def _serve(pipe: Connection, work: Callable[[Array], Iterator[Tally]], shares: l
         began, cpu = pipe.recv(), time.process_time()
         with ThreadPoolExecutor(len(shares)) as pool:
             logs = list(pool.map(lambda rows: _log(work(rows), began, seconds), shares))
-        pipe.send((logs, time.process_time() - cpu))
+        pipe.send(([log for log, _ in logs], time.process_time() - cpu, sum(queued for _, queued in logs)))
     except Exception as error:
         pipe.send(WorkerError(describe(error)))
 
 
-def _reduce(logs: list[Array], seconds: float, cpu_seconds: float, cpus: float, in_bulk: bool) -> Fetched:
-    """Count the reads that ended while all readers were at work, or where those are few or come in bulk, all."""
+def _reduce(logs: list[Array], seconds: float, on_cpu: float, queued: float, in_bulk: bool) -> Fetched:
+    """Count the reads that ended while all readers were at work, or where those are few or come in bulk, all.
+
+    ``on_cpu`` is the seconds for each CPU, and ``queued`` for each process.
+    """
     logs = [log for log in logs if len(log)]
     if not logs:
         raise DataError("No sample could be read. loaderbench inspect --check says what is wrong with the files.")
@@ -106,8 +122,8 @@ def _reduce(logs: list[Array], seconds: float, cpu_seconds: float, cpus: float, 
     counted, length = every[(every[:, 0] > _SETTLING_SHARE * end) & (every[:, 0] <= end)], (1 - _SETTLING_SHARE) * end
     if in_bulk or len(counted) < _READS_FOR_A_WINDOW * len(logs):
         counted, length = every, elapsed
-    bytes_read, bytes_used, requests = counted[:, 1:].sum(axis=0).tolist()
-    return Fetched(float(length), len(counted), bytes_read, bytes_used, requests, float(cpu_seconds / elapsed / cpus))
+    samples, size, requests = counted[:, 1:].sum(axis=0).tolist()
+    return Fetched(float(length), samples, size, requests, float(on_cpu / elapsed), float(queued / elapsed))
 
 
 def run_readers(
@@ -126,7 +142,7 @@ def run_readers(
     count = min(len(shares), max(int(cpus), 1)) if pipeline.reader().concurrent else len(shares)
     context, pipes = worker_context(start_method), []
 
-    def answer(pipe: Connection) -> tuple[list[list[tuple[float, ...]]], float]:
+    def answer(pipe: Connection) -> tuple[list[list[tuple[float, ...]]], float, float]:
         try:
             message = pipe.recv()
         except EOFError:
@@ -153,6 +169,6 @@ def run_readers(
         for pipe in pipes:
             pipe.send(began)
         answers = [answer(pipe) for pipe in pipes]
-    logs = [np.array(log) for each, _ in answers for log in each]
-    cpu_seconds = sum(spent for _, spent in answers)
-    return _reduce(logs, seconds, cpu_seconds, min(count, cpus), in_bulk=pipeline.catalog.blocks is not None)
+    logs = [np.array(log) for each, _, _ in answers for log in each]
+    on_cpu, queued = sum(each[1] for each in answers) / min(count, cpus), sum(each[2] for each in answers) / count
+    return _reduce(logs, seconds, on_cpu, queued, in_bulk=pipeline.catalog.blocks is not None)

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.measure import pagecache
-from loaderbench.harness.runner.history import History, marks_of
+from loaderbench.harness.runner.history import History
 from loaderbench.harness.runner.session import Session
 from loaderbench.results.schema import Draw, Obstacle
 from loaderbench.results.summary import COLD_BELOW
@@ -19,6 +20,7 @@ _CANDIDATES = 3  # for each sample of a draw that is matched in size
 _MATCHED_UP_TO = 2000  # samples; larger draws agree to about 2% by chance
 _MOST_DRAWN = 100_000  # samples for an epoch, all of which the result lists
 _REFERENCE_SAMPLES = 1024  # whose sizes stand for the dataset's
+_POLLED_SAMPLES = 20_000  # that tell how many are unread
 _SCOUTS = 16  # samples for each rank
 _LAST_DRAWS = 10  # no draw takes more than it must of what is left, beyond one part in so many
 
@@ -45,21 +47,23 @@ class FreshSamples:
         self._groups = self.catalog.groups
         self._units = len(self.catalog) if self._groups is None else len(self._groups) - 1
         ranks = session.ranks
-        self._history = History(self.catalog.root) if ranks.leads_host else None
+        self._history = History(self.catalog) if ranks.leads_host else None
         if len(set(ranks.hosts)) > 1:
             for marks in ranks.gather(self._history.marks if self._history else None):
                 if self._history and marks is not None:
                     self._history.add(marks)
-        self._is_used_up = False
+        self._is_used_up, self._epochs = False, epochs
         self._info.unread_samples, self._info.history = self.left(), str(self._history.path) if self._history else ""
-        # Each epoch's share. A draw takes half of it where that will do, so that the next run has some too.
-        self._share = (self._info.unread_samples - _SCOUTS * ranks.size) / epochs
+        self._divide()
         self.best_rate = 0.0  # samples/s, in any epoch so far
 
     def left(self) -> int:
         """About how many samples are still unread."""
-        read = self._session.ranks.gather(len(self._history.marks) if self._history else 0)[0]
-        return 0 if self._is_used_up else max(len(self.catalog) - read, 0)
+        return 0 if self._is_used_up else self._session.ranks.first("counting the unread samples", self._count_unread)
+
+    def _divide(self) -> None:
+        """Set each epoch's share. A draw takes half of that where it will do, so that the next run has some too."""
+        self._share = (self.left() - _SCOUTS * self._session.ranks.size) / self._epochs
 
     def least(self, case: Case, workers: int | None = None) -> int:
         """The fewest samples that give an epoch of this case a steady figure, and each worker a unit of its own."""
@@ -80,7 +84,8 @@ class FreshSamples:
     def obstacle(self, case: Case, workers: int | None = None) -> Obstacle | None:
         """Why the epochs of a case cannot have never-read samples, if they cannot."""
         durations = self.catalog.durations
-        if case.batch_tokens or (case.batch_seconds and (durations is None or np.isnan(durations.array).any())):
+        needs_lengths = case.batch_seconds or (case.bucket and not (self.on_disk or self.catalog.origin))
+        if case.batch_tokens or (needs_lengths and (durations is None or np.isnan(durations.array).any())):
             return "lengths"  # which are looked up by reading each file
         if not case.max_seconds and not case.max_samples:
             return "whole epochs"
@@ -88,12 +93,21 @@ class FreshSamples:
 
     def note_read(self, part: Catalog) -> None:
         if self._history:
-            self._history.add(marks_of(part, np.arange(len(part))))
+            self._history.add(self._history.marks_of(part, np.arange(len(part))))
             if self._history.problem:
                 self._session.warn(
                     f"Cannot write {self._history.path} ({self._history.problem}), so a later run may meet some of "
                     "this one's samples by chance. Set XDG_CACHE_HOME to a folder that you can write."
                 )
+
+    def note_warmed(self, part: Catalog) -> None:
+        """Warming reads files whole, and so all the other samples that are packed in those of ``part``."""
+        catalog, files = self.catalog, set(part.files(np.arange(len(part))))
+        if self._groups is not None:
+            units = [np.arange(start, end) for start, end in pairwise(self._groups.tolist())]
+            catalog = catalog.take(np.concatenate([rows for rows in units if files & {*catalog.files(rows[:1])}]))
+        self.note_read(catalog)
+        self._divide()
 
     def draw(self, wanted: float, least: int, purpose: str, multiple: int = 1) -> Array | None:
         """The sorted rows of about ``wanted`` samples, which now count as read; None if ``least`` are not left."""
@@ -128,12 +142,21 @@ class FreshSamples:
     # The rest runs on rank 0 alone.
 
     @cached_property
+    def _polled_marks(self) -> Array:
+        assert self._history
+        return self._history.marks_of(self.catalog, self.catalog.spread(_POLLED_SAMPLES))
+
+    def _count_unread(self) -> int:
+        assert self._history
+        return round(len(self.catalog) * float(np.mean(~self._history.has(self._polled_marks).any(axis=1))))
+
+    @cached_property
     def _queue(self) -> Array:
         """The units that have not been looked at."""
         return np.random.default_rng().permutation(self._units) if self._shuffle else np.arange(self._units)
 
     def _unread_rows(self, count: int) -> Array:
-        """Those of the next unread units in the queue, until they come to ``count``."""
+        """The rows of the next unread units in the queue, until they come to ``count``."""
         assert self._history
         self._history.refresh()
         found, total = [np.empty(0, np.int64)], 0
@@ -142,7 +165,7 @@ class FreshSamples:
             rows, self._queue = self._queue[:step], self._queue[step:]
             if self._groups is not None:
                 rows = np.arange(self._groups[rows[0]], self._groups[rows[0] + 1])
-            is_read = self._history.has(marks_of(self.catalog, rows))
+            is_read = self._history.has(self._history.marks_of(self.catalog, rows)).any(axis=1)
             if self._groups is None or not is_read.any():
                 found.append(rows[~is_read])
                 total += len(found[-1])

@@ -14,42 +14,61 @@ from platformdirs import user_cache_path
 from loaderbench.catalog.base import Catalog
 from loaderbench.columns import Array
 from loaderbench.io import remote
+from loaderbench.io.files import mount_of
 from loaderbench.results.schema import JUST_WRITTEN_HOURS
 
 _MARK = np.dtype("<u4")
 _NAME_DIGITS = 16
 
 
-def history_file(root: str) -> Path:
-    """The file, in the user's cache folder, that holds the CRC-32 of the key of each sample that has been read."""
-    place = root if remote.is_url(root) else os.path.realpath(root)
+def _file_for(place: str) -> Path:
     return user_cache_path("loaderbench") / "history" / hashlib.sha256(os.fsencode(place)).hexdigest()[:_NAME_DIGITS]
 
 
-def marks_of(catalog: Catalog, rows: Array) -> Array:
-    """Marks go by key, so that they hold when files are added or other annotations are chosen."""
-    return np.fromiter((zlib.crc32(key.encode(errors="surrogatepass")) for key in catalog.keys.take(rows)), _MARK)
-
-
 class History:
-    """The samples of one dataset that have been read. Runs at the same time see each other's marks."""
+    """What has been read on the mount or in the bucket of a dataset. Runs at the same time see each other's marks.
 
-    def __init__(self, root: str) -> None:
-        self.path, self.marks = history_file(root), np.empty(0, _MARK)
+    A mark is the CRC-32 of a file's path on that mount, or where many samples are packed in a file, of the dataset's
+    path and the key. So it holds for any manifest or choice of annotations that leads to the same file.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._mount = mount_of(catalog.files(catalog.spread(1)))[1]
+        self.path, self.marks = _file_for(self._mount), np.empty(0, _MARK)
         self.problem: str | None = None  # why the file could not be written, so that a later run will not know
         self._bytes_seen = 0
         self.refresh()
+
+    def marks_of(self, catalog: Catalog, rows: Array) -> Array:
+        """A row of marks for each sample, with one for each annotation."""
+        folder, width = catalog.folder, len(catalog.annotations) if catalog.has_paths else 1
+        real = folder if remote.is_url(folder) else os.path.realpath(folder)
+
+        def mark(path: str) -> int:
+            path = os.path.normpath(real + path.removeprefix(folder) if path.startswith(f"{folder}/") else path)
+            return zlib.crc32(path.removeprefix(self._mount).encode(errors="surrogatepass"))
+
+        def marks(row: int, key: str) -> list[int]:
+            paths = [*catalog.paths(row, key).values()] if catalog.has_paths else []
+            return ([*map(mark, paths or [f"{folder}/{key}"])] * width)[:width]
+
+        found = (each for row in rows.tolist() for each in marks(row, catalog.keys[row]))
+        return np.fromiter(found, _MARK).reshape(-1, width)
+
+    def _take_in(self, marks: Array) -> None:
+        new = np.unique(marks[~self.has(marks)])
+        self.marks = np.insert(self.marks, self.marks.searchsorted(new), new)
 
     def refresh(self) -> None:
         """Take in the marks that other runs have added."""
         with contextlib.suppress(OSError):
             added = np.fromfile(self.path, _MARK, offset=self._bytes_seen)
             self._bytes_seen += added.nbytes
-            self.marks = np.union1d(self.marks, added) if len(added) else self.marks
+            self._take_in(added)
 
     def has(self, marks: Array) -> Array:
         if not len(self.marks):
-            return np.zeros(len(marks), bool)
+            return np.zeros(marks.shape, bool)
         return np.asarray(self.marks.take(self.marks.searchsorted(marks), mode="clip") == marks)
 
     def add(self, marks: Array) -> None:
@@ -58,16 +77,17 @@ class History:
             with FileLock(f"{self.path}.lock"), self.path.open("ab") as file:
                 file.truncate(file.tell() - file.tell() % _MARK.itemsize)  # a run may have been killed while writing
                 self.refresh()
-                file.write(marks[~self.has(marks)].tobytes())
+                file.write(np.unique(marks[~self.has(marks)]).tobytes())
             self.refresh()
         except OSError as error:
             self.problem = error.strerror
-            self.marks = np.union1d(self.marks, marks)
+            self._take_in(marks)
 
 
 def note_read(catalog: Catalog, rows: Array | None = None) -> None:
     """Add these rows, or all, to the dataset's history."""
-    History(catalog.root).add(marks_of(catalog, np.arange(len(catalog)) if rows is None else rows))
+    history = History(catalog)
+    history.add(history.marks_of(catalog, np.arange(len(catalog)) if rows is None else rows))
 
 
 def note_indexed(catalog: Catalog, index: str | None, since: float) -> None:
@@ -80,13 +100,13 @@ def note_written(root: str) -> None:
     """Keep the time at which a store was written to a URL, whose objects do not tell it."""
     if remote.is_url(root):
         with contextlib.suppress(OSError):
-            history_file(root).parent.mkdir(parents=True, exist_ok=True)
-            history_file(root).with_suffix(".written").touch()
+            _file_for(root).parent.mkdir(parents=True, exist_ok=True)
+            _file_for(root).with_suffix(".written").touch()
 
 
 def is_just_written(catalog: Catalog) -> bool:
     """Whether most of a dataset's files are so new that the storage's cache probably holds them."""
-    paths = catalog.some_files() if catalog.is_local else [str(history_file(catalog.root).with_suffix(".written"))]
+    paths = catalog.some_files() if catalog.is_local else [str(_file_for(catalog.root).with_suffix(".written"))]
     times = []
     for path in paths:
         with contextlib.suppress(OSError):

@@ -88,6 +88,7 @@ def summary_of(catalog: Catalog, case: Case, seconds: float, size: int) -> Datas
         mount_point=mount_point,
         backend=catalog.backend,
         layout=catalog.description,
+        is_local=catalog.is_local,
         index_seconds=seconds,
         index_bytes=catalog.nbytes,
     )

@@ -103,12 +103,11 @@ class Runner:
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
         self.fresh = {case.data: FreshSamples(session, case, epochs) for case in {c.data: c for c in ours}.values()}
-        # Rows that are compared must be read alike, so one that needs too many samples decides for all.
-        workers = 1 if "num_workers" in left_open else None
-        self._obstacles = {
-            case.data: obstacle for case in ours if (obstacle := self.fresh[case.data].obstacle(case, workers))
-        }
+        self._find_obstacles(ours, "num_workers" in left_open)
         self.subsets = subset.choose(session, ours, self._kept_fresh(ours)) if ours else {}
+        for data in dict.fromkeys(case.data for case in ours if self._warms_packed_files(case)):
+            self.fresh[data].note_warmed(self.subsets[data])
+            self._find_obstacles(ours, "num_workers" in left_open)
         self._noted: set[str] = set()  # the datasets whose subsets are in their histories
         for case in ours:  # so that options which do not suit the data are refused before any row
             source_for(case, self.subsets[case.data]).check(batching_of(case, 1))
@@ -127,6 +126,15 @@ class Runner:
         self._in_use.close()
         if not self.session.ranks.embedded:
             gc.unfreeze()
+
+    def _find_obstacles(self, cases: list[Case], chooses_workers: bool) -> None:
+        """Rows that are compared must be read alike, so one that cannot make first reads decides for all."""
+        found = [(case.data, self.fresh[case.data].obstacle(case, 1 if chooses_workers else None)) for case in cases]
+        self._obstacles = {data: obstacle for data, obstacle in found if obstacle}
+
+    def _warms_packed_files(self, case: Case) -> bool:
+        catalog = self.fresh[case.data].catalog
+        return catalog.shared_files and catalog.is_local and case.backend == catalog.backend and not self._is_cold(case)
 
     def _kept_fresh(self, cases: list[Case]) -> set[str]:
         """The datasets of which some case will make first reads."""
@@ -165,9 +173,9 @@ class Runner:
         return min(steps) // LEAST_ROUNDS
 
     def has_samples_for_a_round(self, records: list[CaseResult]) -> bool:
-        """Whether all of them can have another epoch, and leave as much unread."""
+        """Whether all of them can have another epoch."""
         cases = [record.config for record in records if isinstance(self._trials.get(id(record)), FreshTrial)]
-        return all(self.fresh[case.data].left() > 2 * len(cases) * self.fresh[case.data].least(case) for case in cases)
+        return all(self.fresh[case.data].left() >= len(cases) * self.fresh[case.data].least(case) for case in cases)
 
     def _note_subset(self, case: Case) -> None:
         if case.data not in self._noted:
@@ -279,6 +287,8 @@ class Runner:
                     self.session.ranks.together("unmapping the store", other.feed.release)
             if not self.can_run(record):
                 return
+        if record.summary and record.role != "search" and not self.has_samples_for_a_round([record]):
+            return  # it keeps the epochs that it has
         with self._recording(record):
             epochs = [*record.epochs, trial.epoch(number, progress)]
             if number:  # summarised first, so that Ctrl-C cannot leave a summary of other epochs
@@ -300,8 +310,10 @@ class Runner:
         """Show a first read beside a second one. This ends the cases."""
         for record in records:
             if record.summary and (trial := self._trials.get(id(record))):
-                with self._recording(record):
+                try:
                     trial.contrast()
+                except (Failure, DataError, Skipped) as error:  # which is no reason to lose the case's own figures
+                    self.session.warn(f"A first read could not be compared with a second one. {error}")
                 self.rest(record)
                 self._trials.pop(id(record), None)
 
@@ -328,7 +340,7 @@ class Runner:
                 if number > epochs and not (wants_more() and self.has_samples_for_a_round(records)):
                     break
                 if not has_time(number):
-                    for record in records:
+                    for record in [each for each in records if each.role != "compared"]:  # those can be resumed
                         record.config = changed(record.config, epochs=min(number - 1, epochs))
                     bar.total = bar.n
                     break

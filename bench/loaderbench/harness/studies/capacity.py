@@ -82,14 +82,19 @@ def _other_backends(scouts: Catalog, case: Case, need: Need, sample: float, corp
     for name, backend in BACKENDS.items():
         if name in ("files", scouts.backend) or not (scouts.is_local or backend.remote):
             continue
-        growth = (as_arrays if backend.decoded else as_files) / (as_arrays if scouts.decoded else as_files)
+        # A store may hold annotations that were not asked for, which a conversion leaves behind.
+        growth = (as_arrays if backend.decoded else as_files) / (
+            scouts.footprint().bytes if scouts.origin else as_files
+        )
+        reads_windows = case.crop and backend.decoded and backend.shared_files and not backend.sharded
+        fetched = min(sample, need.bytes_per_s / need.samples_per_s) if reads_windows else sample
         requests = len(scouts.annotations) if backend.shared_files else 1.0
         if backend.sharded:
             requests = growth * sample / (ROW_GROUP_BYTES if name == "parquet" else DEFAULT_SHARD_BYTES)
         yield BackendNeed(
             backend=name,
             corpus_bytes=growth * corpus,
-            bytes_per_s=growth * sample * need.samples_per_s,
+            bytes_per_s=growth * fetched * need.samples_per_s,
             requests_per_s=requests * need.samples_per_s,
         )
 
@@ -114,20 +119,20 @@ def capacity(session: Session, case: Case, asked: Question, seconds: float) -> N
         )
     budget = Budget(session, seconds)
     session.console.remark(
-        f"This loads the storage as hard as it can for up to {seconds:g} s, which others who share the server may "
+        f"This loads the storage as hard as it can for up to {seconds:g} s. If it is a shared server, others may "
         "notice. It only reads."
     )
     alone = changed(case, cache="cold", num_workers=1, step_time=0.0, step_size=None, epochs=_CPU_EPOCHS)
     with Runner(session, [changed(alone, max_seconds=_CPU_SECONDS)], LOADS) as runner:
         alone, fresh = runner.cases[0], runner.fresh[case.data]
         given = _loader(runner, alone, budget)
-        if (cpu_seconds := _cpu_seconds(given)) is None or given.storage is None:
+        if (cpu_seconds := _cpu_seconds(given)) is None or given.storage is None or given.summary is None:
             raise DataError(f"The samples cannot be loaded. {given.error}")
         samples_per_gpu = given.batch_samples / case.step_time
         direct = None
         if case.engine != "direct" and model.cpus_per_gpu(cpu_seconds, samples_per_gpu) > job.cpus_per_gpu:
             direct = _cpu_seconds(_loader(runner, changed(alone, engine="direct", decoder="fast"), budget))
-        curve = StorageCurve(session, alone, fresh, budget).measure()
+        curve = StorageCurve(session, alone, fresh, budget).measure(2 * given.summary.samples_per_s)
     cost, scouts = _cost(curve, cpu_seconds), fresh.scouts[0]
     need = model.need_of(job, cost, samples_per_gpu)
     corpus = session.ranks.first(

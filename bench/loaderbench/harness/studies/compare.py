@@ -59,7 +59,7 @@ def compare(session: Session, cases: list[Case], named: Collection[str]) -> None
         keeps_time = {"data", "annotations", "index", "ranks", "device"}.issuperset(named) and len(cases) == _LEAST_ROWS
         runner.interleave(
             records,
-            has_time=budget.rounds(_LEAST_EPOCHS if keeps_time else cases[0].epochs),
+            has_time=budget.rounds(_LEAST_EPOCHS if session.ranks.gather(keeps_time)[0] else cases[0].epochs),
             wants_more=lambda: "epochs" not in named and any(map(is_noisy, records)),
         )
         runner.contrast(records)

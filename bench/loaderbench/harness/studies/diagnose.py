@@ -12,7 +12,8 @@ from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget, measured_remedy
+from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.remedies import measure_within, measured_remedy
 from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Stage
@@ -147,7 +148,7 @@ def diagnose(session: Session, case: Case, seconds: float) -> None:
         )
         remedies = _add_remedies(runner, case, staged, cleanup)
         staged.epochs.clear()
-        budget.measure(runner, [given, *remedies.values(), *other_cache, replayed, staged, plain, hop])
+        measure_within(budget, runner, [given, *remedies.values(), *other_cache, replayed, staged, plain, hop])
     if not given.summary or not staged.summary:
         return
     stages = _stages(staged.timed, hop)

@@ -16,7 +16,8 @@ from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget, measured_remedy
+from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.remedies import measure_within, measured_remedy
 from loaderbench.harness.watch import hooks
 from loaderbench.harness.watch.recorder import Recorder
 from loaderbench.harness.watch.settings import Settings
@@ -114,7 +115,7 @@ def diagnose_loader(session: Session, case: Case, seconds: float) -> None:
             how: runner.add(other, "remedy", name, build=partial(_as_in, other, asked))
             for name, how, other in _changes(session, case, loader)
         }
-        budget.measure(runner, [given, *remedies.values()])
+        measure_within(budget, runner, [given, *remedies.values()])
     found, session.result.watch = watched.diagnosis, watched.watch
     gains = [_remedy(session, each, given, how) for how, each in remedies.items() if each.summary and given.summary]
     are_all_measured = bool(gains) and len(gains) == len(remedies)

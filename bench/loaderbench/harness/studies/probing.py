@@ -13,7 +13,7 @@ EPOCHS_A_ROW = 8  # about as many as the probes of one row and engine take
 _PROBING_SECONDS = 3  # for each row and engine after its first probe, which keeps a default run under a minute
 _PROBE_SECONDS = 0.15
 _LONG_ENOUGH = 0.4  # seconds; a shorter probe is repeated and the better counts, as the first pays for new buffers
-_NEAR_BEST = 0.97  # fewer workers are preferred down to this share of the best rate
+_AS_GOOD = 0.97  # fewer workers are preferred down to this share of the best rate
 _WAITING_BELOW = 0.4  # of a CPU: a worker that uses less mostly waits for the storage
 _LONGEST_JUMP, _MOST_WORKERS = 16, 64
 
@@ -78,7 +78,7 @@ def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
 
 
 def _fewest_near_best(found: dict[int, float]) -> int:
-    return min(workers for workers, rate in found.items() if rate >= _NEAR_BEST * max(found.values()))
+    return min(workers for workers, rate in found.items() if rate >= _AS_GOOD * max(found.values()))
 
 
 def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
