@@ -55,7 +55,7 @@ def _winner(rows: list[Row]) -> str | None:
         else:
             sentence = f"The leaders cannot be told apart: no detectable difference between {best.label} and {rivals}"
             sentence += (
-                f" of over {_LEAST_LEAD - 1:.0%} at {_SURE:.0%} confidence"
+                f" (a winner leads by {_LEAST_LEAD - 1:.0%} at {_SURE:.0%} confidence)"
                 if any(ratio(best, row).excludes(1) for row in tied)
                 else ""
             )
