@@ -57,7 +57,7 @@ def test_a_curve_that_is_still_rising_gives_at_least(run, file_server):
 
 
 def test_cpus_run_out_under_a_costly_transform_and_a_small_job_is_fed(run, file_server):
-    flags = ("capacity", file_server(seconds=0.1), "-a", "wavs", "--batch-size", 2, "--budget", 10)
+    flags = ("capacity", file_server(files=200_000, seconds=0.1), "-a", "wavs", "--batch-size", 2, "--budget", 10)
     costly = ("--gpus", 1, "--step-time", 0.1, "--cpus-per-node", 0.1, "--transform", "transforms:busy_for_10_ms")
     _, result, output = run(*flags, *costly)
     need = result["capacity"]["need"]

@@ -86,7 +86,8 @@ def test_the_requests_and_bytes_counted_are_those_that_the_server_saw(served):
         file.seek(1000)
         assert file.read(100_000) == CONTENT[1000:101_000]
     assert tally.bytes_read == served.sent == 100_000
-    also_listed = served.url.startswith("gs")  # gcsfs asks whether a file is also a folder
+    # gcsfs asks whether a file is also a folder, and looks the file up again if that answer comes first.
+    also_listed = 2 * served.url.startswith("gs")
     assert len(tally.request_seconds) <= len(served.requests) <= len(tally.request_seconds) + also_listed
 
 

@@ -175,7 +175,7 @@ def cold_disk(monkeypatch):
         advise(descriptor, *advice)
 
     monkeypatch.setattr(os, "posix_fadvise", recorded)
-    monkeypatch.setattr("loaderbench.catalog.file_reader.is_on_local_disk", lambda path: True)
+    monkeypatch.setattr("loaderbench.catalog.base.is_on_local_disk", lambda path: True)
     for module in (wav_batch, readahead):
         monkeypatch.setattr(module, "waits", itertools.count().__next__)
         monkeypatch.setattr(module, "WORTH_A_THREAD", 60)
@@ -204,7 +204,7 @@ def test_cold_files_are_left_to_the_pipeline_on_slow_storage(tmp_path, usual_row
     if cause == "long waits":
         monkeypatch.setattr(wav_batch, "WORTH_A_THREAD", 0)
     else:
-        monkeypatch.setattr("loaderbench.catalog.file_reader.is_on_local_disk", lambda path: False)
+        monkeypatch.setattr("loaderbench.catalog.base.is_on_local_disk", lambda path: False)
     dataset = GenericDataset(clips(tmp_path, 24), "wavs")
     usual_rows.clear()
     epoch(dataset)
