@@ -25,7 +25,8 @@ def table() -> Iterator[Figure]:
         roots["the spoken digits"] = Path(public, "digits")
     for name, root in roots.items():
         with tempfile.TemporaryDirectory(dir=SCRATCH) as work:
-            flags = ("--backend", "all", "--cache", "warm", "cold", "--max-samples", 1200)
+            flags: tuple[object, ...] = ("--backend", "all", "--cache", "warm", "cold", "--max-samples", 1200)
+            flags += ("--engine", "torch", "--num-workers", 0)
             result = loaderbench(root, *BOTH, *flags, "--max-seconds", 0, "--epochs", 4, "--work-dir", work)
         worst = max(summary(case).resident_share or 0 for case in result.cases if case.cache == "cold")
         what = f"Most resident before a cold epoch, nine backends, {name}"
