@@ -34,7 +34,7 @@ def _feeds_step(record: CaseResult, utilization: float) -> bool:
 
 
 def _pick(finals: list[CaseResult], utilization: float) -> CaseResult | None:
-    """The cheapest that feeds the step, or else that no other is surely and clearly faster than. They sort by cost."""
+    """The cheapest setting that feeds the step, or else that no other surely beats. ``finals`` are sorted by cost."""
     measured = [record for record in finals if record.summary]
     if feeding := [record for record in measured if _feeds_step(record, utilization)]:
         return feeding[0]
@@ -49,7 +49,7 @@ def _is_ahead(record: CaseResult, other: CaseResult) -> bool:
 
 
 def _rivals(pick: CaseResult, finals: list[CaseResult], utilization: float) -> list[CaseResult]:
-    """Those that noise may have kept from being picked: cheaper ones that might feed the step too, or faster ones."""
+    """The settings that noise may have kept from being picked: cheaper ones that may feed the step, or faster ones."""
     measured = [record for record in finals if record.summary]
     if _feeds_step(pick, utilization):
         return [record for record in measured[: measured.index(pick)] if not beats(pick, record)]
