@@ -168,6 +168,7 @@ WRITE_COUNT = f"{shlex.join([sys.executable, '-c', COUNT])} >> counts"
 )
 def test_only_what_every_task_runs_is_a_job(login, monkeypatch, command, typed, counts):
     monkeypatch.setenv("HOME", str(Path.cwd()))  # for the shells' start-up files and history
+    monkeypatch.setenv("SHELL", "/bin/bash")  # salloc starts it, and only a login sets it
     keyboard, terminal = pty.openpty()
     with open(keyboard, "wb", 0) as keys, open(terminal, "rb") as screen:
         keys.write(f"{typed}; exit\n".encode() if typed else b"")
