@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := import librosa, loaderbench.codecs.audio.flac.kernel, loaderbench.codecs.audio.mp3_kernel, \
-	loaderbench.loading.direct.kernel, loaderbench.stores.gather_kernel; librosa.load
+	loaderbench.loading.stages.kernel, loaderbench.stores.gather_kernel; librosa.load
 
 # Or each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

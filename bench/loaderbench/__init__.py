@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from loaderbench.errors import DataError
     from loaderbench.harness.studies.benchmark import benchmark
     from loaderbench.harness.watch.watched import watch
-    from loaderbench.loading.collate import autocollate, pad_or_trim
     from loaderbench.loading.dataset import GenericDataset
-    from loaderbench.loading.direct.loader import DirectLoader
+    from loaderbench.loading.loader import DirectLoader
+    from loaderbench.loading.stages.collate import autocollate, pad_or_trim
     from loaderbench.results.storage import load_result
 
 __version__ = "0.2.0"
@@ -40,16 +40,16 @@ __all__ = [
 _HOMES = {
     "DataError": "errors",
     "DictArray": "columns",
-    "DirectLoader": "loading.direct.loader",
+    "DirectLoader": "loading.loader",
     "GenericDataset": "loading.dataset",
     "IntsArray": "columns",
     "NamedTupleArray": "columns",
     "StringArray": "columns",
-    "autocollate": "loading.collate",
+    "autocollate": "loading.stages.collate",
     "benchmark": "harness.studies.benchmark",
     "load_result": "results.storage",
     "load_tensor": "codecs.file",
-    "pad_or_trim": "loading.collate",
+    "pad_or_trim": "loading.stages.collate",
     "watch": "harness.watch.watched",
 }
 

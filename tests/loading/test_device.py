@@ -12,7 +12,7 @@ import torch
 
 from helpers import assert_equal
 from loaderbench import DataError, DirectLoader, GenericDataset
-from loaderbench.loading.direct.worker import WorkerProcess
+from loaderbench.loading.transport.worker import WorkerProcess
 
 
 class LaggingGpu:

@@ -22,9 +22,9 @@ import transforms
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, awkward, corpus, launch, noise, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.direct import readahead, wav_batch
-from loaderbench.loading.direct.assemble import load_kernel
-from loaderbench.loading.pipeline import pipeline_of
+from loaderbench.loading.stages import readahead
+from loaderbench.loading.stages.assemble import load_kernel
+from loaderbench.loading.stages.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")
@@ -285,8 +285,7 @@ def test_slow_reads_overlap(dataset, monkeypatch):
 
 
 def test_files_that_were_opened_ahead_are_closed_after_a_break_or_an_error(data, monkeypatch):
-    for module in (wav_batch, readahead):
-        monkeypatch.setattr(module, "waits", itertools.count().__next__)  # as if every read had waited a little
+    monkeypatch.setattr(readahead, "waits", itertools.count().__next__)  # as if every read had waited a little
     dataset = GenericDataset(data, BOTH[1:])
     for number, _ in enumerate(DirectLoader(dataset, 2, num_workers=0)):
         if number == 2:

@@ -16,11 +16,11 @@ from torch.utils.data import Subset
 from helpers import BOTH, QUICK, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.budget import Budget
-from loaderbench.loading.direct.ring import round_of
-from loaderbench.loading.pipeline import pipeline_of
-from loaderbench.loading.plan import Cursor, Lengths, Plan
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.budget import Budget
+from loaderbench.loading.order.plan import Cursor, Lengths, Plan
+from loaderbench.loading.stages.pipeline import pipeline_of
+from loaderbench.loading.transport.pool import round_of
 
 SHARDED = ["pt-shards", "parquet", "webdataset"]
 

@@ -18,7 +18,7 @@ from loaderbench.catalog.index_file import read_index
 from loaderbench.cli import main
 from loaderbench.codecs.options import Options
 from loaderbench.loading.opening import layout_named
-from loaderbench.loading.pipeline import Pipeline
+from loaderbench.loading.stages.pipeline import Pipeline
 from released import freeze
 
 HERE = Path(__file__).parent

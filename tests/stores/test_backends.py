@@ -17,7 +17,7 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, lau
 from loaderbench import DataError, DictArray, GenericDataset
 from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.cli import main
-from loaderbench.loading.pipeline import StoreOptions, pipeline_of
+from loaderbench.loading.stages.pipeline import StoreOptions, pipeline_of
 from loaderbench.stores import BACKENDS
 from loaderbench.tally import Tally
 

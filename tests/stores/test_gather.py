@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_equal, npy, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.direct.builder import BatchBuilder
+from loaderbench.loading.stages.builder import BatchBuilder
 from loaderbench.stores.memmap import Reader
 
 

@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def execute(parsed: argparse.Namespace) -> int:
     from loaderbench.harness.runner.history import note_read
     from loaderbench.loading.opening import open_catalog
-    from loaderbench.loading.pipeline import Pipeline
+    from loaderbench.loading.stages.pipeline import Pipeline
     from loaderbench.stores.manifest import Damaged, damaged
     from loaderbench.stores.verify import changed_files, whole_manifest
 

@@ -17,13 +17,13 @@ from loaderbench.catalog.sharing import from_rank_zero, shared_catalog
 from loaderbench.catalog.summary import concerns
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
 from loaderbench.columns import StringArray
-from loaderbench.loading import accelerate_hooks
-from loaderbench.loading.crop import Crop
+from loaderbench.loading.frameworks import accelerate as accelerate_hooks
 from loaderbench.loading.opening import is_streamed, open_catalog
-from loaderbench.loading.pipeline import RATES, Pipeline, StoreOptions, Transform
+from loaderbench.loading.order.batch_sampler import BatchSampler
 from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
-from loaderbench.loading.sampler import BatchSampler
 from loaderbench.loading.source import Batching, Source
+from loaderbench.loading.stages.crop import Crop
+from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
 from loaderbench.system import libc
 from loaderbench.tally import REPAIRED, Tally
 

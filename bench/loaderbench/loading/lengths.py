@@ -14,8 +14,8 @@ from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError
 from loaderbench.io.files import stamps
 from loaderbench.loading.opening import keep_durations
-from loaderbench.loading.pipeline import Pipeline, token_count
 from loaderbench.loading.ranks import measured_together
+from loaderbench.loading.stages.pipeline import Pipeline, token_count
 from loaderbench.tally import Tally
 
 _found: "weakref.WeakKeyDictionary[Catalog, dict[str, Array]]" = weakref.WeakKeyDictionary()

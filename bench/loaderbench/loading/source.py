@@ -17,10 +17,10 @@ from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import UsageError
 from loaderbench.io.files import stamps
 from loaderbench.loading import lengths
-from loaderbench.loading.budget import Budget
-from loaderbench.loading.order import Part, quotas
-from loaderbench.loading.pipeline import Pipeline, pipeline_of
-from loaderbench.loading.plan import Lengths, Plan
+from loaderbench.loading.order.budget import Budget
+from loaderbench.loading.order.plan import Lengths, Plan
+from loaderbench.loading.order.shuffle import Part, quotas
+from loaderbench.loading.stages.pipeline import Pipeline, pipeline_of
 
 _SIZES_KEPT = 16  # in a loader's state, to tell data apart that has the same keys
 

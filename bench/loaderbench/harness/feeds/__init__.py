@@ -4,7 +4,7 @@ from loaderbench.harness.feeds.dataset import DatasetFeed
 from loaderbench.harness.feeds.direct import DirectFeed
 from loaderbench.harness.feeds.prepared import PreparedFeed
 from loaderbench.harness.feeds.torch_loader import TorchFeed
-from loaderbench.loading.direct import loader
+from loaderbench.loading import loader
 
 ENGINES: dict[str, type[DatasetFeed]] = {"torch": TorchFeed, "direct": DirectFeed, "accelerate": PreparedFeed}
 

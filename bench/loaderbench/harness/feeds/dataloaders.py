@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, dataloader
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.dataset import SampleSource
-from loaderbench.loading.collate import collate
+from loaderbench.loading.stages.collate import collate
 from loaderbench.system.workers import set_up_worker, worker_context
 from loaderbench.tally import Delivery, Tally
 

@@ -14,12 +14,12 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin, options_of
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.crop import Crop
 from loaderbench.loading.dataset import GenericDataset, dataset_of
-from loaderbench.loading.pipeline import Pipeline, StoreOptions
-from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.plan import Cursor, Plan
 from loaderbench.loading.source import Batching, Source
+from loaderbench.loading.stages.crop import Crop
+from loaderbench.loading.stages.pipeline import Pipeline, StoreOptions
 from loaderbench.tally import Tally
 
 _PREVIEWED_SAMPLES = 8

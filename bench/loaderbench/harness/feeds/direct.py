@@ -8,8 +8,8 @@ from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.dataset import dataset_of
-from loaderbench.loading.direct.loader import DirectLoader
-from loaderbench.loading.direct.ring import Ring, round_of
+from loaderbench.loading.loader import DirectLoader
+from loaderbench.loading.transport.pool import Ring, round_of
 from loaderbench.tally import Delivery
 
 

@@ -15,8 +15,8 @@ from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.iterable import IterableFeed
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.sampler import BatchSampler
+from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.batches import Batches
 from loaderbench.tally import Delivery
 
 

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 from loaderbench.columns import Array
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.torch_loader import TorchFeed
-from loaderbench.loading.collate import autocollate, collate
-from loaderbench.loading.plan import Cursor
+from loaderbench.loading.order.plan import Cursor
+from loaderbench.loading.stages.collate import autocollate, collate
 from loaderbench.tally import Delivery, Tally
 
 _REPLAYED_BATCHES = 8  # enough for their lengths to vary as the dataset's do

@@ -18,8 +18,8 @@ from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, many_workers_allowed, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.measure.limits import WorkerSetup
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.plan import Cursor
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.plan import Cursor
 from loaderbench.tally import Delivery
 
 _SENDING_DESCRIPTORS = 6  # for the listener and the connections over which torch passes descriptors

@@ -18,7 +18,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, WorkerError, describe
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.io import remote
-from loaderbench.loading.pipeline import Pipeline
+from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.system.workers import set_up_worker, worker_context
 from loaderbench.tally import Tally
 

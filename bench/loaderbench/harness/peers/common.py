@@ -22,8 +22,8 @@ from loaderbench.errors import UsageError, printable
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.plugins import catalog_of
 from loaderbench.harness.runner.repack import work_dir
-from loaderbench.loading.collate import autocollate
-from loaderbench.loading.plan import Plan
+from loaderbench.loading.order.plan import Plan
+from loaderbench.loading.stages.collate import autocollate
 from loaderbench.stores.convert import Conversion
 
 Record = dict[str, Any]

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
-from loaderbench.loading.collate import autocollate
+from loaderbench.loading.stages.collate import autocollate
 
 
 def _decode(columns: dict[str, list[Any]], rate: int | None) -> dict[str, list[Any]]:

@@ -10,7 +10,7 @@ from litdata.streaming.cache import Cache
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
-from loaderbench.loading.collate import autocollate
+from loaderbench.loading.stages.collate import autocollate
 
 
 def _decode(item: dict[str, Any], rate: int | None) -> common.Record:

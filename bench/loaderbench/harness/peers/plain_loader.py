@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
-from loaderbench.loading.collate import autocollate
+from loaderbench.loading.stages.collate import autocollate
 
 
 class _Samples(Dataset[common.Record]):

@@ -13,7 +13,7 @@ from loaderbench.codecs.audio.sound import to_float
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
 from loaderbench.harness.peers import common
-from loaderbench.loading.collate import autocollate
+from loaderbench.loading.stages.collate import autocollate
 
 
 def _decoded(path: str, rate: int | None) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.columns import Array
-from loaderbench.loading.batches import Batches
+from loaderbench.loading.order.batches import Batches
 from loaderbench.results.schema import Mixing
 
 _BATCHES_LOOKED_AT = 200

@@ -23,7 +23,7 @@ from loaderbench.harness.runner.history import note_indexed, note_read, note_wri
 from loaderbench.io import remote
 from loaderbench.io.files import exists, is_inside, is_on_local_disk, mount_of, stamps
 from loaderbench.loading.opening import open_catalog
-from loaderbench.loading.pipeline import Pipeline
+from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.reports import units
 from loaderbench.stores import DEFAULT_SHARD_BYTES, lookup, not_remote, parts, staging, upload
 from loaderbench.stores import manifest as manifests

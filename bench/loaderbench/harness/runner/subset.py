@@ -12,7 +12,7 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
 from loaderbench.harness.runner.history import note_read
 from loaderbench.harness.runner.session import Session
-from loaderbench.loading.plan import Plan
+from loaderbench.loading.order.plan import Plan
 from loaderbench.results.summary import fits_in_memory
 from loaderbench.stores import DEFAULT_SHARD_BYTES
 

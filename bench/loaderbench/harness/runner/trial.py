@@ -17,7 +17,7 @@ from loaderbench.harness.runner import fit
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.subset import cache_for
 from loaderbench.io.files import mount_of
-from loaderbench.loading.collate import autocollate
+from loaderbench.loading.stages.collate import autocollate
 from loaderbench.results.schema import CaseResult, Epoch, RankEpoch
 
 _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand

@@ -10,7 +10,7 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure.ranks import Ranks
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.loading.direct.loader import DirectLoader
+from loaderbench.loading.loader import DirectLoader
 from loaderbench.reports import terminal
 from loaderbench.reports.report import document
 from loaderbench.results.schema import Result

@@ -16,7 +16,7 @@ from loaderbench.harness.feeds.dataset import pipeline_for
 from loaderbench.harness.runner.console import Console
 from loaderbench.harness.runner.history import note_read
 from loaderbench.loading.opening import keep_durations, with_durations
-from loaderbench.loading.pipeline import Pipeline
+from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.reports.inspection import Inspection
 from loaderbench.system import machine
 from loaderbench.system.workers import set_up_worker, worker_context

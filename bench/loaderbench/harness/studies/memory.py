@@ -23,7 +23,7 @@ from loaderbench.harness.measure import limits
 from loaderbench.harness.measure.usage import footprint
 from loaderbench.harness.runner import fit
 from loaderbench.harness.runner.session import Session
-from loaderbench.loading.plan import Plan
+from loaderbench.loading.order.plan import Plan
 from loaderbench.results.schema import IndexMemory, MemorySample, MemoryStudy, ProcessMemory
 
 _SAMPLES_A_SPEAKER = 1000

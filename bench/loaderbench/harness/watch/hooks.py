@@ -133,8 +133,8 @@ _PATCHES = {
     "torch.utils.data.dataloader": _patch_torch,
     "torchdata.stateful_dataloader.stateful_dataloader": _patch_torchdata,
     "accelerate.data_loader": _patch_accelerate,
-    "loaderbench.loading.direct.loader": _patch_direct,
-    "loaderbench.loading.direct.builder": _patch_builder,
+    "loaderbench.loading.loader": _patch_direct,
+    "loaderbench.loading.stages.builder": _patch_builder,
 }
 
 

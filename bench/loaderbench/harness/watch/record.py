@@ -24,7 +24,7 @@ from loaderbench.harness.watch.settings import Settings
 from loaderbench.harness.watch.stopwatch import Stopwatch, queued_seconds, this_thread, timed
 from loaderbench.harness.watch.timeline import Timeline
 from loaderbench.harness.watch.worker import Report, WatchedTarget
-from loaderbench.loading.direct.loader import DirectLoader
+from loaderbench.loading.loader import DirectLoader
 from loaderbench.results import stats
 from loaderbench.results.watched import LoaderWatch, RankWatch
 

@@ -15,7 +15,7 @@ from loaderbench.harness.watch.recorder import Recorder, as_text, the_recorder
 from loaderbench.harness.watch.safety import safe
 from loaderbench.harness.watch.settings import Settings, default_output
 from loaderbench.harness.watch.stopwatch import this_thread
-from loaderbench.loading.direct.loader import DirectLoader
+from loaderbench.loading.loader import DirectLoader
 from loaderbench.results.schema import Result
 
 

@@ -5,8 +5,8 @@ from typing import Self
 
 from torch.utils.data import Sampler
 
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.plan import Cursor, Plan
 
 
 class BatchSampler(Sampler[list[int]]):

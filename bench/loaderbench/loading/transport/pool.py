@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from loaderbench.columns import Array
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct.builder import BatchBuilder, FilledSlot, Task
-from loaderbench.loading.direct.landing import Landing
-from loaderbench.loading.direct.slot import SMALL_BYTES, Slot
-from loaderbench.loading.direct.worker import LocalWorker, WorkerOptions, WorkerProcess
-from loaderbench.loading.seeds import SampleSeeds
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.seeds import SampleSeeds
+from loaderbench.loading.stages.builder import BatchBuilder, FilledSlot, Task
+from loaderbench.loading.transport.device import Landing
+from loaderbench.loading.transport.slot import SMALL_BYTES, Slot
+from loaderbench.loading.transport.worker import LocalWorker, WorkerOptions, WorkerProcess
 from loaderbench.tally import Delivery
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.

@@ -23,10 +23,10 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from loaderbench.errors import DataError, WorkerError, describe
-from loaderbench.loading.direct.builder import BatchBuilder, BatchRequest, FilledSlot, Task
-from loaderbench.loading.direct.line import Line
-from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.seeds import seed_all
+from loaderbench.loading.order.seeds import seed_all
+from loaderbench.loading.stages.builder import BatchBuilder, BatchRequest, FilledSlot, Task
+from loaderbench.loading.transport.channel import Line
+from loaderbench.loading.transport.slot import Slot
 from loaderbench.system import libc, workers
 
 _CHECK_MILLISECONDS = 250  # between looks at whether a silent worker is still alive

@@ -11,22 +11,22 @@ from typing import Any, Self
 import torch
 
 from loaderbench.errors import WorkerError
-from loaderbench.loading import accelerate_hooks
-from loaderbench.loading.collate import autocollate
 from loaderbench.loading.dataset import Warner
-from loaderbench.loading.direct.assemble import load_kernel
-from loaderbench.loading.direct.builder import BatchBuilder, Collation
-from loaderbench.loading.direct.landing import landing_for
-from loaderbench.loading.direct.ring import Ring
-from loaderbench.loading.direct.rings import Rings
-from loaderbench.loading.direct.samplers import UsersSampler
-from loaderbench.loading.direct.schedule import Pass, Schedule, Settings
-from loaderbench.loading.direct.slot import NO_BATCH
-from loaderbench.loading.direct.views import EpochSetter, Skipping
-from loaderbench.loading.direct.worker import WorkerOptions
-from loaderbench.loading.plan import Plan
+from loaderbench.loading.frameworks import accelerate as accelerate_hooks
+from loaderbench.loading.frameworks.views import EpochSetter, Skipping
+from loaderbench.loading.order.plan import Plan
+from loaderbench.loading.order.samplers import UsersSampler
+from loaderbench.loading.order.schedule import Pass, Schedule, Settings
 from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
 from loaderbench.loading.source import Batching
+from loaderbench.loading.stages.assemble import load_kernel
+from loaderbench.loading.stages.builder import BatchBuilder, Collation
+from loaderbench.loading.stages.collate import autocollate
+from loaderbench.loading.transport.device import landing_for
+from loaderbench.loading.transport.pool import Ring
+from loaderbench.loading.transport.rings import Rings
+from loaderbench.loading.transport.slot import NO_BATCH
+from loaderbench.loading.transport.worker import WorkerOptions
 from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
 from loaderbench.tally import Delivery

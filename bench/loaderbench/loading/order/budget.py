@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderbench.columns import Array
-from loaderbench.loading.batches import Batches
+from loaderbench.loading.order.batches import Batches
 
 _GROUP_RATIO = 1.1  # of a group's longest sample to its shortest, which makes the padding about 5%
 _LEAST_BATCHES = 1.5  # in a group, or a small dataset would have the same batches in every epoch

@@ -1,6 +1,5 @@
 """The samples of one lane's batches, from whichever of a source's datasets each is in."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -9,17 +8,14 @@ import numpy as np
 from loaderbench.catalog.reader import Reader
 from loaderbench.columns import Array
 from loaderbench.errors import DataError
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct import wav_batch
-from loaderbench.loading.direct.assemble import Declined, SlotCollator
-from loaderbench.loading.direct.readahead import SAMPLES_BEFORE_RETRY, ReadAhead
-from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.pipeline import Pipeline
-from loaderbench.loading.seeds import SampleSeeds
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.seeds import SampleSeeds
 from loaderbench.loading.source import Source
+from loaderbench.loading.stages.assemble import Declined, SlotCollator
+from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.loading.stages.readahead import ReadAhead
+from loaderbench.loading.transport.slot import Slot
 from loaderbench.tally import Tally
-
-Gather = Callable[[Array, SlotCollator, Slot], bytes]  # a way of writing some rows in one piece
 
 
 class Readers:
@@ -42,8 +38,6 @@ class Lane:
 
     def start(self, batches: Batches, seeds: SampleSeeds) -> None:
         self._pipelines, self._seeds, self._done = self._source.pipelines, seeds, 0
-        self._may_have_wavs = wav_batch.suits(self._pipelines[0])
-        self._declines_until, self._last_batch_waits = dict[Gather, int](), 0
         self._leaves, self._rows = self._source.locate(batches.rows)
         for leaf, pipeline in enumerate(self._pipelines):
             if not (is_its := self._leaves == leaf).any():
@@ -68,44 +62,17 @@ class Lane:
 
     def gather(self, count: int, collator: SlotCollator, slot: Slot) -> bytes | None:
         """Write its next batch in one piece. If that cannot be done, ``load`` is to be called instead."""
-        if (gather := self._way_to_gather()) is None or self._done < self._declines_until.get(gather, 0):
+        if len(self._pipelines) > 1:
             return None
         rows, used = self._rows[self._done : self._done + count], slot.used
         try:
-            description = gather(rows, collator, slot)
+            description = self._gather_stored(rows, collator, slot)
         except (Declined, DataError, OSError):
             slot.used = used
-            if self._may_have_wavs:  # the files were read in vain, and the next are likely to be of the same sort
-                self._declines_until[gather], self._last_batch_waits = self._done + SAMPLES_BEFORE_RETRY, 0
             return None
         self._done += count
         self._readers[0].skip(count)
         return description
-
-    def _way_to_gather(self) -> Gather | None:
-        if len(self._pipelines) > 1:
-            return None
-        if not self._may_have_wavs:
-            return self._gather_stored
-        if self._readers[0].reads_plainly:
-            return self._gather_cached_wavs
-        return self._gather_announced_wavs if self._readers[0].announcing_keeps_up else None
-
-    def _gather_cached_wavs(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
-        batch = wav_batch.WavBatch(self._pipelines[0], collator.tally, self._last_batch_waits)
-        description = self._write_wavs(batch, rows.tolist(), collator, slot)
-        self._last_batch_waits = batch.waits
-        return description
-
-    def _gather_announced_wavs(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
-        if not self._readers[0].announce_past(len(rows)):
-            raise Declined
-        batch = wav_batch.AnnouncedWavBatch(self._pipelines[0], collator.tally, len(rows))
-        return self._write_wavs(batch, rows.tolist(), collator, slot)
-
-    def _write_wavs(self, batch: wav_batch.WavBatch, rows: list[int], collator: SlotCollator, slot: Slot) -> bytes:
-        keys = self._pipelines[0].catalog.keys._items(rows)
-        return collator.fill_gathered(slot, keys, batch.fields(rows, keys))
 
     def _gather_stored(self, rows: Array, collator: SlotCollator, slot: Slot) -> bytes:
         if (fields := self._readers[0].gather(rows)) is None:

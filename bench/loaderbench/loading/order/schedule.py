@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from loaderbench.columns import Array
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct import state as states
-from loaderbench.loading.direct.samplers import UsersSampler, share_of
-from loaderbench.loading.direct.state import Data, Order, Progress, State, Stretch, refusal
-from loaderbench.loading.plan import Cursor, Plan
+from loaderbench.loading.order import state as states
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.plan import Cursor, Plan
+from loaderbench.loading.order.samplers import UsersSampler, share_of
+from loaderbench.loading.order.seeds import SampleSeeds, global_seed
+from loaderbench.loading.order.state import Data, Order, Progress, State, Stretch, refusal
 from loaderbench.loading.ranks import this_rank
-from loaderbench.loading.seeds import SampleSeeds, global_seed
 from loaderbench.loading.source import Batching, Source
 
 _SPARES = 256  # samples that may fill an empty batch: if all of these are unreadable, so is the dataset

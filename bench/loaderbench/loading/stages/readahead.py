@@ -9,7 +9,7 @@ import numpy as np
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Gathered, Reader
 from loaderbench.columns import Array
-from loaderbench.loading.crop import CroppingReader
+from loaderbench.loading.stages.crop import CroppingReader
 from loaderbench.tally import Tally
 
 READS_AHEAD = 32  # the most that a worker has under way, each with a thread and a descriptor
@@ -76,29 +76,6 @@ class ReadAhead(Reader):
             return None
         self._waits_before = waits()
         return fields
-
-    @property
-    def reads_plainly(self) -> bool:
-        return self._position >= self._ahead_until
-
-    @property
-    def announcing_keeps_up(self) -> bool:
-        return self._reader.on_disk and not (self.reads_plainly or self._threaded or self._slow_reads)
-
-    def announce_past(self, rows: int) -> bool:
-        """For a caller that opens the next ``rows`` itself: have the kernel fetch those, and some after them.
-
-        False if that is itself slow, as on a disk that must seek to open a file. Only threads help there.
-        """
-        end, slow_in_a_row = min(self._position + rows + self._depth, self._ahead_until, len(self._rows)), 0
-        for position in range(max(self._asked_until, self._position), end):
-            began, row, self._asked_until = time.perf_counter(), self._rows.item(position), position + 1
-            if announced := self._reader.announce(row, self._catalog.keys._item(row)):
-                announced.cancel()  # which closes its files, while the fetching goes on
-            slow_in_a_row = slow_in_a_row + 1 if time.perf_counter() - began > WORTH_A_THREAD else 0
-            if slow_in_a_row == _ANNOUNCED_AT_ONCE:
-                return False
-        return True
 
     def skip(self, rows: int) -> None:
         self._position += rows

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from loaderbench.loading.direct.ring import Ring
+from loaderbench.loading.transport.pool import Ring
 
 
 def _close_all(rings: list[Ring]) -> None:

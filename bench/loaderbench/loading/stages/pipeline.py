@@ -15,8 +15,8 @@ from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
-from loaderbench.loading.crop import Crop, CroppingReader
-from loaderbench.loading.plan import Plan
+from loaderbench.loading.order.plan import Plan
+from loaderbench.loading.stages.crop import Crop, CroppingReader
 from loaderbench.tally import Tally
 
 Sample = dict[str, Any]

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from loaderbench.columns import Array
-from loaderbench.loading.direct.landing import Convert
+from loaderbench.loading.transport.device import Convert
 from loaderbench.system import libc
 
 _ALIGNMENT = 64  # of each tensor: a cache line, as torch's own allocator gives

@@ -16,8 +16,8 @@ from loaderbench.codecs.audio.sound import PCM16_SCALE, Sound
 from loaderbench.codecs.base import Codec
 from loaderbench.codecs.tensors import tensor_dtype
 from loaderbench.columns import Array
-from loaderbench.loading.collate import Collator, is_absent
-from loaderbench.loading.direct.slot import Place, Slot
+from loaderbench.loading.stages.collate import Collator, is_absent
+from loaderbench.loading.transport.slot import Place, Slot
 from loaderbench.system.compiling import kernels
 
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
@@ -31,7 +31,7 @@ class Declined(Exception):
 
 
 def load_kernel() -> Any:
-    return kernels("loaderbench.loading.direct.kernel")
+    return kernels("loaderbench.loading.stages.kernel")
 
 
 @functools.cache

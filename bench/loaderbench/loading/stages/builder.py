@@ -8,13 +8,13 @@ import numpy as np
 
 from loaderbench.columns import Array
 from loaderbench.errors import DataError
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.direct.assemble import SlotCollator
-from loaderbench.loading.direct.lane import Lane, Readers
-from loaderbench.loading.direct.slot import Slot
-from loaderbench.loading.pipeline import Pipeline
-from loaderbench.loading.seeds import SampleSeeds, random_state_kept
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.seeds import SampleSeeds, random_state_kept
 from loaderbench.loading.source import Source
+from loaderbench.loading.stages.assemble import SlotCollator
+from loaderbench.loading.stages.lane import Lane, Readers
+from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.loading.transport.slot import Slot
 from loaderbench.tally import Tally
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from loaderbench.columns import Array
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import UsageError
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.plan import Plan
-from loaderbench.loading.seeds import SampleSeeds, random_state_kept
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.plan import Plan
+from loaderbench.loading.order.seeds import SampleSeeds, random_state_kept
 
 # An epoch's indices are drawn before its first batch, so an endless sampler must be told from a long one.
 _MOST_LAPS, _LEAST_LIMIT = 10, 10**6

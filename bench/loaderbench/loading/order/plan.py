@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderbench.columns import Array
-from loaderbench.loading.batches import Batches
-from loaderbench.loading.budget import Budget, Layout, deal, line_up
-from loaderbench.loading.order import Part, mixed, shuffled, through_buffer
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.budget import Budget, Layout, deal, line_up
+from loaderbench.loading.order.shuffle import Part, mixed, shuffled, through_buffer
 
 _BATCHES_A_POOL = 50  # sorted by length together: the padding falls to about 2%
 # Where samples come in blocks, a rank's are divided into eight consecutive stretches, the lanes, which take turns.

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from loaderbench.errors import UsageError
 from loaderbench.io.files import write_atomically
-from loaderbench.loading.sampler import BatchSampler
+from loaderbench.loading.order.batch_sampler import BatchSampler
 
 
 class Preparable:

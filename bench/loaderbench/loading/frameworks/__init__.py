@@ -1,0 +1,1 @@
+"""What accelerate, Lightning and the Hugging Face Trainer need in order to treat a DirectLoader as a DataLoader."""

@@ -1,0 +1,1 @@
+"""Which samples go into which batch, on which rank. Nothing here reads a sample."""

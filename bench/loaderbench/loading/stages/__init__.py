@@ -1,0 +1,1 @@
+"""From rows to a batch: read, decode, crop, transform and collate."""
