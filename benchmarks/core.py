@@ -21,10 +21,10 @@ from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
 from loaderbench.loading.opening import open_catalog
+from loaderbench.observer import Delivery, Tally
 from loaderbench.reports import units
 from loaderbench.results import stats
 from loaderbench.results.summary import rates
-from loaderbench.tally import Delivery, Tally
 from planted import delay
 
 _EPOCH_START = """

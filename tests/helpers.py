@@ -21,8 +21,8 @@ from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.codecs.registry import codec_for
 from loaderbench.harness.synth import Recipe, synthesize
+from loaderbench.observer import observing
 from loaderbench.system import machine
-from loaderbench.tally import Tally
 from object_store import free_port
 
 ROOT = Path(__file__).parent.parent
@@ -74,8 +74,8 @@ def riff_chunk(name, body):
 
 
 def decoded(content, name, **options):
-    tally = Tally()
-    return codec_for(name).load(Encoded(content, name), Options(**options), tally), tally
+    with observing() as tally:
+        return codec_for(name).load(Encoded(content, name), Options(**options)), tally
 
 
 def outcome(content, name, **options):

@@ -9,7 +9,7 @@ from helpers import audio, corpus, noise, write
 from loaderbench import DataError, GenericDataset, load_tensor
 from loaderbench.catalog.reader import ReadOptions
 from loaderbench.loading.opening import open_catalog
-from loaderbench.tally import Tally
+from loaderbench.observer import observing
 from shipped import lines
 
 SECONDS = 40
@@ -61,8 +61,9 @@ def test_an_end_just_past_the_file_is_cut_and_a_later_one_refused(format, tmp_pa
 @pytest.mark.parametrize("format", ["wav", "flac"])
 def test_only_the_span_is_read_and_counted(format, tmp_path):
     path = recording(tmp_path, format)
-    catalog, tally = open_catalog(manifest(tmp_path, path, [(20, 2)])), Tally()
-    catalog.reader(ReadOptions()).read(0, "000", tally)
+    catalog = open_catalog(manifest(tmp_path, path, [(20, 2)]))
+    with observing() as tally:
+        catalog.reader(ReadOptions()).read(0, "000")
     assert 0.04 < tally.bytes_read / path.stat().st_size < 0.15
 
 

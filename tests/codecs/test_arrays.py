@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from helpers import assert_equal, decoded, npy, outcome, pt, saved
 from loaderbench import DataError, load_tensor
-from loaderbench.tally import FileCounts
+from loaderbench.observer import FileCounts
 
 DECODERS = pytest.mark.parametrize("decoder", ["stock", "fast"])
 dtypes = st.one_of(

@@ -24,7 +24,7 @@ class NumbersCodec(Codec):
     kind = "numbers"
     suffixes = (".nums",)
 
-    def decode(self, file, options, tally):
+    def decode(self, file, options):
         return np.array(file.content.split(), ">i4")
 
 

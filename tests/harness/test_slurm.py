@@ -16,7 +16,6 @@ from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.errors import UsageError
 from loaderbench.harness.measure.launch import adopt_srun_task, launched_ranks
 from loaderbench.system import machine, slurm
-from loaderbench.tally import Tally
 from slurm_cluster import NODES, cluster
 
 TASK = {  # the last of five tasks, of which the second node has two
@@ -114,7 +113,7 @@ def test_cpus_and_memory_are_divided_once(given, monkeypatch, data, variables, w
     assert DirectLoader(dataset).num_workers == workers
     cache = BlockCache(10**9, lambda: 1600 - neighbours * cache.nbytes)
     for number in range(100):
-        cache.get(number, 10, list, Tally())
+        cache.get(number, 10, list)
     assert cache.nbytes == 800 / neighbours
 
 

@@ -20,8 +20,8 @@ from loaderbench.cli import main
 from loaderbench.errors import Refused
 from loaderbench.io import remote, s3
 from loaderbench.loading.opening import open_catalog
+from loaderbench.observer import observing
 from loaderbench.stores import BACKENDS
-from loaderbench.tally import Tally
 
 SUITED = [name for name, backend in BACKENDS.items() if backend.remote]
 
@@ -222,8 +222,8 @@ def test_a_bucket_in_another_region_stays_on_the_light_path(served, use, monkeyp
     with object_store.proxy(served[0], region="eu-north-1") as (port, _):
         use(port)
         monkeypatch.setenv(variable, "eu-north-1")
-        tally = Tally()
-        assert remote.read(OBJECT, tally) == remote.read(OBJECT, tally) == (served[1] / "wavs/0000002.wav").read_bytes()
+        with observing() as tally:
+            assert remote.read(OBJECT) == remote.read(OBJECT) == (served[1] / "wavs/0000002.wav").read_bytes()
         assert (len(sent), tally.slow_requests, tally.retries) == (requests + 1, 0, 0)
         assert len(list(GenericDataset("s3://bucket/small", BOTH[1:]))) == 40
 
@@ -240,8 +240,8 @@ def test_throttling_is_waited_out_and_named_when_it_lasts(served, use, monkeypat
         monkeypatch.delenv(remote.PATIENCE, raising=False)
         monkeypatch.setattr(remote, "_LONGEST_PAUSE", 0.02)
         threading.Timer(1, flag.unlink).start()
-        tally = Tally()
-        assert remote.read(OBJECT, tally) and tally.retries > 8
+        with observing() as tally:
+            assert remote.read(OBJECT) and tally.retries > 8
 
 
 def without_keys(monkeypatch):
@@ -297,8 +297,8 @@ def test_a_certificate_of_ones_own_is_trusted_only_when_it_is_named(served, use,
             remote.read(OBJECT)
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate)
         remote._clients.clear()
-        tally = Tally()
-        assert remote.read(OBJECT, tally) and not tally.slow_requests and next(remote.listing("s3://bucket/large"))
+        with observing() as tally:
+            assert remote.read(OBJECT) and not tally.slow_requests and next(remote.listing("s3://bucket/large"))
 
 
 @pytest.mark.filterwarnings("ignore:.*only spot-checked")
@@ -318,8 +318,9 @@ def test_a_segment_in_a_bucket_costs_a_small_part_of_its_recording(served, use):
     use(served[0])
     files = {"long.flac": audio(noise(16000 * 300), "FLAC"), "m.csv": b"path,start,duration\nlong.flac,200,2\n"}
     object_store.client(served[0]).pipe({f"bucket/segment/{name}": body for name, body in files.items()})
-    catalog, tally = open_catalog("s3://bucket/segment/m.csv"), Tally()
-    sound = catalog.reader(ReadOptions()).read(0, "", tally)["audio"]
+    catalog = open_catalog("s3://bucket/segment/m.csv")
+    with observing() as tally:
+        sound = catalog.reader(ReadOptions()).read(0, "")["audio"]
     assert sound.samples.tolist() == noise(16000 * 300)[16000 * 200 : 16000 * 202, 0].tolist()
     assert 0 < tally.bytes_read < len(files["long.flac"]) / 10
 

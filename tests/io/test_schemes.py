@@ -24,7 +24,7 @@ from loaderbench.cli import main
 from loaderbench.errors import Refused, StorageError, UsageError
 from loaderbench.io import files, remote
 from loaderbench.io.ranged import RangedFile
-from loaderbench.tally import Tally
+from loaderbench.observer import observing
 
 OVER_HTTP = ["http", "hf", "webhdfs", "gs", "abfss"]
 SCHEMES = [*OVER_HTTP, "ftp", "sftp"]
@@ -68,9 +68,10 @@ def segments(served):
 
 @schemes(*SCHEMES)
 def test_reads_are_exact(served):
-    url, tally = f"{served.url}/d/a.bin", Tally()
+    url = f"{served.url}/d/a.bin"
     spans = [(0, 10), (1000, 3000), (299_990, 300_000), (299_990, 400_000), (300_000, 300_010)]
-    assert [remote.read(url, tally, span) for span in spans] == [CONTENT[start:end] for start, end in spans]
+    with observing() as tally:
+        assert [remote.read(url, span) for span in spans] == [CONTENT[start:end] for start, end in spans]
     assert served.sent == 2030 or url.startswith("ftp")  # which cannot ask for the end of a range
     assert len(tally.request_seconds) == len(spans) + 5 * url.startswith("hf") and not tally.retries
     assert remote.read(url) == remote.read(url, limit=len(CONTENT)) == CONTENT
@@ -79,12 +80,12 @@ def test_reads_are_exact(served):
 
 @schemes("http", "hf", "gs", "abfss")
 def test_the_requests_and_bytes_counted_are_those_that_the_server_saw(served):
-    tally = Tally()
-    assert files.read_sample(f"{served.url}/d/a.bin", 2**20, tally) == CONTENT
-    tally.bytes_read, served.sent = 0, 0  # a whole file's bytes are counted by its reader
-    with RangedFile(f"{served.url}/d/a.bin", tally, {}) as file:
-        file.seek(1000)
-        assert file.read(100_000) == CONTENT[1000:101_000]
+    with observing() as tally:
+        assert files.read_sample(f"{served.url}/d/a.bin", 2**20) == CONTENT
+        tally.bytes_read, served.sent = 0, 0  # a whole file's bytes are counted by its reader
+        with RangedFile(f"{served.url}/d/a.bin", {}) as file:
+            file.seek(1000)
+            assert file.read(100_000) == CONTENT[1000:101_000]
     assert tally.bytes_read == served.sent == 100_000
     # gcsfs asks whether a file is also a folder, and looks the file up again if that answer comes first.
     also_listed = 2 * served.url.startswith("gs")
@@ -147,7 +148,7 @@ def test_a_failing_server_never_looks_like_a_missing_file(served, fault, message
         lambda: dataset[0],
         lambda: GenericDataset(root, on_error="skip"),
         lambda: files.exists(root),
-        lambda: files.read_sample(root, 2**20, Tally()),
+        lambda: files.read_sample(root, 2**20),
         lambda: list(remote.listing(f"{served.url}/d")),
         lambda: list(remote.listing(f"{served.url}/d", recursive=True)),
     ):
@@ -182,9 +183,9 @@ def test_an_outage_at_any_request_fails_indexing(served, layout, monkeypatch):
 
 @schemes(*SCHEMES)
 def test_retries_are_counted(served):
-    tally = Tally()
     served.fail(500, 500, 500)
-    assert remote.read(f"{served.url}/d/a.bin", tally, (5, 50)) == CONTENT[5:50]
+    with observing() as tally:
+        assert remote.read(f"{served.url}/d/a.bin", (5, 50)) == CONTENT[5:50]
     assert (tally.retries, len(tally.request_seconds)) == (3, 4 + served.url.startswith("hf"))
 
 
@@ -200,9 +201,10 @@ def test_an_answer_that_is_cut_short_or_an_error_page_is_never_content(served, m
 @schemes(*OVER_HTTP, "ftp")
 def test_throttling_is_waited_out_and_named_when_it_lasts(served, monkeypatch):
     monkeypatch.delenv(remote.PATIENCE, raising=False)
-    url, tally = f"{served.url}/d/a.bin", Tally()
+    url = f"{served.url}/d/a.bin"
     served.fail(*[429, 503] * 6)
-    assert remote.read(url, tally, (5, 50)) == CONTENT[5:50] and tally.retries == 12
+    with observing() as tally:
+        assert remote.read(url, (5, 50)) == CONTENT[5:50] and tally.retries == 12
     monkeypatch.setenv(remote.PATIENCE, "0.05")
     served.fault = lambda path: 429
     for ask in (remote.read, files.exists, lambda _: list(remote.listing(f"{served.url}/d"))):
@@ -223,9 +225,9 @@ def test_a_server_that_hangs_is_given_up(served, monkeypatch):
 
 @schemes("http", "hf", "gs")
 def test_a_server_that_ignores_range_gives_the_right_bytes_and_a_warning(served):
-    served.ranges, tally = "ignored", Tally()
-    with pytest.warns(UserWarning, match="ignores Range"):
-        assert remote.read(f"{served.url}/d/a.bin", tally, (1000, 1010)) == CONTENT[1000:1010]
+    served.ranges = "ignored"
+    with pytest.warns(UserWarning, match="ignores Range"), observing() as tally:
+        assert remote.read(f"{served.url}/d/a.bin", (1000, 1010)) == CONTENT[1000:1010]
     assert tally.bytes_read == (len(CONTENT) - 10 if served.url.startswith("gs") else 1000)
 
 

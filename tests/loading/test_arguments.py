@@ -206,7 +206,7 @@ def test_the_benchmark_takes_budgets_and_crops_and_its_step_grows_with_the_paddi
 def test_a_step_lasts_as_its_padded_size_says(monkeypatch):
     from loaderbench.harness.measure import loop
     from loaderbench.harness.measure.consume import Consumer
-    from loaderbench.tally import Delivery, Tally
+    from loaderbench.observer import Delivery, Tally
 
     slept = []
     monkeypatch.setattr(loop.time, "sleep", slept.append)

@@ -18,8 +18,8 @@ from loaderbench import DataError, DictArray, GenericDataset
 from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.cli import main
 from loaderbench.loading.stages.pipeline import StoreOptions, pipeline_of
+from loaderbench.observer import observing
 from loaderbench.stores import BACKENDS
-from loaderbench.tally import Tally
 
 STORES = list(BACKENDS)[1:]
 every_store = pytest.mark.parametrize("backend", STORES)
@@ -140,9 +140,9 @@ def test_a_stream_is_iterable_and_shuffles_by_epoch(stores):
 
 def test_the_cache_of_shards_is_bounded_in_bytes_and_by_memory():
     for cache in (BlockCache(250, lambda: 10**9), BlockCache(10**9, lambda: 300)):
-        tally = Tally()
-        for number in (0, 1, 0, 2, 0, 1):
-            cache.get(number, 100, list, tally)
+        with observing() as tally:
+            for number in (0, 1, 0, 2, 0, 1):
+                cache.get(number, 100, list)
         assert (tally.cache_hits, tally.cache_misses, cache.nbytes) == (2, 4, 200)
 
 
@@ -150,12 +150,12 @@ def test_a_sample_does_not_keep_its_evicted_shard_alive(stores):
     dataset = GenericDataset(stores[0] / "pt-shards", ["codes"])
     pipeline = pipeline_of(dataset)._replace(stores=StoreOptions(cache_bytes=0))
     reader = pipeline.reader()
-    (sample,) = pipeline.load(reader, [0], Tally())
-    cached = reader.block_of(0, Tally())[0][0]["codes"]
+    (sample,) = pipeline.load(reader, [0])
+    cached = reader.block_of(0)[0][0]["codes"]
     assert cached.data_ptr() != sample["codes"].data_ptr()
     storage = weakref.ref(cached.untyped_storage())
     del cached
-    pipeline.load(reader, [len(dataset) - 1], Tally())
+    pipeline.load(reader, [len(dataset) - 1])
     assert storage() is None
 
 

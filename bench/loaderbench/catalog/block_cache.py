@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from loaderbench.observer import current
 from loaderbench.system import machine
-from loaderbench.tally import Tally
 
 
 class BlockCache:
@@ -26,12 +26,12 @@ class BlockCache:
         readers = len(machine.local_cpu_sets()) * (worker.num_workers if worker else self._workers)
         return min(self._most_bytes, (self._available() / readers + self.nbytes) / 2)
 
-    def get(self, number: int, size: int, load: Callable[[], Any], tally: Tally) -> Any:
+    def get(self, number: int, size: int, load: Callable[[], Any]) -> Any:
         if number in self._blocks:
-            tally.cache_hits += 1
+            current.tally.cache_hits += 1
             self._blocks.move_to_end(number)
             return self._blocks[number][0]
-        tally.cache_misses += 1
+        current.tally.cache_misses += 1
         budget = self._budget()
         while self._blocks and self.nbytes + size > budget:
             self.nbytes -= self._blocks.pop(next(iter(self._blocks)))[1]  # the oldest

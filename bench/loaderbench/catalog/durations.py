@@ -16,7 +16,6 @@ from loaderbench.errors import DataError, StorageError
 from loaderbench.io import remote
 from loaderbench.io.ranged import RangedFile
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 
 def _header_in(file: io.RawIOBase | io.BytesIO) -> Header | None:
@@ -37,15 +36,15 @@ def headers(catalog: Catalog, rows: Array) -> Iterator[Header | None]:
     def header(row: int) -> Header | None:
         key, path = catalog.keys[row], None
         if catalog.has_paths and (path := catalog.paths(row, key).get(name)) and catalog.is_whole_file(row):
-            with RangedFile(path, Tally(), {}) as file:
+            with RangedFile(path, {}) as file:
                 if found := _header_in(file):
                     return found
-        if (stored := reader.read(row, key, Tally()).get(name)) is None:
+        if (stored := reader.read(row, key).get(name)) is None:
             return None
         if type(stored) is not Encoded:
             return _of_sound(stored, last_suffix(path)[1:].upper() if path else "decoded")
         return _header_in(io.BytesIO(stored.content)) or _of_sound(
-            catalog.codecs[name].load(stored, Options(channels="keep"), Tally(), key, finish=False),
+            catalog.codecs[name].load(stored, Options(channels="keep"), key, finish=False),
             last_suffix(stored.name)[1:].upper(),
         )
 

@@ -11,14 +11,14 @@ from loaderbench.catalog.reader import Announced, Fields, Reader
 from loaderbench.codecs.audio.segment import Segment
 from loaderbench.codecs.base import Encoded
 from loaderbench.io.files import read_sample
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 
 class Unread(NamedTuple):
     """A sound that is still in its file."""
 
     path: str
-    whole: Callable[[Tally], Any]  # gives what ``read`` would have
+    whole: Callable[[], Any]  # gives what ``read`` would have
     segment: Segment = Segment()
     stated_seconds: float = math.nan  # by a manifest that would cut a longer file short
 
@@ -36,16 +36,16 @@ class FileReader(Reader):
         self.announces = catalog.is_local
         self.on_disk = catalog.is_on_disk
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
-        return self._read(self._catalog.paths(row, key), {}, tally)
+    def read(self, row: int, key: str) -> Fields:
+        return self._read(self._catalog.paths(row, key), {})
 
-    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+    def read_for_window(self, row: int, key: str) -> Fields:
         paths, name = self._catalog.paths(row, key), self._catalog.leading
         if not self._catalog.audio or name not in paths:
-            return self._read(paths, {}, tally)
+            return self._read(paths, {})
         path = paths.pop(name)
-        unread = Unread(path, lambda tally: self._read({name: path}, {}, tally)[name])
-        return self._read(paths, {}, tally) | {name: unread}
+        unread = Unread(path, lambda: self._read({name: path}, {})[name])
+        return self._read(paths, {}) | {name: unread}
 
     def announce(self, row: int, key: str) -> Announced | None:
         """The files stay open, so that reading them need not find them again."""
@@ -59,16 +59,18 @@ class FileReader(Reader):
             return None  # reading it will say what is wrong
         return Announced(partial(self._read, paths, descriptors), partial(_close, descriptors))
 
-    def _read(self, paths: dict[str, str], descriptors: dict[str, int], tally: Tally) -> Fields:
-        fields = {}
+    def _read(self, paths: dict[str, str], descriptors: dict[str, int]) -> Fields:
+        fields, tally, timer = {}, current.tally, current.timer
         try:
             for name, path in paths.items():
-                tally.enter(name)
-                content = read_sample(path, self._limit, tally, descriptors.pop(name, None))
+                if timer:
+                    timer.enter(name)
+                content = read_sample(path, self._limit, descriptors.pop(name, None))
                 fields[name] = Encoded(content, path, self.on_disk)
                 tally.bytes_read += len(content)
                 tally.bytes_used += len(content)
-                tally.lap("read")
+                if timer:
+                    timer.lap("read")
         except BaseException:
             _close(descriptors)
             raise

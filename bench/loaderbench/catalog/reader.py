@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT
 from loaderbench.columns import Array
-from loaderbench.tally import Tally
 
 DEFAULT_CACHE_BYTES = 512 * 2**20  # about eight shards of the default size
 
@@ -42,7 +41,7 @@ class Gathered(NamedTuple):
 class Announced(NamedTuple):
     """A sample that the kernel is fetching. Call one of the two."""
 
-    read: Callable[[Tally], Fields]
+    read: Callable[[], Fields]
     cancel: Callable[[], None] = lambda: None
 
 
@@ -54,17 +53,17 @@ class Reader(ABC):
     concurrent = False  # ``read`` may run in several threads, and gains by it where the storage is slow
 
     @abstractmethod
-    def read(self, row: int, key: str, tally: Tally) -> Fields: ...
+    def read(self, row: int, key: str) -> Fields: ...
 
-    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+    def read_for_window(self, row: int, key: str) -> Fields:
         """As ``read``, for a caller that wants little of the leading sound. That may be left Unread or Mapped."""
-        return self.read(row, key, tally)
+        return self.read(row, key)
 
     def expect(self, rows: Array) -> None:
         """These rows will be read next, in this order. The handles are opened now, so that no read pays for it."""
         return None
 
-    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+    def read_batch(self, rows: list[int]) -> list[Fields] | None:
         """All of ``rows`` at once, as views whose pages may not have been fetched; None if it cannot."""
         return None
 

@@ -21,6 +21,7 @@ def execute(parsed: argparse.Namespace) -> int:
     from loaderbench.harness.runner.history import note_read
     from loaderbench.loading.opening import open_catalog
     from loaderbench.loading.stages.pipeline import Pipeline
+    from loaderbench.observer import Collector, observing
     from loaderbench.stores.manifest import Damaged, damaged
     from loaderbench.stores.verify import changed_files, whole_manifest
 
@@ -34,13 +35,12 @@ def execute(parsed: argparse.Namespace) -> int:
             note_read(open_catalog(root, missing="keep"))
             console.say(f"{parsed.store} is whole: all {units.size(manifest.bytes)} match their checksums.")
             return 0
-        pipeline = Pipeline(open_catalog(root, missing="keep"), on_error="skip")
+        pipeline = Pipeline(open_catalog(root, missing="keep"), on_error="skip", observer=Collector())
         note_read(pipeline.catalog)
-        problems: list[str] = []
-        with console.bar("Reading", manifest.samples, "samples") as bar:
-            for _ in pipeline.each(observe=lambda tally: problems.extend(tally.unreadable)):
+        with console.bar("Reading", manifest.samples, "samples") as bar, observing() as tally:
+            for _ in pipeline.each():
                 bar.update()
-        if problems:
+        if problems := tally.unreadable:
             raise damaged(root, f"{units.counted(len(problems), 'sample')} cannot be read. {problems[0].rstrip('.')}")
     except Damaged as error:
         complain(error)

@@ -9,7 +9,6 @@ import torch
 from loaderbench.codecs.options import Options
 from loaderbench.codecs.tensors import to_tensor
 from loaderbench.errors import DataError, Refused, UsageError, describe_briefly, unreadable
-from loaderbench.tally import Tally
 
 
 class Encoded(NamedTuple):
@@ -38,14 +37,14 @@ class Codec(ABC):
     suffixes: tuple[str, ...]  # in lower case, with their dot
 
     @abstractmethod
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> Any:
+    def decode(self, file: Encoded, options: Options) -> Any:
         """What the file holds. Raise Refused with the cause if it cannot be used.
 
         That is a string, a NumPy array, which may be a view of the file's bytes, or tensors in dicts, lists and
         tuples. A codec that returns anything else must override ``finish``, ``compact`` and the record methods.
         """
 
-    def conform(self, value: Any, options: Options, tally: Tally) -> Any:
+    def conform(self, value: Any, options: Options) -> Any:
         """Apply the options to a value from ``decode`` or from a store."""
         return value
 
@@ -57,11 +56,11 @@ class Codec(ABC):
         """The value for a sample that lacks the annotation."""
         return torch.empty(0)
 
-    def load(self, stored: Any, options: Options, tally: Tally, key: str = "", finish: bool = True) -> Any:
+    def load(self, stored: Any, options: Options, key: str = "", finish: bool = True) -> Any:
         """The value that a sample gets, from an Encoded file or from what a store holds decoded."""
         try:
-            value = self.decode(stored, options, tally) if type(stored) is Encoded else stored
-            value = self.conform(value, options, tally)
+            value = self.decode(stored, options) if type(stored) is Encoded else stored
+            value = self.conform(value, options)
             return self.finish(value) if finish else value
         except UsageError:
             raise
@@ -89,13 +88,13 @@ class Codec(ABC):
     def from_record(self, record: Any) -> Any:
         return record
 
-    def for_store(self, stored: Any, options: Options, as_arrays: bool, key: str, tally: Tally) -> Any:
+    def for_store(self, stored: Any, options: Options, as_arrays: bool, key: str) -> Any:
         """What a store keeps. A file is decoded even if it is kept as it is, so that a bad one is found now."""
         is_file = type(stored) is Encoded
         try:
-            value = self.decode(stored, options, tally) if is_file else stored
+            value = self.decode(stored, options) if is_file else stored
             changed = self.is_changed_by(value, options)
-            value = self.compact(self.conform(value, options, Tally()) if changed else value)
+            value = self.compact(self.conform(value, options) if changed else value)
             if as_arrays:
                 return value
             return stored if is_file and not changed else self.encode(value)

@@ -9,7 +9,7 @@ from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options
 from loaderbench.codecs.registry import SUFFIXES, codec_for
 from loaderbench.errors import DataError, printable
 from loaderbench.io.files import read_sample
-from loaderbench.tally import REPAIRED, Tally
+from loaderbench.observer import REPAIRED, observing
 
 
 def load_tensor(
@@ -29,9 +29,10 @@ def load_tensor(
     name = os.fspath(path)
     if (codec := codec_for(name)) is None:
         raise DataError(f"No decoder reads {printable(name)}. Its name must end in {' '.join(SUFFIXES)}.")
-    options, tally = Options(decoder, sample_rate, channels, max_sample_bytes, encoding), Tally()
+    options = Options(decoder, sample_rate, channels, max_sample_bytes, encoding)
     try:
-        value = codec.load(Encoded(read_sample(name, max_sample_bytes, tally), name), options, tally)
+        with observing() as tally:
+            value = codec.load(Encoded(read_sample(name, max_sample_bytes), name), options)
     except DataError as error:
         raise DataError(error.cause) from error.__cause__
     if tally.files.repaired:

@@ -9,7 +9,7 @@ from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 
 def _plain(image: Any) -> Any:
@@ -25,7 +25,7 @@ class ImageCodec(Codec):
     kind = "image"
     suffixes = (".jpg", ".jpeg", ".png", ".webp")
 
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> Array:
+    def decode(self, file: Encoded, options: Options) -> Array:
         from PIL import Image, ImageOps, UnidentifiedImageError
 
         try:
@@ -36,7 +36,7 @@ class ImageCodec(Codec):
             raise Refused(f"Pillow finds it too large ({error})") from None
         check_size(image.width * image.height * len(image.getbands()), options.max_sample_bytes)
         ImageOps.exif_transpose(image, in_place=True)
-        tally.files.library += 1
+        current.tally.files.library += 1
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
             return np.asarray(np.asarray(image)[None] >> 8, np.uint8)
         # Pillow separates the channels several times faster than a transposing copy does.

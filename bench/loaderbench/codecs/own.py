@@ -6,7 +6,7 @@ from loaderbench.codecs.arrays.pt import tidy
 from loaderbench.codecs.base import Codec, Encoded, last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused, UsageError, describe_briefly, printable
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 
 class OwnCodec(Codec):
@@ -15,7 +15,7 @@ class OwnCodec(Codec):
     kind = "custom"
     suffixes = ()
 
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> Any:
+    def decode(self, file: Encoded, options: Options) -> Any:
         suffix = last_suffix(file.name)
         if (function := dict(options.codecs).get(suffix)) is None:
             raise UsageError(
@@ -27,7 +27,7 @@ class OwnCodec(Codec):
             raise Refused(f"your decoder for {suffix} raised {describe_briefly(error)}") from error
         if value is None:
             raise Refused(f"your decoder for {suffix} returned None")
-        tally.files.library += 1
+        current.tally.files.library += 1
         return tidy(value)
 
 

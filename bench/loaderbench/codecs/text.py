@@ -4,7 +4,6 @@ from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused, check_size
 from loaderbench.io.text import decode_text
-from loaderbench.tally import Tally
 
 _VERBATIM = ".utf8"  # in a store: a manifest's text with characters that reading a text file would change or refuse
 
@@ -13,7 +12,7 @@ class TextCodec(Codec):
     kind = "text"
     suffixes = (".txt", ".lab", ".json")
 
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> str:
+    def decode(self, file: Encoded, options: Options) -> str:
         check_size(len(file.content), options.max_sample_bytes)
         if file.name.endswith(_VERBATIM):
             return file.content.decode()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from loaderbench.errors import UsageError, check_size, printable
 from loaderbench.io.failures import failure_of
 from loaderbench.io.urls import origin
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 T = TypeVar("T")
 Span = tuple[int, int]  # the first byte, and the one after the last
@@ -34,19 +34,17 @@ class Page(NamedTuple):
 
 
 @contextlib.contextmanager
-def timed(tally: Tally | None) -> Iterator[None]:
+def timed() -> Iterator[None]:
     """Count one request, whether or not it succeeds."""
     began = time.perf_counter()
     try:
         yield
     finally:
-        if tally:
-            tally.request_seconds.append(time.perf_counter() - began)
+        current.tally.request_seconds.append(time.perf_counter() - began)
 
 
-def note_ignored_range(url: str, wasted: int, tally: Tally | None) -> None:
-    if tally:
-        tally.bytes_read += wasted
+def note_ignored_range(url: str, wasted: int) -> None:
+    current.tally.bytes_read += wasted
     warnings.warn(
         f"The server of {printable('://'.join(origin(url)))} ignores Range requests, so a part of a file costs all "
         "that comes before it. Use a server that honours them, or copy the data to a disk.",
@@ -128,13 +126,13 @@ class Client:
         threading.Thread(target=run, daemon=True).start()
         return result.result(_CALL_SECONDS + size / _LEAST_BYTES_PER_S)
 
-    def get(self, url: str, span: Span | None, limit: int | None, tally: Tally | None) -> bytes:
+    def get(self, url: str, span: Span | None, limit: int | None) -> bytes:
         """A file, or a ``span`` of it, which the file's end may cut short. One over ``limit`` is Refused."""
-        with self._system() as system, timed(tally):
+        with self._system() as system, timed():
             content = self._read(system, self._path(url), span, limit)
         if span and len(content) > span[1] - span[0]:
             whole, content = len(content), content[span[0] : span[1]]
-            note_ignored_range(url, whole - len(content), tally)
+            note_ignored_range(url, whole - len(content))
         if limit is not None:
             check_size(len(content), limit)
         return content
@@ -178,9 +176,9 @@ class Client:
         file, size = self._in_time(opened)
         return self._in_time(read, size)
 
-    def stamp(self, url: str, tally: Tally | None) -> tuple[int, str]:
+    def stamp(self, url: str) -> tuple[int, str]:
         """A file's size, and a mark of its version."""
-        with self._system() as system, timed(tally):
+        with self._system() as system, timed():
             info = self._in_time(lambda: system.info(self._path(url)))
         return info["size"] or 0, str(next((info[name] for name in _VERSION_FIELDS if name in info), ""))
 

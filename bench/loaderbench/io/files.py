@@ -10,8 +10,8 @@ from typing import BinaryIO, NamedTuple
 from loaderbench.errors import Refused, check_size, unreadable
 from loaderbench.io import remote
 from loaderbench.io.urls import origin
+from loaderbench.observer import current
 from loaderbench.system import machine
-from loaderbench.tally import Tally
 
 # No format takes more than twice its decoded size (a WAV of doubles does) plus a header of this many bytes.
 _HEADER_BYTES = 2**16
@@ -45,20 +45,21 @@ def check_file_size(size: int, limit: int) -> None:
     check_size((size - _HEADER_BYTES) // 2, limit)
 
 
-def read_sample(path: str, limit: int, tally: Tally, descriptor: int | None = None) -> bytes:
+def read_sample(path: str, limit: int, descriptor: int | None = None) -> bytes:
     """Read a sample's file, unless it must decode to more than ``limit`` bytes.
 
     It makes four system calls, half of what ``open().read()`` does. A ``descriptor`` that is given is closed.
     """
     try:
         if remote.is_url(path):
-            return remote.read(path, tally, limit=2 * limit + _HEADER_BYTES)
+            return remote.read(path, limit=2 * limit + _HEADER_BYTES)
         if descriptor is None:
             descriptor = os.open(path, os.O_RDONLY)
         try:
             size = os.fstat(descriptor).st_size
             check_file_size(size, limit)
-            tally.lap("open")
+            if timer := current.timer:
+                timer.lap("open")
             content = os.read(descriptor, size)
             while len(content) < size and (more := os.read(descriptor, size - len(content))):
                 content += more
@@ -87,12 +88,12 @@ def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
     return content
 
 
-def library_input(path: str, size: int, tally: Tally, request_bytes: int) -> str | BinaryIO:
+def library_input(path: str, size: int, request_bytes: int) -> str | BinaryIO:
     """What to give a library that reads a file in parts: the path, or for a URL a seekable file object.
 
-    That asks the server for at least ``request_bytes`` at a time, and adds its requests to ``tally``.
+    That asks the server for at least ``request_bytes`` at a time.
     """
-    return io.BufferedReader(remote.RangeReader(path, size, tally), request_bytes) if remote.is_url(path) else path
+    return io.BufferedReader(remote.RangeReader(path, size), request_bytes) if remote.is_url(path) else path
 
 
 def _local_stamp(path: str) -> tuple[int, str] | None:

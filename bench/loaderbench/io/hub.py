@@ -80,7 +80,7 @@ class Hub(Web):
         kind, repository, revision, path = _place(url)
         below = f"/{quote(path, safe='', errors='surrogateescape')}" if path else ""
         first = f"{self._endpoint()}/api/{kind}/{quote(repository)}/tree/{revision}{below}?recursive={recursive}"
-        with self._ask("GET", token or first, None, None) as response:
+        with self._ask("GET", token or first, None) as response:
             found, following = json.loads(response.read()), _NEXT_PAGE.search(response.headers.get("Link", ""))
         entries = []
         for each in found:

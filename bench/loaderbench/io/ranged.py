@@ -6,20 +6,20 @@ from typing import Any
 
 from loaderbench.errors import lacks_descriptors, unreadable
 from loaderbench.io import remote
-from loaderbench.tally import Tally
+from loaderbench.observer import current, lap
 
 _LOCAL_BYTES = 8192  # the least that is read at once; it is also what libsndfile asks for
 _LEAST_REQUEST, _MOST_REQUEST = 2**16, 2**22  # from a server, where requests double while the reading is in sequence
 
 
-def read_range(path: str, start: int, size: int, tally: Tally) -> bytes:
+def read_range(path: str, start: int, size: int) -> bytes:
     try:
         if remote.is_url(path):
-            content = remote.read(path, tally, (start, start + size))
+            content = remote.read(path, (start, start + size))
         else:
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                tally.lap("open")
+                lap("open")
                 content = os.pread(descriptor, size, start)
                 while len(content) < size and (more := os.pread(descriptor, size - len(content), start + len(content))):
                     content += more
@@ -31,7 +31,7 @@ def read_range(path: str, start: int, size: int, tally: Tally) -> bytes:
         raise unreadable(path, error.strerror) from None
     if len(content) != size:
         raise unreadable(path, "it has been cut short since it was indexed")
-    tally.bytes_read += size
+    current.tally.bytes_read += size
     return content
 
 
@@ -41,8 +41,8 @@ class RangedFile(io.RawIOBase):
     A C library would swallow an error in its callback and see the file end, so one is raised on leaving ``with``.
     """
 
-    def __init__(self, path: str, tally: Tally, sizes: dict[str, int]) -> None:
-        self._path, self._tally, self._descriptor = path, tally, -1
+    def __init__(self, path: str, sizes: dict[str, int]) -> None:
+        self._path, self._descriptor = path, -1
         self._at, self._block, self._block_start = 0, b"", 0
         self._error: Exception | None = None
         if not remote.is_url(path):
@@ -55,11 +55,11 @@ class RangedFile(io.RawIOBase):
             self._size = os.fstat(self._descriptor).st_size
         else:
             if path not in sizes:
-                if (stamp := remote.stamp(path, tally)) is None:
+                if (stamp := remote.stamp(path)) is None:
                     raise unreadable(path, "there is no such object")
                 sizes[path] = stamp[0]
             self._size = sizes[path]
-        tally.lap("open")
+        lap("open")
 
     def __exit__(self, *_: object) -> None:
         if self._descriptor >= 0:
@@ -87,31 +87,31 @@ class RangedFile(io.RawIOBase):
         count = len(content)
         buffer[:count] = content
         if count < wanted and not self._error:
-            self._tally.lap("decode")
+            lap("decode")
             try:
                 count += self._fetch_into(memoryview(buffer)[count:wanted], self._at + count)
             except Exception as error:
                 self._error = unreadable(self._path, error.strerror) if isinstance(error, OSError) else error
                 return 0
-            self._tally.lap("read")
+            lap("read")
         self._at += count
-        self._tally.bytes_used += count
+        current.tally.bytes_used += count
         return count
 
     def _fetch_into(self, target: memoryview, start: int) -> int:
         least = len(target)
         if self._descriptor >= 0 and least >= _LOCAL_BYTES:  # nothing would be left over to keep
             count = os.preadv(self._descriptor, [target], start)
-            self._tally.bytes_read += count
+            current.tally.bytes_read += count
             return count
         if self._descriptor >= 0:
             block = os.pread(self._descriptor, _LOCAL_BYTES, start)
         else:
             follows = start == self._block_start + len(self._block)
             size = max(least, _LEAST_REQUEST, min(2 * len(self._block), _MOST_REQUEST) if follows else 0)
-            block = remote.read(self._path, self._tally, (start, min(start + size, self._size)))
+            block = remote.read(self._path, (start, min(start + size, self._size)))
         self._block, self._block_start = block, start
-        self._tally.bytes_read += len(block)
+        current.tally.bytes_read += len(block)
         count = min(least, len(block))
         target[:count] = block[:count]
         return count

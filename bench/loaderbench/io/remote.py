@@ -12,7 +12,6 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -26,7 +25,8 @@ from loaderbench.io.services import Azure, Google, WebHdfs
 from loaderbench.io.sessions import Ftp, Sftp
 from loaderbench.io.urls import origin, refuse_secrets
 from loaderbench.io.web import Web
-from loaderbench.tally import Tally
+from loaderbench.observer import current
+from loaderbench.system.threads import in_parallel
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def _final_error(url: str, client: Client, failure: FailedRequest, failures: int
     return StorageError(f"No answer for {printable(url)} in {_ATTEMPTS} attempts ({cause}). {advice}")
 
 
-def _request(url: str, send: Callable[[Client], T], tally: Tally | None = None) -> T:
+def _request(url: str, send: Callable[[Client], T]) -> T:
     """Send a request until it is answered: a few times, or for as long as the patience with throttling lasts."""
     began, attempt, failures = time.monotonic(), 0, 0
     while True:
@@ -118,15 +118,14 @@ def _request(url: str, send: Callable[[Client], T], tally: Tally | None = None) 
             )
         _pause(attempt)
         attempt += 1
-        if tally:
-            tally.retries += 1
+        current.tally.retries += 1
 
 
-def read(url: str, tally: Tally | None = None, span: Span | None = None, limit: int | None = None) -> bytes:
+def read(url: str, span: Span | None = None, limit: int | None = None) -> bytes:
     """An object, or the ``span`` of its bytes. One over ``limit`` is Refused, with no more than that fetched."""
     if span and span[0] >= span[1]:
         return b""
-    return _request(url, lambda client: client.get(url, span, limit, tally), tally)
+    return _request(url, lambda client: client.get(url, span, limit))
 
 
 def _pages(url: str, recursive: bool) -> Iterator[list[Entry]]:
@@ -161,21 +160,19 @@ def names_after(places: list[tuple[str, str]], count: int) -> list[list[str]]:
     def names(place: tuple[str, str]) -> list[str]:
         return _request(place[0], lambda client: cast(S3, client).names_after(*place, count))
 
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(names, places))
+    return list(in_parallel(names, places, THREADS))
 
 
-def stamp(url: str, tally: Tally | None = None) -> tuple[int, str] | None:
+def stamp(url: str) -> tuple[int, str] | None:
     """An object's size and a mark of its version; None if the server says that it is not there."""
     try:
-        return _request(url, lambda client: client.stamp(url, tally), tally)
+        return _request(url, lambda client: client.stamp(url))
     except FileNotFoundError:
         return None
 
 
 def stamps(urls: list[str]) -> list[tuple[int, str] | None]:
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(stamp, urls))
+    return list(in_parallel(stamp, urls, THREADS))
 
 
 def upload(file: Path, url: str) -> None:
@@ -194,8 +191,8 @@ def remove(url: str) -> None:
 class RangeReader(io.RawIOBase):
     """An object as a seekable file. Every read is a request, so wrap it in a buffer."""
 
-    def __init__(self, url: str, size: int, tally: Tally) -> None:
-        self._url, self._size, self._tally, self._at = url, size, tally, 0
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._at = url, size, 0
 
     def readable(self) -> bool:
         return True
@@ -209,7 +206,7 @@ class RangeReader(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         end = min(self._at + len(buffer), self._size)
-        content = read(self._url, self._tally, (self._at, end))
+        content = read(self._url, (self._at, end))
         buffer[: len(content)] = content
         self._at += len(content)
         return len(content)

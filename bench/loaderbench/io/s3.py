@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 from loaderbench.errors import UsageError, check_size
 from loaderbench.io.client import CONNECT_SECONDS, KEPT_CONNECTIONS, READ_SECONDS, Client, Entry, Page, Span, timed
 from loaderbench.io.failures import BadStatus
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 _WRONG_REGION = (301, 307, 400)
 _AWS_ORIGIN = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com")
@@ -71,15 +71,14 @@ class S3(Client):
     def _make_parent(self, system: Any, path: str) -> None:
         """S3 has no folders, and s3fs would make the bucket."""
 
-    def get(self, url: str, span: Span | None, limit: int | None, tally: Tally | None) -> bytes:
+    def get(self, url: str, span: Span | None, limit: int | None) -> bytes:
         with self._system():
             if not self._getter.needs_s3fs:
-                with timed(tally):
+                with timed():
                     if (content := self._getter.get(self._path(url), span, limit)) is not None:
                         return content
-        content = super().get(url, span, limit, tally)
-        if tally:
-            tally.slow_requests += 1
+        content = super().get(url, span, limit)
+        current.tally.slow_requests += 1
         return content
 
     def _list(self, **options: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 from loaderbench.errors import Refused, check_size
 from loaderbench.io.client import READ_SECONDS, Client, Entry, Page, Span, timed
 from loaderbench.io.failures import failure_of
-from loaderbench.tally import Tally
 
 _CONNECTIONS = 4  # of one process; servers allow few
 
@@ -90,8 +89,8 @@ class Ftp(Sessions):
             raise EOFError
         return content[:wanted]
 
-    def stamp(self, url: str, tally: Tally | None) -> tuple[int, str]:
-        with self._system() as system, timed(tally):
+    def stamp(self, url: str) -> tuple[int, str]:
+        with self._system() as system, timed():
             size = self._size(system, path := self._path(url))
             try:
                 return size, system.ftp.sendcmd(f"MDTM {path}")

@@ -27,7 +27,6 @@ from loaderbench.io.client import (
     timed,
 )
 from loaderbench.io.failures import BadStatus, WrongAnswer
-from loaderbench.tally import Tally
 
 _MOST_REDIRECTS = 10
 _PIECE_BYTES = 2**20
@@ -111,7 +110,7 @@ class Web(Client):
             raise BadStatus(response.status)
 
     @contextlib.contextmanager
-    def _ask(self, method: str, address: str, span: Span | None, tally: Tally | None) -> Iterator[Any]:
+    def _ask(self, method: str, address: str, span: Span | None) -> Iterator[Any]:
         """The answer, with its body unread. A redirect is followed, and counts as a request."""
         home = urlsplit(self._endpoint())[:2]
         for _ in range(_MOST_REDIRECTS):
@@ -119,7 +118,7 @@ class Web(Client):
             headers = {"Accept-Encoding": "identity"} | (self._credentials() if server == home else {})
             headers |= {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
             pool = self._pool(*server)
-            with timed(tally):
+            with timed():
                 response = pool.urlopen(
                     method, address, headers=headers, preload_content=False, redirect=False, retries=False
                 )
@@ -138,10 +137,10 @@ class Web(Client):
             address = urljoin(address, target)
         raise BadStatus(response.status)
 
-    def get(self, url: str, span: Span | None, limit: int | None, tally: Tally | None) -> bytes:
+    def get(self, url: str, span: Span | None, limit: int | None) -> bytes:
         if span:
-            return self._get_span(url, *span, tally)
-        with self._ask("GET", self._address(url), None, tally) as response:
+            return self._get_span(url, *span)
+        with self._ask("GET", self._address(url), None) as response:
             if response.status != 200:
                 raise BadStatus(response.status)
             if limit is None:
@@ -151,15 +150,15 @@ class Web(Client):
         check_size(len(content), limit)
         return content
 
-    def _get_span(self, url: str, start: int, end: int, tally: Tally | None) -> bytes:
+    def _get_span(self, url: str, start: int, end: int) -> bytes:
         content = b""
         while start < end:  # a server may send less of a range than it was asked for
-            with self._ask("GET", self._address(url), (start, end), tally) as response:
+            with self._ask("GET", self._address(url), (start, end)) as response:
                 if response.status == 416:
                     break
                 if response.status == 200:
                     if skipped := sum(map(len, _pieces(response, url, start))):
-                        note_ignored_range(url, skipped, tally)
+                        note_ignored_range(url, skipped)
                     return content + b"".join(_pieces(response, url, end - start))
                 first, size = _stated_range(response)
                 part = b"".join(_pieces(response, url, end - start))
@@ -169,18 +168,18 @@ class Web(Client):
             end = start if size is None else min(end, size)
         return content
 
-    def stamp(self, url: str, tally: Tally | None) -> tuple[int, str]:
+    def stamp(self, url: str) -> tuple[int, str]:
         def version(response: Any) -> str:
             return str(response.headers.get("ETag") or response.headers.get("Last-Modified", ""))
 
         try:
-            with self._ask("HEAD", self._address(url), None, tally) as response:
+            with self._ask("HEAD", self._address(url), None) as response:
                 if "Content-Length" in response.headers and not _is_packed(response, url):
                     return int(response.headers["Content-Length"]), version(response)
         except BadStatus as error:
             if error.status not in _NO_HEAD:
                 raise
-        with self._ask("GET", self._address(url), (0, 1), tally) as response:
+        with self._ask("GET", self._address(url), (0, 1)) as response:
             if response.status == 416:
                 return 0, version(response)
             if response.status == 206:
@@ -193,7 +192,7 @@ class Web(Client):
 
     def page(self, url: str, recursive: bool, token: str) -> Page:
         """What the folder's index page links to, directly in the folder."""
-        with self._ask("GET", self._address(f"{url.rstrip('/')}/"), None, None) as response:
+        with self._ask("GET", self._address(f"{url.rstrip('/')}/"), None) as response:
             if "html" not in response.headers.get("Content-Type", "text/html"):
                 return Page([])
             address, text = response.url, response.read().decode("utf-8", "surrogateescape")

@@ -24,34 +24,34 @@ from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
 from loaderbench.loading.source import Batching, Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
+from loaderbench.observer import REPAIRED, Observer, Tally
 from loaderbench.system import libc
-from loaderbench.tally import REPAIRED, Tally
 
 
-class Warner:
+class Warner(Observer):
     """Turns what tallies report into Python warnings."""
 
     def __init__(self) -> None:
         self._rates: set[tuple[str, int]] = set()
         self._image_channels: dict[str, int] = {}
 
-    def __call__(self, tally: Tally) -> None:
+    def counted(self, tally: Tally) -> None:
         for problem in tally.unreadable:
-            warnings.warn(problem, stacklevel=3)
+            warnings.warn(problem, stacklevel=4)
         if tally.files.repaired:
-            warnings.warn(f"An audio file {REPAIRED} `loaderbench inspect --check` names such files.", stacklevel=3)
+            warnings.warn(f"An audio file {REPAIRED} `loaderbench inspect --check` names such files.", stacklevel=4)
         for name, bits in tally.files.image_channels.items():
             seen = self._image_channels.get(name, 0)
             self._image_channels[name] = seen | bits
             if seen.bit_count() < 2 <= (seen | bits).bit_count():
                 advice = "A batch pads the channels that one lacks with zeros; make them alike in a transform."
-                warnings.warn(f"The images of '{name}' mix grey, colour or alpha. {advice}", stacklevel=3)
+                warnings.warn(f"The images of '{name}' mix grey, colour or alpha. {advice}", stacklevel=4)
         if new := tally.delivered_rates - self._rates:
             self._rates |= new
             for name in sorted({name for name, _ in new}):
                 if len(rates := sorted(rate for each, rate in self._rates if each == name)) > 1:
                     listed = ", ".join(f"{rate} Hz" for rate in rates)
-                    warnings.warn(f"Mixed sample rates ({listed}) in '{name}'; set sample_rate=.", stacklevel=3)
+                    warnings.warn(f"Mixed sample rates ({listed}) in '{name}'; set sample_rate=.", stacklevel=4)
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -148,12 +148,11 @@ class GenericDataset(_ClassByStorage):
             warnings.warn(concern, stacklevel=2)
 
     def _set_up(self, pipeline: Pipeline) -> None:
-        self._as_made, self._catalog = pipeline, pipeline.catalog
+        self._as_made, self._catalog = pipeline._replace(observer=pipeline.observer or Warner()), pipeline.catalog
         self.options, self.transform, self.on_error = pipeline.options, pipeline.transform, pipeline.on_error
         pipeline.prepare()
         libc.settle_allocator()
         self._reader = pipeline.reader()
-        self._observe: Callable[[Tally], object] = Warner()
 
     @property
     def _pipeline(self) -> Pipeline:
@@ -168,9 +167,7 @@ class GenericDataset(_ClassByStorage):
         return len(self._catalog)
 
     def __getitem__(self, index: int) -> Any:
-        row, tally = range(len(self._catalog))[operator.index(index)], Tally()
-        samples = self._pipeline.load(self._reader, [row], tally)
-        self._observe(tally)
+        samples = self._pipeline.one(self._reader, range(len(self._catalog))[operator.index(index)])
         return samples[0] if samples else None
 
     def batch_sampler(
@@ -261,7 +258,7 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
         plan = replace(self._pipeline.plan(), shuffle=bool(shuffle), seed=seed, world_size=world_size)
         worker = get_worker_info()
         rows = plan.rows(epoch, rank, *((worker.id, worker.num_workers) if worker else (0, 1)))
-        yield from self._pipeline.each(rows, self._observe)
+        yield from self._pipeline.each(rows)
 
 
 def dataset_of(pipeline: Pipeline) -> GenericDataset:

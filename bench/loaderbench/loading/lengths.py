@@ -16,7 +16,6 @@ from loaderbench.io.files import stamps
 from loaderbench.loading.opening import keep_durations
 from loaderbench.loading.ranks import measured_together
 from loaderbench.loading.stages.pipeline import Pipeline, token_count
-from loaderbench.tally import Tally
 
 _found: "weakref.WeakKeyDictionary[Catalog, dict[str, Array]]" = weakref.WeakKeyDictionary()
 
@@ -57,8 +56,8 @@ def _count_tokens(pipeline: Pipeline, name: str, tick: Tick, rows: Array) -> Arr
     reader.expect(rows)
     for at, row in enumerate(rows.tolist()):
         try:  # which leaves the sound of a loose file unread
-            if (stored := reader.read_for_window(row, catalog.keys[row], Tally()).get(name)) is not None:
-                value = catalog.codecs[name].load(stored, pipeline.options, Tally(), finish=False)
+            if (stored := reader.read_for_window(row, catalog.keys[row]).get(name)) is not None:
+                value = catalog.codecs[name].load(stored, pipeline.options, finish=False)
                 counts[at] = token_count(value)
                 shapes.add(tuple(getattr(value, "shape", ())))
         except StorageError:

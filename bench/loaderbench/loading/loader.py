@@ -27,9 +27,9 @@ from loaderbench.loading.transport.pool import Ring
 from loaderbench.loading.transport.rings import Rings
 from loaderbench.loading.transport.slot import NO_BATCH
 from loaderbench.loading.transport.worker import WorkerOptions
+from loaderbench.observer import Delivery
 from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
-from loaderbench.tally import Delivery
 
 # The training process can receive the batches of twenty or more workers that decode FLAC, and each has its own
 # buffers. On shards, workers beyond the plan's eight lanes would read the same ones twice.
@@ -289,7 +289,7 @@ class DirectLoader(accelerate_hooks.Preparable):
             yield from map(operator.itemgetter(0), filter(self._is_batch, deliveries))
 
     def _is_batch(self, delivery: Delivery) -> bool:
-        self._warner(delivery.tally)
+        self._warner.counted(delivery.tally)
         if delivery.tally.repeated:
             self.filled_batches += 1
             warnings.warn("A batch had no readable sample and got another; filled_batches counts these.", stacklevel=2)

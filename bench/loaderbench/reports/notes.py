@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from loaderbench.errors import some
+from loaderbench.observer import REPAIRED
 from loaderbench.reports import units
 from loaderbench.reports.labels import workers_are_swept
 from loaderbench.reports.tables import Row, baseline_of, cache_groups, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
 from loaderbench.results.summary import COLD_BELOW, UTILIZATION_MARK, is_noisy
-from loaderbench.tally import REPAIRED
 
 NO_STEP = (
     "Zero workers wins only because no step is simulated: in training, loading would then hold up every step. "

@@ -1,7 +1,7 @@
 """Results of earlier schema versions, brought up to date. Every saved field stays as it was."""
 
+from loaderbench.observer import FileCounts
 from loaderbench.results.schema import Result, Role, Stage
-from loaderbench.tally import FileCounts
 
 _ROLES_BY_STAGE: dict[str, Role] = {
     "": "compared",

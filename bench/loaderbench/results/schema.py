@@ -11,9 +11,9 @@ from msgspec import Struct, field
 
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.harness.case import Case
+from loaderbench.observer import FileCounts
 from loaderbench.results.capacity import Capacity
 from loaderbench.results.watched import Watch
-from loaderbench.tally import FileCounts
 
 SCHEMA_VERSION = 2
 JUST_WRITTEN_HOURS = 12  # for so long, files are taken to be in the cache of the storage that they were written to

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from statistics import fmean, median
 
+from loaderbench.observer import FileCounts
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Epoch, Freshness, RankEpoch, RankSummary, Summary, named_counts
-from loaderbench.tally import FileCounts
 
 UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95

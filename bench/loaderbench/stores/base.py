@@ -12,10 +12,10 @@ from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, describe_briefly, lacks_descriptors, printable, unreadable
 from loaderbench.io.files import library_input
+from loaderbench.observer import current
 from loaderbench.stores.catalog import StoreCatalog
 from loaderbench.stores.checksums import value_checksum
 from loaderbench.stores.manifest import CHECKSUMS, damaged, read_checked
-from loaderbench.tally import Tally
 
 
 class StoreWriter(ABC):
@@ -63,7 +63,7 @@ class StoreReader(Reader):
             )
 
     @abstractmethod
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+    def fetch(self, stored: int, key: str) -> Fields:
         """Read the sample at this place in the store."""
 
     def file_names(self, stored: Array) -> list[str]:
@@ -98,10 +98,10 @@ class StoreReader(Reader):
     def expect(self, rows: Array) -> None:
         self.handles()
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         try:
             stored = int(self.catalog.stored(row))
-            fields = self.fetch(stored, key, tally)
+            fields = self.fetch(stored, key)
             if self.options.check_samples:
                 self._check(stored, fields)
             return fields
@@ -111,12 +111,12 @@ class StoreReader(Reader):
             cause = f"the store is damaged ({describe_briefly(error)}), and needs converting again"
             raise unreadable(f"{key} from {self.catalog.root}", cause) from error
 
-    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
-        if not self.catalog.audio or not (views := self.read_batch([row], tally)):
-            return self.read(row, key, tally)
+    def read_for_window(self, row: int, key: str) -> Fields:
+        if not self.catalog.audio or not (views := self.read_batch([row])):
+            return self.read(row, key)
         sound = views[0][self.catalog.leading]
-        tally.bytes_read -= sound.nbytes
-        tally.bytes_used -= sound.nbytes
+        current.tally.bytes_read -= sound.nbytes
+        current.tally.bytes_used -= sound.nbytes
         return views[0] | {self.catalog.leading: Mapped(sound)}
 
     def _check(self, stored: int, fields: Fields) -> None:
@@ -128,9 +128,9 @@ class StoreReader(Reader):
     def close(self) -> None:
         self._handles.opened = self._handles.pid = None
 
-    def input(self, name: str, tally: Tally, request_bytes: int) -> str | BinaryIO:
+    def input(self, name: str, request_bytes: int) -> str | BinaryIO:
         """One of the store's files, as ``library_input`` gives it."""
-        return library_input(self.catalog.path(name), self.catalog.manifest.sizes[name], tally, request_bytes)
+        return library_input(self.catalog.path(name), self.catalog.manifest.sizes[name], request_bytes)
 
     def encoded(self, content: bytes, key: str, annotation: str, suffix: str) -> Encoded:
         """A file from the store. From format version 2 on, text was made Unicode as it was converted."""

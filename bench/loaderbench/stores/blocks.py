@@ -4,8 +4,8 @@ from abc import abstractmethod
 from typing import Any
 
 from loaderbench.catalog.block_cache import BlockCache
+from loaderbench.observer import current
 from loaderbench.stores.base import StoreReader
-from loaderbench.tally import Tally
 
 
 class BlockReader(StoreReader):
@@ -16,20 +16,20 @@ class BlockReader(StoreReader):
     _block: Any = None
 
     @abstractmethod
-    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
-        """It adds the bytes that it reads to ``tally``."""
+    def load_block(self, shard: dict[str, Any]) -> Any:
+        """Read one shard, and count its bytes as read."""
 
     def connect(self) -> BlockCache:
         return BlockCache(self.options.cache_bytes, workers=self.options.workers)
 
-    def block_of(self, stored: int, tally: Tally) -> tuple[Any, int]:
+    def block_of(self, stored: int) -> tuple[Any, int]:
         """The block that holds a sample, and the sample's place in it."""
         number = int(self.catalog.shard_of(stored))
         if number == self._number:
-            tally.cache_hits += 1
+            current.tally.cache_hits += 1
         else:
             shard, self._number, self._block = self.layout["shards"][number], None, None  # so that it can be freed
-            self._block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard, tally), tally)
+            self._block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard))
             self._number = number
         return self._block, stored - self.catalog.shard_starts.item(number)
 

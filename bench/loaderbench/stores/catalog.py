@@ -17,10 +17,10 @@ from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import DataError, describe, printable, some, suggestion
 from loaderbench.io import remote
 from loaderbench.io.files import sizes_of
+from loaderbench.observer import REPAIRED
 from loaderbench.stores import implementation, lookup, not_remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.manifest import Manifest, damaged, read_checked
-from loaderbench.tally import REPAIRED
 
 
 def _check_files(root: str, manifest: Manifest) -> None:

@@ -32,8 +32,8 @@ from loaderbench.codecs.audio.sound import Sound
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.errors import DataError
+from loaderbench.observer import current
 from loaderbench.stores.base import StoreReader, StoreWriter
-from loaderbench.tally import Tally
 
 # Tensors of these dtypes are handed on as NumPy views, which the direct engine copies straight into a batch.
 AS_NUMPY = {(name, np.dtype(name).char) for name in ("int16", "int32", "int64", "float16", "float32", "float64")}
@@ -174,22 +174,20 @@ class ColumnarReader(StoreReader):
                 index = iter(entry)
                 yield name, structures[next(index)], index
 
-    def _build(
-        self, structure: list[Any], index: Iterator[int], arrays: dict[str, Any], tally: Tally, top: bool = False
-    ) -> Any:
+    def _build(self, structure: list[Any], index: Iterator[int], arrays: dict[str, Any], top: bool = False) -> Any:
         kind, content = structure[:2]
         if kind == "dict":
-            return {key: self._build(item, index, arrays, tally) for key, item in content}
+            return {key: self._build(item, index, arrays) for key, item in content}
         if kind in ("list", "tuple"):
-            items = [self._build(item, index, arrays, tally) for item in content]
+            items = [self._build(item, index, arrays) for item in content]
             return items if kind == "list" else tuple(items)
         start = next(index)
         shape = _shape(structure, index)
         values = arrays[content][start : start + math.prod(shape)]
         if len(values) != math.prod(shape):
             raise ValueError(f"{content} is too short")
-        tally.bytes_read += values.nbytes
-        tally.bytes_used += values.nbytes
+        current.tally.bytes_read += values.nbytes
+        current.tally.bytes_used += values.nbytes
         if kind == "text":
             return values.tobytes().decode("utf-8", "surrogatepass")
         if kind == "plain":
@@ -203,14 +201,13 @@ class ColumnarReader(StoreReader):
         owned = (values if values.flags.owndata else values.copy()).reshape(shape)
         return torch.from_numpy(owned).view(getattr(torch, structure[3]))
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+    def fetch(self, stored: int, key: str) -> Fields:
         arrays = self.handles()
         return {
-            name: self._build(structure, index, arrays, tally, top=True)
-            for name, structure, index in self._described(stored)
+            name: self._build(structure, index, arrays, top=True) for name, structure, index in self._described(stored)
         }
 
-    def views(self, stored: list[int], tally: Tally) -> list[Fields] | None:
+    def views(self, stored: list[int]) -> list[Fields] | None:
         """Many samples in one go, which is several times faster; None if a field is more than a sound or an array."""
         arrays, structures, size = self.handles(), self.layout["structures"], 0
         samples: list[Fields] = [{} for _ in stored]
@@ -228,6 +225,6 @@ class ColumnarReader(StoreReader):
                     return None
                 fields[name] = Sound(values, rate_or_dtype) if kind == "sound" else values
                 size += values.nbytes
-        tally.bytes_read += size
-        tally.bytes_used += size
+        current.tally.bytes_read += size
+        current.tally.bytes_used += size
         return samples

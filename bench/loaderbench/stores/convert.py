@@ -19,6 +19,7 @@ from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, UsageError, WriteError, describe_briefly, printable
 from loaderbench.io.files import stamps, write_atomically
+from loaderbench.observer import observing
 from loaderbench.stores import DEFAULT_SHARD_BYTES, implementation, lookup, staging
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.base import StoreWriter
@@ -26,7 +27,6 @@ from loaderbench.stores.checksums import file_digest, value_checksum
 from loaderbench.stores.manifest import Manifest
 from loaderbench.stores.tensors import size_of
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 _PROBED_SAMPLES = 32  # to estimate the store's size from
 _OVERHEAD_A_SAMPLE = 2048  # headers, and the part of a disk block that is left empty
@@ -90,12 +90,13 @@ class Conversion:
     def _converted(self, sample: _Sample | DataError) -> _Sample | DataError:
         if isinstance(sample, DataError):
             return sample
-        codecs, as_arrays, tally = self.source.codecs, lookup(self.backend).decoded, Tally()
+        codecs, as_arrays = self.source.codecs, lookup(self.backend).decoded
         try:
-            fields = {
-                name: codecs[name].for_store(stored, self.options, as_arrays, sample.key, tally)
-                for name, stored in sample.fields.items()
-            }
+            with observing() as tally:
+                fields = {
+                    name: codecs[name].for_store(stored, self.options, as_arrays, sample.key)
+                    for name, stored in sample.fields.items()
+                }
         except DataError as error:
             return error
         checksums = tuple(value_checksum(fields[name]) if name in fields else 0 for name in codecs)
@@ -108,9 +109,10 @@ class Conversion:
         )
 
         def read(row: int) -> _Sample | DataError:
-            key, tally = self.source.keys[row], Tally()
+            key = self.source.keys[row]
             try:
-                fields = reader.read(row, key, tally)
+                with observing() as tally:
+                    fields = reader.read(row, key)
             except DataError as error:
                 return error
             sizes = {

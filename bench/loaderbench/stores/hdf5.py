@@ -12,7 +12,6 @@ from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.stores.columnar import ColumnarReader, ColumnarWriter
-from loaderbench.tally import Tally
 
 _NAME = "data.h5"
 _CHUNK_BYTES, _LEAST_CHUNK_BYTES = 2**18, 2**12  # within the range that h5py's docs advise, bar tiny arrays
@@ -58,8 +57,8 @@ class Reader(ColumnarReader):
         file = h5py.File(self.catalog.path(_NAME), "r", locking=False, rdcc_nbytes=0)
         return {name: file[name] for name in self.arrays()}
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
-        fields = super().fetch(stored, key, tally)
+    def fetch(self, stored: int, key: str) -> Fields:
+        fields = super().fetch(stored, key)
         if os.path.getsize(self.catalog.path(_NAME)) < self.catalog.manifest.sizes[_NAME]:
             raise ValueError(f"{_NAME} was cut short")  # HDF5 reads zeros past the end
         return fields

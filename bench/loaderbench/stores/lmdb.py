@@ -10,8 +10,8 @@ import lmdb
 
 from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.observer import current
 from loaderbench.stores.base import StoreReader, StoreWriter
-from loaderbench.tally import Tally
 
 # A value is the file's suffix, padded with spaces, then its content. A longer suffix has its length there, and follows.
 _SUFFIX_BYTES = 8
@@ -88,7 +88,7 @@ class Reader(StoreReader):
                 )
             return shared
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+    def fetch(self, stored: int, key: str) -> Fields:
         fields = {}
         with self.handles().environment.begin(buffers=True) as transaction:
             for name, number in self.numbers.items():
@@ -101,6 +101,6 @@ class Reader(StoreReader):
                         start += int(suffix)
                         suffix = bytes(value[_SUFFIX_BYTES:start]).decode()
                     fields[name] = self.encoded(bytes(value[start:]), key, name, suffix)
-                    tally.bytes_read += len(value)
-                    tally.bytes_used += len(value)
+                    current.tally.bytes_read += len(value)
+                    current.tally.bytes_used += len(value)
         return fields

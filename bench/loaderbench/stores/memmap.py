@@ -14,7 +14,6 @@ from loaderbench.columns import Array
 from loaderbench.stores.columnar import AS_NUMPY, ColumnarReader, ColumnarWriter
 from loaderbench.system import libc
 from loaderbench.system.compiling import kernels
-from loaderbench.tally import Tally
 
 _UNSIGNED = {2: np.uint16, 4: np.uint32, 8: np.uint64}
 
@@ -55,11 +54,11 @@ class Reader(ColumnarReader):
 
         return {name: mapped(self.catalog.path(f"{name}.bin"), dtype) for name, dtype in self.arrays().items()}
 
-    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+    def read_batch(self, rows: list[int]) -> list[Fields] | None:
         if self.options.check_samples:
             return None
         try:
-            return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist(), tally)
+            return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist())
         except (LookupError, ValueError):
             return None  # it is damaged, and reading the samples one by one will say which
 

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.observer import current
 from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.blocks import BlockReader
-from loaderbench.tally import Tally
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 ROW_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
@@ -80,22 +80,22 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockReader):
-    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
-        with pq.ParquetFile(self.input(shard["file"], tally, _REQUEST_BYTES), pre_buffer=False) as file:
+    def load_block(self, shard: dict[str, Any]) -> Any:
+        with pq.ParquetFile(self.input(shard["file"], _REQUEST_BYTES), pre_buffer=False) as file:
             names, group = list(map(_utf8, self.numbers)), file.metadata.row_group(shard["group"])
             chunks = map(group.column, range(group.num_columns))
-            tally.bytes_read += sum(
+            current.tally.bytes_read += sum(
                 chunk.total_compressed_size for chunk in chunks if chunk.path_in_schema.rpartition(".")[0] in names
             )
             return file.read_row_group(shard["group"], names, use_threads=False)
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
-        table, at = self.block_of(stored, tally)
+    def fetch(self, stored: int, key: str) -> Fields:
+        table, at = self.block_of(stored)
         fields = {}
         for name in self.numbers:
             if file := table[_utf8(name)][at].as_py():
                 if not file["path"].startswith(_utf8(key)):
                     raise ValueError(f"{file['path']} stands in its place")
                 fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))
-                tally.bytes_used += len(file["bytes"])
+                current.tally.bytes_used += len(file["bytes"])
         return fields

@@ -11,9 +11,9 @@ from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.io.files import read_sample
+from loaderbench.observer import current
 from loaderbench.stores import tensors
 from loaderbench.stores.base import StoreReader, StoreWriter
-from loaderbench.tally import Tally
 
 _FILES_A_FOLDER = 1000
 
@@ -44,9 +44,9 @@ class Reader(StoreReader):
     def file_names(self, stored: Array) -> list[str]:
         return [_name(at) for at in stored.tolist()]
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
-        content = read_sample(self.catalog.path(_name(stored)), sys.maxsize, tally)
+    def fetch(self, stored: int, key: str) -> Fields:
+        content = read_sample(self.catalog.path(_name(stored)), sys.maxsize)
         fields = tensors.from_record(key, tensors.load(io.BytesIO(content)), self.catalog.codecs)
-        tally.bytes_read += len(content)
-        tally.bytes_used += tensors.size_of(fields)
+        current.tally.bytes_read += len(content)
+        current.tally.bytes_used += tensors.size_of(fields)
         return fields

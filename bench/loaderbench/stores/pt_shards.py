@@ -9,10 +9,10 @@ import torch
 from loaderbench.catalog.reader import Fields
 from loaderbench.codecs.base import Codec
 from loaderbench.io import remote
+from loaderbench.observer import current
 from loaderbench.stores import tensors
 from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.blocks import BlockReader
-from loaderbench.tally import Tally
 
 _MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their bytes suggest
 
@@ -44,15 +44,15 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockReader):
-    def load_block(self, shard: dict[str, Any], tally: Tally) -> Any:
+    def load_block(self, shard: dict[str, Any]) -> Any:
         path = self.catalog.path(shard["file"])
-        tally.bytes_read += shard["bytes"]
-        return tensors.load(path if self.catalog.is_local else io.BytesIO(remote.read(path, tally)))
+        current.tally.bytes_read += shard["bytes"]
+        return tensors.load(path if self.catalog.is_local else io.BytesIO(remote.read(path)))
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
-        records, at = self.block_of(stored, tally)
+    def fetch(self, stored: int, key: str) -> Fields:
+        records, at = self.block_of(stored)
         # Copies: a sample must neither keep an evicted shard alive nor let a transform change a cached one.
         wanted = {name: tensors.cloned(records[at][name]) for name in ("key", *self.numbers) if name in records[at]}
         fields = tensors.from_record(key, wanted, self.catalog.codecs)
-        tally.bytes_used += tensors.size_of(fields)
+        current.tally.bytes_used += tensors.size_of(fields)
         return fields

@@ -15,7 +15,6 @@ from loaderbench.stores.checksums import file_digest
 from loaderbench.stores.manifest import Manifest, damaged
 from loaderbench.system import machine
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 _REQUEST_BYTES = 8 * 2**20
 
@@ -72,7 +71,7 @@ def changed_files(root: str, manifest: Manifest, tick: Tick) -> list[str]:
     def has_changed(name: str, digest: str) -> bool:
         if (stamp := stamps([f"{root}/{name}"])[0]) is None:
             return True
-        source = library_input(f"{root}/{name}", stamp.size, Tally(), _REQUEST_BYTES)
+        source = library_input(f"{root}/{name}", stamp.size, _REQUEST_BYTES)
         with open(source, "rb") if isinstance(source, str) else source as file:
             return file_digest(file) != digest
 

@@ -21,10 +21,10 @@ from loaderbench.catalog.reader import Fields, ReadOptions
 from loaderbench.codecs.base import Codec, last_suffix
 from loaderbench.columns import Array
 from loaderbench.errors import StorageError, describe_briefly
+from loaderbench.observer import current
 from loaderbench.stores.base import StoreReader, StoreWriter
 from loaderbench.stores.catalog import StoreCatalog
 from loaderbench.stores.manifest import damaged, read_checked
-from loaderbench.tally import Tally
 
 _OFFSETS = "offsets.int64"
 _LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 2**14, 8 * 2**20  # tarfile reads 10 kB at a time
@@ -89,7 +89,6 @@ class Reader(StoreReader):
     def _forget(self) -> None:
         self._stream: Iterator[tuple[int, Fields]] = iter(())
         self._early: dict[int, list[Fields]] = {}  # a sample may be expected more than once
-        self._fetched = Tally()  # since the last sample was handed over; an open file adds its requests here
 
     def connect(self) -> Array:
         return np.frombuffer(read_checked(self.catalog.root, self.catalog.manifest, _OFFSETS), "<i8")
@@ -99,11 +98,10 @@ class Reader(StoreReader):
         self._forget()
         self._stream = (sample for run in self._runs(rows) for sample in self._read_run(run))
 
-    def fetch(self, stored: int, key: str, tally: Tally) -> Fields:
+    def fetch(self, stored: int, key: str) -> Fields:
         while stored not in self._early:
             at, fields = next(self._stream)
             self._early.setdefault(at, []).append(fields)
-        self._fetched.move_to(tally)
         fields = self._early[stored].pop()
         if not self._early[stored]:
             del self._early[stored]
@@ -126,7 +124,7 @@ class Reader(StoreReader):
         """A shard, to read about so many samples from."""
         manifest = self.catalog.manifest
         likely_bytes = 2 * samples * manifest.bytes // manifest.samples  # twice the mean, so that one request does
-        source = self.input(name, self._fetched, min(likely_bytes + _LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES))
+        source = self.input(name, min(likely_bytes + _LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES))
         return open(source, "rb") if isinstance(source, str) else source
 
     def _read_run(self, rows: Array) -> Iterator[tuple[int, Fields]]:
@@ -141,7 +139,7 @@ class Reader(StoreReader):
                 for stored, members in zip(places, samples, strict=True):
                     if stored in wanted:
                         fetched = file.raw.tell()  # what the file's buffer holds has been read too
-                        self._fetched.bytes_read += fetched - counted
+                        current.tally.bytes_read += fetched - counted
                         counted = fetched
                         for _ in range(times[stored]):
                             yield stored, self._fields(members, self.catalog.keys[wanted[stored]])
@@ -158,5 +156,5 @@ class Reader(StoreReader):
             field, dot, suffix = member.partition(".")
             if field in self._names:
                 fields[self._names[field]] = self.encoded(content, key, self._names[field], dot + suffix)
-                self._fetched.bytes_used += len(content)
+                current.tally.bytes_used += len(content)
         return fields

@@ -23,7 +23,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import Refused, unreadable
 from loaderbench.io.files import stamps
 from loaderbench.io.ranged import RangedFile
-from loaderbench.tally import Tally
+from loaderbench.observer import current, enter, lap, observing
 
 _FILES_SIZED = 128
 
@@ -129,32 +129,30 @@ class ManifestReader(FileReader):
     def close(self) -> None:
         self._last = None
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         paths, segment = self._catalog.paths(row, key), self._catalog.segment(row)
         if segment is None or self._cut not in paths:
-            return self._complete(row, self._read(paths, {}, tally), tally)
+            return self._complete(row, self._read(paths, {}))
         path = paths.pop(self._cut)
-        fields = self._read(paths, {}, tally) | self._catalog.values(row)
-        tally.enter(self._cut)
+        fields = self._read(paths, {}) | self._catalog.values(row)
+        enter(self._cut)
         try:
-            fields[self._cut] = segments.as_asked(self._stretch(path, segment, tally), segment, self._options)
+            fields[self._cut] = segments.as_asked(self._stretch(path, segment), segment, self._options)
         except Refused as error:
             raise unreadable(path, error) from None
-        tally.lap("decode")
+        lap("decode")
         return fields
 
-    def read_for_window(self, row: int, key: str, tally: Tally) -> Fields:
+    def read_for_window(self, row: int, key: str) -> Fields:
         catalog, name = self._catalog, self._catalog.leading
         if name != self._cut:
-            return self.read(row, key, tally)
-        fields = super().read_for_window(row, key, tally) | catalog.values(row)
+            return self.read(row, key)
+        fields = super().read_for_window(row, key) | catalog.values(row)
         if name in fields:
             segment, stated = catalog.segment(row), math.nan
             if segment is None and catalog.settings["durations_bind"] and catalog.durations is not None:
                 stated = catalog.durations.array.item(row)
-            fields[name] = Unread(
-                fields[name].path, lambda tally: self.read(row, key, tally)[name], segment or Segment(), stated
-            )
+            fields[name] = Unread(fields[name].path, lambda: self.read(row, key)[name], segment or Segment(), stated)
         return fields
 
     def announce(self, row: int, key: str) -> Announced | None:
@@ -162,16 +160,16 @@ class ManifestReader(FileReader):
             return None
         return Announced(partial(self._read_announced, row, files), files.cancel)
 
-    def _read_announced(self, row: int, files: Announced, tally: Tally) -> Fields:
-        return self._complete(row, files.read(tally), tally)
+    def _read_announced(self, row: int, files: Announced) -> Fields:
+        return self._complete(row, files.read())
 
-    def _complete(self, row: int, files: Fields, tally: Tally) -> Fields:
+    def _complete(self, row: int, files: Fields) -> Fields:
         durations = self._catalog.durations
         if self._catalog.settings["durations_bind"] and durations is not None and self._cut in files:
-            files[self._cut] = self._limited(files[self._cut], durations.array.item(row), tally)
+            files[self._cut] = self._limited(files[self._cut], durations.array.item(row))
         return files | self._catalog.values(row)
 
-    def _limited(self, file: Encoded, seconds: float, tally: Tally) -> Encoded | Sound:
+    def _limited(self, file: Encoded, seconds: float) -> Encoded | Sound:
         """NeMo loads no more than a duration says, also without an offset. One that is only rounded changes nothing."""
         try:
             stated = stated_seconds(file.content)
@@ -179,8 +177,8 @@ class ManifestReader(FileReader):
             return file
         if not seconds > 0 or (stated is not None and abs(stated - seconds) <= SLACK_SECONDS):
             return file
-        sound = self._decoded(file, tally)
-        tally.lap("decode")
+        sound = self._decoded(file)
+        lap("decode")
         if abs(sound.samples.shape[-1] / sound.rate - seconds) <= SLACK_SECONDS:
             return sound
         try:
@@ -188,23 +186,22 @@ class ManifestReader(FileReader):
         except Refused as error:
             raise unreadable(file.name, error) from None
 
-    def _decoded(self, file: Encoded, tally: Tally) -> Sound:
-        counts = Tally()  # its rate and seconds are counted when the sample is made
-        sound: Sound = AUDIO.load(file, self._options, counts, finish=False)
-        tally.files.fast += counts.files.fast
-        tally.files.library += counts.files.library
-        tally.files.repaired += counts.files.repaired
+    def _decoded(self, file: Encoded) -> Sound:
+        with observing() as counts:
+            sound: Sound = AUDIO.load(file, self._options, finish=False)
+        counts.files.rates.clear()  # its rate and seconds are counted when the sample is made
+        current.tally.files.add(counts.files)
         return Sound(sound.samples[0], sound.rate) if len(sound.samples) == 1 else sound
 
-    def _stretch(self, path: str, segment: Segment, tally: Tally) -> Sound:
+    def _stretch(self, path: str, segment: Segment) -> Sound:
         if (last := self._last) and last[0] == path:
             return segments.cut(last[1], segment)
-        with RangedFile(path, tally, self._sizes) as file:
+        with RangedFile(path, self._sizes) as file:
             if path not in self._can_seek:
                 self._can_seek[path] = not flac.is_out_of_order(file)
-            sound = segments.seek_and_read(file, segment, self._options, tally) if self._can_seek[path] else None
+            sound = segments.seek_and_read(file, segment, self._options) if self._can_seek[path] else None
         if sound is not None:
             return sound
-        whole = self._decoded(self._read({self._cut or "": path}, {}, tally).popitem()[1], tally)
+        whole = self._decoded(self._read({self._cut or "": path}, {}).popitem()[1])
         self._last = path, whole
         return segments.cut(whole, segment)

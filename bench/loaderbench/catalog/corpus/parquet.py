@@ -27,8 +27,8 @@ from loaderbench.columns.buffer import Buffer
 from loaderbench.errors import DataError, StorageError, describe_briefly, lacks_descriptors, printable, unreadable
 from loaderbench.io import remote
 from loaderbench.io.files import library_input, read_sample, stamps
+from loaderbench.observer import current
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 _REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
 # For bytes that come without a name. Any others are taken for audio, whose decoder goes by the content.
@@ -46,11 +46,11 @@ _MAGIC = {
 
 
 @contextlib.contextmanager
-def _opened(path: str, size: int | None = None, tally: Tally | None = None) -> Iterator[Any]:
+def _opened(path: str, size: int | None = None) -> Iterator[Any]:
     try:
         if size is None:
             size = stamp.size if (stamp := stamps([path])[0]) else 0
-        source = library_input(path, size, tally or Tally(), _REQUEST_BYTES)
+        source = library_input(path, size, _REQUEST_BYTES)
         with pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True) as file:
             yield file
     except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -214,33 +214,33 @@ class ParquetReader(Reader):
         self._held = (-1, None)
         self._cache.clear()
 
-    def _load(self, block: int, tally: Tally) -> Any:
+    def _load(self, block: int) -> Any:
         catalog = self._catalog
         shard, group, rows, size = catalog.settings["blocks"][block]
-        with _opened(catalog.shard(block), catalog.settings["sizes"][shard], tally) as file:
+        with _opened(catalog.shard(block), catalog.settings["sizes"][shard]) as file:
             table = file.read_row_group(group, list(set(catalog.settings["picked"].values())), use_threads=False)
         if len(table) != rows:
             raise StorageError(f"{printable(catalog.shard(block))} has changed since it was indexed. Run again.")
-        tally.bytes_read += size
+        current.tally.bytes_read += size
         return table
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         catalog, block = self._catalog, self._catalog.numbers("/block").item(row)
         if block == self._held[0]:
-            tally.cache_hits += 1
+            current.tally.cache_hits += 1
         else:
             self._held, size = (-1, None), catalog.settings["blocks"][block][3]
-            self._held = block, self._cache.get(block, size, lambda: self._load(block, tally), tally)
+            self._held = block, self._cache.get(block, size, lambda: self._load(block))
         fields: Fields = {}
         for name, column in catalog.settings["picked"].items():
             if catalog.has(name, row):
                 cell = self._held[1][column][catalog.numbers("/row").item(row)]
-                fields[name] = self._value(cell, catalog.shard(block), f"{name}/{key}", tally)
+                fields[name] = self._value(cell, catalog.shard(block), f"{name}/{key}")
                 if catalog.annotations[name].kind == "text" and isinstance(fields[name], int | float):
                     fields[name] = str(fields[name])
         return fields
 
-    def _value(self, cell: Any, shard: str, label: str, tally: Tally) -> Any:
+    def _value(self, cell: Any, shard: str, label: str) -> Any:
         try:
             value = cell.as_py()
         except UnicodeError:
@@ -252,9 +252,9 @@ class ParquetReader(Reader):
             if not path:
                 raise unreadable(f"{shard}: {label}", "it is null")
             path = path if is_absolute(path) else f"{posixpath.dirname(shard)}/{path}"
-            content = read_sample(path, self._options.sample_bytes, tally)
-            tally.bytes_read += len(content)
-        tally.bytes_used += len(content)
+            content = read_sample(path, self._options.sample_bytes)
+            current.tally.bytes_read += len(content)
+        current.tally.bytes_used += len(content)
         suffix = _suffix_of(content, path, tuple(self._catalog.settings["own_suffixes"]))
         return Encoded(content, f"{shard}: {label}{suffix}")
 

@@ -27,8 +27,8 @@ from loaderbench.errors import DataError, Refused, printable, some, unreadable
 from loaderbench.io import remote
 from loaderbench.io.files import check_file_size, library_input, stamps
 from loaderbench.io.ranged import read_range
+from loaderbench.observer import current, enter, lap
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 _REQUEST_BYTES = 4 * 2**20  # headers are all through a tar, so from a server it is read from front to back
 _MOST_PADDING = 2**20
@@ -78,7 +78,7 @@ def _members(path: str, job: Job) -> list[Member]:
     if (stamp := stamps([path])[0]) is None:
         raise _damaged(path, "it is not there")
     try:
-        source = library_input(path, stamp.size, Tally(), _REQUEST_BYTES)
+        source = library_input(path, stamp.size, _REQUEST_BYTES)
         with open(source, "rb") if isinstance(source, str) else source as file:
             if file.read(2) == b"\x1f\x8b":
                 raise DataError(f"{printable(path)} is gzipped, so its samples cannot be read one by one. Unpack it.")
@@ -134,7 +134,7 @@ def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> d
                 any_suffix = _Choice(field, codec.kind, f"{stem}*" if codec.kind != "text" else field)
                 columns.setdefault(stem or codec.kind, any_suffix)
     for member in [each for each in members if _split(each.name, at_last_dot)[1] == "json"][:_JSON_LOOKED_AT]:
-        content = read_range(path, member.start, member.size, Tally())
+        content = read_range(path, member.start, member.size)
         with contextlib.suppress(ValueError, AttributeError):
             for key, value in jsonl.parse(content).items():
                 if ROLE_OF.get(normal(key)) != "audio":  # which names where the sound came from
@@ -207,7 +207,7 @@ class TarReader(Reader):
         os.close(descriptor)
         return Announced(partial(self.read, row, key))
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         path, members = self._catalog.shard(row), self._catalog.members(row, key)
         try:
             for member in members.values():
@@ -217,20 +217,18 @@ class TarReader(Reader):
         start, whole = min(member.start for member in members.values()), None
         span = max(member.start + member.size for member in members.values()) - start
         if not self.announces and span < sum(member.size for member in members.values()) + _WORTH_SKIPPING:
-            whole = read_range(path, start, span, tally)  # one request in place of several
+            whole = read_range(path, start, span)  # one request in place of several
         fields: Fields = {}
         for name, member in members.items():
-            tally.enter(name)
+            enter(name)
             at = member.start - start
-            content = (
-                read_range(path, member.start, member.size, tally) if whole is None else whole[at : at + member.size]
-            )
-            tally.bytes_used += member.size
-            tally.lap("read")
+            content = read_range(path, member.start, member.size) if whole is None else whole[at : at + member.size]
+            current.tally.bytes_used += member.size
+            lap("read")
             fields[name] = Encoded(content, f"{path}: {member.name}")
             if (json_key := self._catalog.settings["json_keys"][name]) is not None:
                 fields[name] = _from_json(fields[name], json_key, self._catalog.annotations[name].kind)
-                tally.lap("decode")
+                lap("decode")
         return fields
 
 

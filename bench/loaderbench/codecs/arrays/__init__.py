@@ -9,14 +9,14 @@ from loaderbench.codecs.arrays import npy, pt
 from loaderbench.codecs.base import Codec, Encoded, last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 
-def _safetensors(content: bytes, options: Options, tally: Tally) -> Any:
+def _safetensors(content: bytes, options: Options) -> Any:
     from safetensors.torch import load
 
     check_size(len(content), options.max_sample_bytes)
-    tally.files.library += 1
+    current.tally.files.library += 1
     return dict(sorted(load(content).items()))  # the library's order differs from call to call
 
 
@@ -27,10 +27,10 @@ class ArrayCodec(Codec):
     kind = "array"
     suffixes = tuple(_DECODERS)
 
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> Any:
+    def decode(self, file: Encoded, options: Options) -> Any:
         if not file.content:
             raise Refused("it is empty")
-        return _DECODERS[last_suffix(file.name)](file.content, options, tally)
+        return _DECODERS[last_suffix(file.name)](file.content, options)
 
     def encode(self, value: Any) -> Encoded:
         content = io.BytesIO()

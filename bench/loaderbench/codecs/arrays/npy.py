@@ -14,7 +14,7 @@ from loaderbench.codecs.options import Options
 from loaderbench.codecs.tensors import tensor_dtype, to_tensor
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 MAGIC = b"\x93NUMPY"
 _PREAMBLE_BYTES = 10  # the magic, the version and the header's length
@@ -69,11 +69,11 @@ def _checked_size(file: Any, file_size: int) -> int:
     return _decoded_size(shape, dtype)
 
 
-def decode(content: bytes, options: Options, tally: Tally) -> Any:
+def decode(content: bytes, options: Options) -> Any:
     limit = options.max_sample_bytes
     array = read_plain(content, limit)
     if options.decoder == "fast" and array is not None:
-        tally.files.fast += 1
+        current.tally.files.fast += 1
         return array
     value: Any
     if content.startswith(MAGIC):
@@ -84,7 +84,7 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
         value = _load_archive(content, limit)
     else:
         raise Refused("it is not an npy or npz file; write it with np.save")
-    tally.files.library += 1
+    current.tally.files.library += 1
     return value
 
 

@@ -14,7 +14,7 @@ from loaderbench.codecs.arrays import pt_plain
 from loaderbench.codecs.options import Options
 from loaderbench.codecs.tensors import to_tensor
 from loaderbench.errors import Refused, check_size
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 _REBUILD_ARRAY = np.empty(0).__reduce__()[0]
 _REBUILD_SCALAR = np.int8(0).__reduce__()[0]
@@ -82,11 +82,11 @@ def tidy(value: Any) -> Any:
     raise Refused(f"it holds a {type(value).__name__}; save tensors, arrays, numbers and strings only")
 
 
-def decode(content: bytes, options: Options, tally: Tally) -> Any:
+def decode(content: bytes, options: Options) -> Any:
     limit = options.max_sample_bytes
     if options.decoder == "fast" and (array := pt_plain.read(content)) is not None:
         check_size(array.nbytes, limit)
-        tally.files.fast += 1
+        current.tally.files.fast += 1
         return array
     if content.startswith(b"PK") and len(content) * _DEFLATE_RATIO > limit:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -103,5 +103,5 @@ def decode(content: bytes, options: Options, tally: Tally) -> Any:
     check_size(size, limit)
     if items > len(content) + _MOST_REPEATED_ITEMS:  # an item that is no repeat takes a byte at least
         raise Refused(f"its containers repeat each other to over {_MOST_REPEATED_ITEMS:,} items; save each one once")
-    tally.files.library += 1
+    current.tally.files.library += 1
     return tidy(value)

@@ -12,7 +12,7 @@ from loaderbench.codecs.audio.sound import Sound, narrowed, resampled, to_float,
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused
-from loaderbench.tally import Tally
+from loaderbench.observer import current, lap
 
 
 class AudioCodec(Codec):
@@ -36,29 +36,30 @@ class AudioCodec(Codec):
         ".mp4",
     )
 
-    def decode(self, file: Encoded, options: Options, tally: Tally) -> Sound:
+    def decode(self, file: Encoded, options: Options) -> Sound:
         if not file.content:
             raise Refused("it is empty")
         for read_plain in (wav.read_plain, flac.read_plain) if options.decoder == "fast" else ():
             if sound := read_plain(file.content, options.max_sample_bytes):
-                tally.files.fast += 1
+                current.tally.files.fast += 1
                 return sound
         if format := ffmpeg.format_of(file.content):
             sound, is_short = ffmpeg.decode(file.content, format, options.max_sample_bytes)
-            tally.files.repaired += int(is_short)
+            current.tally.files.repaired += int(is_short)
         else:
-            sound = library.decode(file, options, tally)
-        tally.files.library += 1
+            sound = library.decode(file, options)
+        current.tally.files.library += 1
         return sound
 
-    def conform(self, value: Sound, options: Options, tally: Tally) -> Sound:
+    def conform(self, value: Sound, options: Options) -> Sound:
+        tally = current.tally
         tally.files.rates[value.rate] = tally.files.rates.get(value.rate, 0) + 1
         tally.audio_seconds += value.samples.shape[-1] / value.rate
         value = with_channels(value, options.channels)
         if options.sample_rate and options.sample_rate != value.rate:
-            tally.lap("decode")
+            lap("decode")
             value = resampled(value, options.sample_rate, options)
-            tally.lap("resample")
+            lap("resample")
         return value
 
     def finish(self, value: Sound) -> torch.Tensor:

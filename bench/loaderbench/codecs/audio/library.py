@@ -15,8 +15,8 @@ from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, check_size
+from loaderbench.observer import current
 from loaderbench.system import libc
-from loaderbench.tally import Tally
 
 _BLOCK_VALUES = 2**20  # a minute of speech, so most files take one read
 _UNKNOWN_LENGTH = 2**63 - 1
@@ -146,12 +146,12 @@ def _decode(file: Encoded, options: Options) -> tuple[Sound, bool]:
     return sound, cut_short or fixed is not None
 
 
-def decode(file: Encoded, options: Options, tally: Tally) -> Sound:
+def decode(file: Encoded, options: Options) -> Sound:
     try:
         sound, repaired = _decode(file, options)
     except soundfile.LibsndfileError as error:
         reason = error.error_string.strip().rstrip(".") or "the stream is damaged"
         raise Refused(f"libsndfile cannot decode it ({reason}); re-encode it as 16-bit WAV or FLAC") from None
     if repaired:
-        tally.files.repaired += 1
+        current.tally.files.repaired += 1
     return sound

@@ -12,7 +12,7 @@ from loaderbench.codecs.audio.segment import Segment, seek_and_read
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
 from loaderbench.codecs.options import Options
 from loaderbench.errors import check_size
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 _SMALL_FLAC_BYTES = 2**18  # about 15 s of speech
 
@@ -31,7 +31,7 @@ def in_memory(sound: Sound) -> Seekable:
     return Seekable(sound.samples.shape[-1], sound.rate, read)
 
 
-def _plain_wav(file: Any, options: Options, tally: Tally) -> Seekable | None:
+def _plain_wav(file: Any, options: Options) -> Seekable | None:
     data = wav.sole_data(file)
     if data is None or data.size_field.format != "<I" or (format := wav.plain_format(data.format)) is None:
         return None
@@ -44,23 +44,23 @@ def _plain_wav(file: Any, options: Options, tally: Tally) -> Seekable | None:
         file.seek(data.start + first * frame_bytes)
         if file.readinto(samples.view(np.uint8).data) < samples.nbytes:
             return None
-        tally.files.fast += 1
+        current.tally.files.fast += 1
         return wav.sound_of(samples, channels, rate)
 
     return Seekable(data.size // frame_bytes, rate, read)
 
 
-def _read(file: Any, rate: int, options: Options, tally: Tally, first: int, end: int) -> Sound | None:
-    return seek_and_read(file, Segment(first / rate, (end - first) / rate), options, tally)
+def _read(file: Any, rate: int, options: Options, first: int, end: int) -> Sound | None:
+    return seek_and_read(file, Segment(first / rate, (end - first) / rate), options)
 
 
-def _read_in_memory(whole: flac.InMemory, tally: Tally, first: int, end: int) -> Sound | None:
+def _read_in_memory(whole: flac.InMemory, first: int, end: int) -> Sound | None:
     sound = whole.read(first, end)
-    tally.files.fast += sound is not None
+    current.tally.files.fast += sound is not None
     return sound
 
 
-def in_file(file: Any, options: Options, tally: Tally) -> Seekable | None:
+def in_file(file: Any, options: Options) -> Seekable | None:
     """None for a file whose header cannot be relied on."""
     if stream := flac.stream_of(file):
         is_small = (
@@ -69,13 +69,13 @@ def in_file(file: Any, options: Options, tally: Tally) -> Seekable | None:
         )
         if options.decoder == "fast" and is_small:
             whole = flac.InMemory.of(file, stream)
-            return whole and Seekable(stream.samples, stream.rate, partial(_read_in_memory, whole, tally))
+            return whole and Seekable(stream.samples, stream.rate, partial(_read_in_memory, whole))
         if flac.is_out_of_order(file):
             return None
-        return Seekable(stream.samples, stream.rate, partial(_read, file, stream.rate, options, tally))
-    if options.decoder == "fast" and (plain := _plain_wav(file, options, tally)):
+        return Seekable(stream.samples, stream.rate, partial(_read, file, stream.rate, options))
+    if options.decoder == "fast" and (plain := _plain_wav(file, options)):
         return plain
     file.seek(0)
     if (header := read_header(file)) is None or header.format == "MP3":  # its decoder complains aloud of each seek
         return None
-    return Seekable(round(header.seconds * header.rate), header.rate, partial(_read, file, header.rate, options, tally))
+    return Seekable(round(header.seconds * header.rate), header.rate, partial(_read, file, header.rate, options))

@@ -10,7 +10,7 @@ from loaderbench.codecs.audio import ffmpeg, flac
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound, resampled, with_channels
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 SLACK_SECONDS = 0.1  # an end this far past the file's is a rounded one
 ALL_CHANNELS, MIXED = 0, -1
@@ -42,12 +42,12 @@ def _of_plain_flac(file: Any, segment: Segment, limit: int) -> Sound | None:
     return flac.read_stretch(file, stream, first, end)
 
 
-def seek_and_read(file: Any, segment: Segment, options: Options, tally: Tally) -> Sound | None:
+def seek_and_read(file: Any, segment: Segment, options: Options) -> Sound | None:
     """Decode only the segment. None where that cannot be relied on: the caller then cuts it from the whole."""
     if math.isnan(segment.seconds) and not segment.start:
         return None
     if options.decoder == "fast" and (stretch := _of_plain_flac(file, segment, options.max_sample_bytes)):
-        tally.files.fast += 1
+        current.tally.files.fast += 1
         return stretch
     file.seek(0)
     if ffmpeg.format_of(file.read(_HEAD_BYTES)):  # after a seek, AAC's noise differs and WebM's times are rounded
@@ -58,7 +58,7 @@ def seek_and_read(file: Any, segment: Segment, options: Options, tally: Tally) -
             stretch = _read(sound, segment, options.max_sample_bytes)
     except soundfile.LibsndfileError:
         return None
-    tally.files.library += stretch is not None
+    current.tally.files.library += stretch is not None
     return stretch
 
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, dataloader
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import Case
 from loaderbench.harness.feeds.dataset import SampleSource
-from loaderbench.loading.stages.collate import collate
+from loaderbench.loading.stages.collate import autocollate
+from loaderbench.observer import Delivery, observing
 from loaderbench.system.workers import set_up_worker, worker_context
-from loaderbench.tally import Delivery, Tally
 
 
 def _start_worker(strategy: str, worker: int) -> None:
@@ -74,9 +74,9 @@ def as_it_is(value: Any) -> Any:
 
 def delivered(source: SampleSource, rows: list[int]) -> Delivery | WorkerError:
     """Load and collate, as a DataLoader's own fetcher does. An error is a value, or torch would bury its message."""
-    tally = Tally()
     try:
-        return Delivery(collate(source.load(rows, tally), tally), tally)
+        with observing() as tally:
+            return Delivery(autocollate(source.load(rows)), tally)
     except Exception as error:
         return WorkerError(describe(error))
 

@@ -20,7 +20,7 @@ from loaderbench.loading.order.plan import Cursor, Plan
 from loaderbench.loading.source import Batching, Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import Pipeline, StoreOptions
-from loaderbench.tally import Tally
+from loaderbench.observer import Collector
 
 _PREVIEWED_SAMPLES = 8
 
@@ -57,7 +57,7 @@ class SampleSource:
     """A GenericDataset that is asked for one sample at a time, as a DataLoader asks it, and is counted."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._dataset = dataset_of(pipeline)
+        self._dataset = dataset_of(pipeline._replace(observer=Collector()))
 
     @property
     def reader(self) -> Reader:
@@ -72,8 +72,7 @@ class SampleSource:
         if self._dataset._catalog.blocks is not None:
             self.close()
 
-    def load(self, rows: list[int], tally: Tally) -> list[Any]:
-        self._dataset._observe = tally.add
+    def load(self, rows: list[int]) -> list[Any]:
         # A stream refuses indices, but does the same work for each sample, in the order that ``begin`` was given.
         samples = (GenericDataset.__getitem__(self._dataset, row) for row in rows)
         return [sample for sample in samples if sample is not None]
@@ -118,7 +117,7 @@ class DatasetFeed(Feed):
             rows, size = batches[0][:_PREVIEWED_SAMPLES], len(batches[0])
         with contextlib.closing(SampleSource(self.pipeline._replace(transform=None, on_error="skip"))) as source:
             source.begin(rows)
-            samples = source.load(rows.tolist(), Tally())
+            samples = source.load(rows.tolist())
             return Preview([] if self.pipeline.transform else samples, open_now(), size)
 
     def padding_saved(self, epoch: int) -> float | None:

@@ -10,7 +10,7 @@ from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.dataset import dataset_of
 from loaderbench.loading.loader import DirectLoader
 from loaderbench.loading.transport.pool import Ring, round_of
-from loaderbench.tally import Delivery
+from loaderbench.observer import Delivery
 
 
 class DirectFeed(DatasetFeed):

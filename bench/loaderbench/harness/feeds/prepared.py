@@ -17,7 +17,7 @@ from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.iterable import IterableFeed
 from loaderbench.loading.order.batch_sampler import BatchSampler
 from loaderbench.loading.order.batches import Batches
-from loaderbench.tally import Delivery
+from loaderbench.observer import Delivery
 
 
 class _Batches(Dataset[Any]):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from typing import Any
 
-import msgspec
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -14,8 +13,8 @@ from loaderbench.columns import Array
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.torch_loader import TorchFeed
 from loaderbench.loading.order.plan import Cursor
-from loaderbench.loading.stages.collate import autocollate, collate
-from loaderbench.tally import Delivery, Tally
+from loaderbench.loading.stages.collate import autocollate
+from loaderbench.observer import Delivery, Observer, Tally, current, observing
 
 _REPLAYED_BATCHES = 8  # enough for their lengths to vary as the dataset's do
 
@@ -26,9 +25,9 @@ def _load_some(feed: DatasetFeed) -> list[tuple[list[Any], Tally]]:
     with contextlib.closing(feed.source):
         feed.source.begin(batches.rows)
         for rows in batches:
-            tally = Tally()
-            if samples := feed.source.load(rows.tolist(), tally):
-                loaded.append((samples, tally))
+            with observing() as tally:
+                if samples := feed.source.load(rows.tolist()):
+                    loaded.append((samples, tally))
     return loaded
 
 
@@ -70,9 +69,9 @@ class _Replayed(SampleSource):
     def begin(self, rows: Array) -> None:
         self._endless = cycle(self._samples)
 
-    def load(self, rows: list[int], tally: Tally) -> list[Any]:
+    def load(self, rows: list[int]) -> list[Any]:
         samples = list(islice(self._endless, len(rows)))
-        tally.samples += len(samples)
+        current.tally.samples += len(samples)
         return samples
 
     def rest(self) -> None:
@@ -92,11 +91,14 @@ class HopFeed(TorchFeed):
         return []
 
 
-class Stopwatch(Tally):
-    """A tally that also keeps the time of each stage."""
+class StageTimer(Observer):
+    """Keeps the seconds of each stage, by its name and its annotation."""
 
-    annotation: str = ""
-    last_lap: float = msgspec.field(default_factory=time.perf_counter)
+    times_stages = True
+
+    def __init__(self) -> None:
+        self.stages: dict[tuple[str, str], float] = {}
+        self.annotation, self.last_lap = "", time.perf_counter()
 
     def enter(self, annotation: str) -> None:
         self.annotation = annotation
@@ -108,17 +110,18 @@ class Stopwatch(Tally):
 
 
 class StagedFeed(DatasetFeed):
-    """The work of a DataLoader without workers, observed by a stopwatch."""
+    """The work of a DataLoader without workers, with each stage timed."""
 
     def _batch(self, rows: Array) -> Delivery:
-        watch = Stopwatch()
-        batch = collate(self.pipeline.load(self.source.reader, rows.tolist(), watch), watch)
-        watch.lap("collate")
+        timer = StageTimer()
+        with observing(timer) as tally:
+            batch = autocollate(self.pipeline.load(self.source.reader, rows.tolist()))
+        timer.lap("collate")
         if self.job.case.pin_memory:
             batch = _pinned(self, batch)
-            watch.lap("pin")
-        watch.staged_samples = watch.samples
-        return Delivery(batch, watch)
+            timer.lap("pin")
+        tally.stages, tally.staged_samples = timer.stages, tally.samples
+        return Delivery(batch, tally)
 
     def start(self, epoch: int) -> float:
         began, batches = time.perf_counter(), self.plan.batches(Cursor(epoch), self.job.rank, dataloader_workers=0)

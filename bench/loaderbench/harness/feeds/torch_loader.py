@@ -20,7 +20,7 @@ from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.plan import Cursor
-from loaderbench.tally import Delivery
+from loaderbench.observer import Delivery
 
 _SENDING_DESCRIPTORS = 6  # for the listener and the connections over which torch passes descriptors
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loaderbench.harness.measure.consume import Consumer, arrays_in
-from loaderbench.tally import Delivery, Tally
+from loaderbench.observer import Delivery, Tally
 
 _TICK_SECONDS = 0.25
 _WAITING_SHARE = 0.05  # of the steps' time: a loader that is awaited for less keeps up with them

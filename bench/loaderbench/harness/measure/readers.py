@@ -19,8 +19,8 @@ from loaderbench.errors import DataError, StorageError, WorkerError, describe
 from loaderbench.harness.measure.consume import Consumer
 from loaderbench.io import remote
 from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.observer import Tally, observing
 from loaderbench.system.workers import set_up_worker, worker_context
-from loaderbench.tally import Tally
 
 _SETTLING_SHARE = 0.3  # of the time: connections are opened in it, and a throttle spends what it had saved up
 _READS_FOR_A_WINDOW = 3  # a reader; with fewer, where the window starts would decide the rate
@@ -48,11 +48,14 @@ def whole_samples(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
         tally = Tally()
         for row in rows.tolist():
             try:
-                touch(reader.read(row, catalog.keys[row], tally))
+                with observing() as counts:
+                    touch(reader.read(row, catalog.keys[row]))
             except DataError as error:
                 if pipeline.on_error == "fail" or isinstance(error, StorageError):
                     raise
                 continue
+            finally:
+                tally.add(counts)
             tally.samples += 1
             if not (tally.cache_misses or tally.cache_hits) or row + 1 in block_ends:
                 yield tally
@@ -63,17 +66,18 @@ def single_bytes(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
     """Ask for one byte of each of the samples' files. A limit on bandwidth does not slow that; one on requests does."""
     catalog = pipeline.catalog
     for path in (path for row in rows for path in catalog.files(row[None])):
-        tally = Tally(samples=1)
         try:
-            if remote.is_url(path):
-                remote.read(path, tally, (0, 1))
-            else:
-                with open(path, "rb", buffering=0) as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or the kernel would read ahead
-                    size = os.fstat(file.fileno()).st_size if catalog.shared_files else 0
-                    os.pread(file.fileno(), 1, random.randrange(size or 1))
+            with observing() as tally:
+                if remote.is_url(path):
+                    remote.read(path, (0, 1))
+                else:
+                    with open(path, "rb", buffering=0) as file:
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or the kernel would read ahead
+                        size = os.fstat(file.fileno()).st_size if catalog.shared_files else 0
+                        os.pread(file.fileno(), 1, random.randrange(size or 1))
         except OSError:
             continue  # fetching whole samples has said what is wrong with such files, or was told to skip them
+        tally.samples = 1
         yield tally
 
 

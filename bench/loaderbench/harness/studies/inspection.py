@@ -17,10 +17,10 @@ from loaderbench.harness.runner.console import Console
 from loaderbench.harness.runner.history import note_read
 from loaderbench.loading.opening import keep_durations, with_durations
 from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.observer import REPAIRED, observing
 from loaderbench.reports.inspection import Inspection
 from loaderbench.system import machine
 from loaderbench.system.workers import set_up_worker, worker_context
-from loaderbench.tally import REPAIRED, Tally
 
 _FIRST_SAMPLES, _SAMPLES_LOOKED_AT = 3, 500
 _BLOCKS_LOOKED_AT = 16  # each row group or shard may have to be fetched whole
@@ -40,8 +40,7 @@ def _in_words(value: Any) -> str:
 
 def _first(pipeline: Pipeline) -> Iterator[dict[str, str]]:
     for row in range(min(_FIRST_SAMPLES, len(pipeline.catalog))):
-        tally = Tally()
-        sample = next(iter(pipeline.each(np.array([row]), tally.add)), None)
+        sample = next(iter(pipeline.each(np.array([row]))), None)
         fields = {"all": "cannot be read"} if sample is None else {name: _in_words(sample[name]) for name in sample}
         yield {"key": ""} | fields | {"key": pipeline.catalog.keys[row]}
 
@@ -62,10 +61,11 @@ def _start_checker(pipeline: Pipeline) -> None:
 
 
 def _problems(rows: range) -> list[str]:
-    problems, catalog, tallies = [], _pipeline.catalog, list[Tally]()
-    for _ in _pipeline.each(np.array(rows), tallies.append):
-        pass
-    for row, tally in zip(rows, tallies, strict=True):
+    problems, catalog, reader = [], _pipeline.catalog, _pipeline.reader()
+    reader.expect(np.array(rows))
+    for row in rows:
+        with observing() as tally:
+            _pipeline.load(reader, [row])
         problems += tally.unreadable
         if tally.files.repaired:
             name = catalog.paths(row, catalog.keys[row]).get(catalog.leading) if catalog.has_paths else None

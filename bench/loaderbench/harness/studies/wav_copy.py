@@ -18,7 +18,6 @@ from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.system import machine
 from loaderbench.system.threads import in_parallel
-from loaderbench.tally import Tally
 
 _FILES_A_FOLDER = 1000
 
@@ -33,10 +32,10 @@ def _write(source: Catalog, folder: Path, options: Options, tick: Callable[[], o
     def write(row: int) -> None:
         key = source.keys[row]
         try:
-            files = reader.read(row, key, Tally())
+            files = reader.read(row, key)
             for name in files.keys() & source.audio:
                 codec = source.codecs[name]
-                files[name] = codec.encode(codec.compact(codec.load(files[name], options, Tally(), key, finish=False)))
+                files[name] = codec.encode(codec.compact(codec.load(files[name], options, key, finish=False)))
             for name, value in files.items():
                 if type(value) is not Encoded:  # a manifest's own
                     files[name] = source.codecs[name].encode(value)

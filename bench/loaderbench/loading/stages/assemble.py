@@ -18,6 +18,7 @@ from loaderbench.codecs.tensors import tensor_dtype
 from loaderbench.columns import Array
 from loaderbench.loading.stages.collate import Collator, is_absent
 from loaderbench.loading.transport.slot import Place, Slot
+from loaderbench.observer import current
 from loaderbench.system.compiling import kernels
 
 _SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
@@ -71,7 +72,7 @@ class SlotCollator(Collator):
         if "shapes" in fields or (isinstance(self.pad_value, Mapping) and not self.pad_value.keys() <= fields.keys()):
             raise Declined
         self._begin(slot)
-        self.samples, self.tally.samples = keys, len(keys)
+        self.samples, current.tally.samples = keys, len(keys)
         batch: dict[str, Any] = {"key": keys}
         shapes = {}
         for name, field in fields.items():
@@ -93,8 +94,8 @@ class SlotCollator(Collator):
             raise Declined
         sizes, sizes_place = self._array(shapes.shape, _INT64)
         sizes[...] = shapes
-        self.tally.payload_bytes += values * dtype.itemsize
-        self.tally.padded_bytes += array.nbytes
+        current.tally.payload_bytes += values * dtype.itemsize
+        current.tally.padded_bytes += array.nbytes
         return place, sizes_place
 
     def _begin(self, slot: Slot) -> None:
@@ -170,8 +171,8 @@ class SlotCollator(Collator):
                 batch[room] = array
         sizes, sizes_place = self._array((len(arrays), len(full)), _INT64)
         sizes[...] = shapes
-        self.tally.payload_bytes += sum(array.size for array in arrays) * dtype.itemsize
-        self.tally.padded_bytes += batch.nbytes
+        current.tally.payload_bytes += sum(array.size for array in arrays) * dtype.itemsize
+        current.tally.padded_bytes += batch.nbytes
         return place, sizes_place
 
 

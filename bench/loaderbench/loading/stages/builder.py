@@ -15,7 +15,7 @@ from loaderbench.loading.stages.assemble import SlotCollator
 from loaderbench.loading.stages.lane import Lane, Readers
 from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.loading.transport.slot import Slot
-from loaderbench.tally import Tally
+from loaderbench.observer import Tally, current, observing
 
 
 class Task(NamedTuple):
@@ -84,55 +84,61 @@ class BatchBuilder:
 
     def build(self, lane: int, slot: Slot) -> Made:
         draws = next(self._remaining[lane])
-        pad_value, left, function = self._collation
+        pad_value, left, _ = self._collation
         if self._may_gather:
-            collator = SlotCollator((), Tally(), pad_value, left, self._pipelines[0].catalog.codecs)
-            if description := self._lanes[lane].gather(len(draws), collator, slot):
-                return Made(description, collator.tally, is_quick=not self._has_audio)
-        tally = Tally()
+            collator = SlotCollator((), pad_value, left, self._pipelines[0].catalog.codecs)
+            with observing() as tally:
+                if description := self._lanes[lane].gather(len(draws), collator, slot):
+                    return Made(description, tally, is_quick=not self._has_audio)
+        with observing() as tally:
+            return Made(self._load_and_collate(lane, draws, slot), tally)
+
+    def _load_and_collate(self, lane: int, draws: Array, slot: Slot) -> bytes:
+        pad_value, left, function = self._collation
         # In a single pass, each value goes from the bytes that were read straight into the slot.
-        if self._is_single_pass and (samples := self._lanes[lane].load(draws, tally, finish=False)):
-            description = SlotCollator(samples, tally, pad_value, left, self._pipelines[0].catalog.codecs).fill(slot)
+        if self._is_single_pass and (samples := self._lanes[lane].load(draws, finish=False)):
+            description = SlotCollator(samples, pad_value, left, self._pipelines[0].catalog.codecs).fill(slot)
             self._lanes[lane].batch_was_copied()
-            return Made(description, tally)
+            return description
         with self._keep_random_state():
-            samples = [] if self._is_single_pass else self._samples(lane, draws, tally)
-            samples = samples or self._spare(draws, tally)
+            samples = [] if self._is_single_pass else self._samples(lane, draws)
+            samples = samples or self._spare(draws)
             if function and not samples:
-                return Made(b"", tally)
+                return b""
             if function:
                 self._task.seeds.apply_to_batch(draws.item(0))
-            return Made(SlotCollator(samples, tally, pad_value, left).fill(slot, function), tally)
+            return SlotCollator(samples, pad_value, left).fill(slot, function)
 
-    def _samples(self, lane: int, draws: Array, tally: Tally) -> list[Any]:
-        return self._lanes[lane].load(draws, tally) if self._pipelines else self._ask_dataset(draws, tally)
+    def _samples(self, lane: int, draws: Array) -> list[Any]:
+        return self._lanes[lane].load(draws) if self._pipelines else self._ask_dataset(draws)
 
-    def _ask_dataset(self, draws: Array, tally: Tally) -> list[Any]:
+    def _ask_dataset(self, draws: Array) -> list[Any]:
         samples = []
         for draw in draws.tolist():
             self._task.seeds.apply(draw)
             if (sample := self.dataset[draw % self._source.samples]) is not None:
                 samples.append(sample)
-        tally.samples += len(samples)
+        current.tally.samples += len(samples)
         return samples
 
-    def _spare(self, draws: Array, tally: Tally) -> list[Any]:
+    def _spare(self, draws: Array) -> list[Any]:
         """One good sample for a batch that has none, if the task has spares. It is counted as repeated."""
         if (spares := self._task.spares) is None:
             return []
         for draw in np.roll(spares, -draws.item(0)):
             one = np.array([draw])
-            if self._pipelines:
-                lane = Lane(self._source, Readers(1))
-                lane.start(Batches.cut(one, np.zeros(1, int)), self._task.seeds)
-                try:
-                    samples = lane.load(one, Tally())
-                finally:
-                    lane.stop(release=True)
-            else:
-                samples = self._ask_dataset(one, Tally())
+            with observing():  # a spare's counts are not the batch's
+                if self._pipelines:
+                    lane = Lane(self._source, Readers(1))
+                    lane.start(Batches.cut(one, np.zeros(1, int)), self._task.seeds)
+                    try:
+                        samples = lane.load(one)
+                    finally:
+                        lane.stop(release=True)
+                else:
+                    samples = self._ask_dataset(one)
             if samples:
-                tally.repeated += 1
+                current.tally.repeated += 1
                 return samples
-        cause = tally.unreadable[0] if tally.unreadable else "The dataset gives None."
+        cause = current.tally.unreadable[0] if current.tally.unreadable else "The dataset gives None."
         raise DataError(f"A batch has no readable sample, and none of {len(spares)} others can fill it. {cause}")

@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from loaderbench.errors import DataError, printable
+from loaderbench.observer import current
 from loaderbench.system import workers
-from loaderbench.tally import Tally
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _NOT_IN_NUMPY = (torch.bfloat16, torch.complex32, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -49,14 +49,7 @@ def autocollate(samples: Sequence[Any], pad_value: float | Mapping[str, float] =
     Example:
         DataLoader(dataset, 8, collate_fn=functools.partial(autocollate, pad_value={"speech_tokens": -1}))
     """
-    return collate(samples, Tally(), pad_value, left)
-
-
-def collate(
-    samples: Sequence[Any], tally: Tally, pad_value: float | Mapping[str, float] = 0, left: bool = False
-) -> Any:
-    """``autocollate`` that also adds the bytes before and after padding to ``tally``."""
-    return Collator(samples, tally, pad_value, left).batch()
+    return Collator(samples, pad_value, left).batch()
 
 
 def is_absent(value: Any) -> bool:
@@ -87,7 +80,6 @@ class Collator:
     """Makes one batch. A ``path`` names a field, with a key or a position for each level of nesting."""
 
     samples: Sequence[Any]
-    tally: Tally
     pad_value: float | Mapping[str, float]
     left: bool
 
@@ -179,8 +171,8 @@ class Collator:
             region = self.pad_row(target, row, tensor.shape, full, fill)
             target[region] = tensor.numpy(force=True) if plain else tensor.detach()
             sizes[row] = tensor.shape
-        self.tally.payload_bytes += sum(map(math.prod, shapes)) * dtype.itemsize
-        self.tally.padded_bytes += batch.nbytes
+        current.tally.payload_bytes += sum(map(math.prod, shapes)) * dtype.itemsize
+        current.tally.padded_bytes += batch.nbytes
         return batch, torch.from_numpy(sizes)
 
     def _promoted(

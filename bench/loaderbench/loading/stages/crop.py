@@ -23,7 +23,7 @@ from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, UsageError, printable, suggestion, unreadable
 from loaderbench.io.ranged import RangedFile
-from loaderbench.tally import Tally
+from loaderbench.observer import current, enter, lap, observing
 
 _MARGIN_SAMPLES = 512  # at the lower rate, on each side of a window that is resampled: more than soxr's filter reaches
 _ODD_STEPS, _RATE_SPREAD = 2, 1.25  # allowed for start and end tokens, and for trimmed silence
@@ -114,24 +114,24 @@ class CroppingReader(Reader):
     def close(self) -> None:
         self._reader.close()
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         """A DataLoader seeds torch's generator in each of its workers."""
-        return self.read_at(row, key, tally, torch.rand((), dtype=torch.float64).item())
+        return self.read_at(row, key, torch.rand((), dtype=torch.float64).item())
 
-    def read_at(self, row: int, key: str, tally: Tally, place: float) -> Fields:
+    def read_at(self, row: int, key: str, place: float) -> Fields:
         """``place`` runs from 0 for the first window up to 1 for the last."""
-        fields, leading = self._reader.read_for_window(row, key, tally), self._catalog.leading
+        fields, leading = self._reader.read_for_window(row, key), self._catalog.leading
         if leading not in fields:
             return fields
         names = [name for name in self._crop.together_with if name in fields and name != leading]
-        others = {name: self._decoded(name, fields[name], key, tally) for name in names}
+        others = {name: self._decoded(name, fields[name], key) for name in names}
         steps = self._fewest_steps(others, key)
-        tally.enter(leading)
+        enter(leading)
         try:
-            fields[leading], span = self._window(fields[leading], key, tally, place, steps)
+            fields[leading], span = self._window(fields[leading], key, place, steps)
         except Refused as error:
             raise unreadable(key, error) from None
-        tally.lap("decode")
+        lap("decode")
         for name, value in others.items():
             if span.length == span.frames:
                 fields[name] = value
@@ -158,15 +158,15 @@ class CroppingReader(Reader):
                 stacklevel=2,
             )
 
-    def _decoded(self, name: str, stored: Any, key: str, tally: Tally) -> Any:
+    def _decoded(self, name: str, stored: Any, key: str) -> Any:
         if type(stored) is not Encoded:
             return stored
-        counts = Tally()  # a sound's rate and seconds are counted when the sample is made
-        tally.enter(name)
-        value = self._catalog.codecs[name].load(stored, self._as_stored, counts, key, finish=False)
-        counts.files.rates.clear()
-        tally.files.add(counts.files)
-        tally.lap("decode")
+        enter(name)
+        with observing() as counts:
+            value = self._catalog.codecs[name].load(stored, self._as_stored, key, finish=False)
+        counts.files.rates.clear()  # a sound's rate and seconds are counted when the sample is made
+        current.tally.files.add(counts.files)
+        lap("decode")
         return Sound(value.samples[0], value.rate) if isinstance(value, Sound) and len(value.samples) == 1 else value
 
     def _fewest_steps(self, others: Fields, key: str) -> int | None:
@@ -179,25 +179,25 @@ class CroppingReader(Reader):
                 steps += [leaf.shape[-1] for leaf in tree_leaves(value) if _has_time(leaf)]
         return min(steps, default=None)
 
-    def _window(self, stored: Any, key: str, tally: Tally, place: float, steps: int | None) -> tuple[Sound, _Span]:
+    def _window(self, stored: Any, key: str, place: float, steps: int | None) -> tuple[Sound, _Span]:
         if type(stored) is Mapped:
-            sound, span = self._window(stored.sound, key, tally, place, steps)
+            sound, span = self._window(stored.sound, key, place, steps)
             size = stored.sound.nbytes * span.length // max(span.frames, 1)
-            tally.bytes_read += size
-            tally.bytes_used += size
+            current.tally.bytes_read += size
+            current.tally.bytes_used += size
             return sound, span
         if type(stored) is Unread:
-            with RangedFile(stored.path, tally, {}) as file:
-                recording = seekable.in_file(file, self._options, tally)
+            with RangedFile(stored.path, {}) as file:
+                recording = seekable.in_file(file, self._options)
                 recording = recording and _stretch_of(recording, stored, self._options)
                 if recording and (found := self._cut(recording, place, steps, is_in_file=True)):
                     return found
-            stored = stored.whole(tally)
+            stored = stored.whole()
         elif type(stored) is Encoded:
-            recording = seekable.in_file(io.BytesIO(stored.content), self._options, tally)
+            recording = seekable.in_file(io.BytesIO(stored.content), self._options)
             if recording and (found := self._cut(recording, place, steps, is_in_file=True)):
                 return found
-        whole = self._decoded(self._catalog.leading, stored, key, tally)
+        whole = self._decoded(self._catalog.leading, stored, key)
         found = self._cut(seekable.in_memory(whole), place, steps, is_in_file=False)
         assert found is not None
         sound, span = found

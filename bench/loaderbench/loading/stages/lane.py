@@ -15,7 +15,7 @@ from loaderbench.loading.stages.assemble import Declined, SlotCollator
 from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.loading.stages.readahead import ReadAhead
 from loaderbench.loading.transport.slot import Slot
-from loaderbench.tally import Tally
+from loaderbench.observer import current
 
 
 class Readers:
@@ -48,16 +48,16 @@ class Lane:
             places = seeds.crop_places(batches.rows[is_its]) if pipeline.crop else None
             self._readers[leaf].start(rows, int(is_its[: len(batches[0])].sum()), places)
 
-    def load(self, draws: Array, tally: Tally, finish: bool = True) -> list[Any]:
+    def load(self, draws: Array, finish: bool = True) -> list[Any]:
         """``draws`` are those of its next batch. See ``Pipeline.load``."""
         batch = slice(self._done, self._done + len(draws))
         self._done, rows = batch.stop, self._rows[batch].tolist()
         self._last_size = len(rows)
         if len(self._pipelines) == 1:
-            return self._load(0, rows, draws, tally, finish)
+            return self._load(0, rows, draws, finish)
         leaves, samples = self._leaves[batch], []
         for start, end in pairwise([0, *(np.flatnonzero(np.diff(leaves)) + 1).tolist(), len(rows)]):
-            samples += self._load(leaves.item(start), rows[start:end], draws[start:end], tally, finish)
+            samples += self._load(leaves.item(start), rows[start:end], draws[start:end], finish)
         return samples
 
     def gather(self, count: int, collator: SlotCollator, slot: Slot) -> bytes | None:
@@ -78,17 +78,17 @@ class Lane:
         if (fields := self._readers[0].gather(rows)) is None:
             raise Declined
         description = collator.fill_gathered(slot, self._pipelines[0].catalog.keys._items(rows.tolist()), fields)
-        tally = collator.tally
+        tally = current.tally
         tally.bytes_read = tally.bytes_used = tally.payload_bytes
         tally.longest = next(iter(fields.values())).largest[-1]
         self._readers[0].batch_was_copied(len(rows))
         return description
 
-    def _load(self, leaf: int, rows: list[int], draws: Array, tally: Tally, finish: bool) -> list[Any]:
+    def _load(self, leaf: int, rows: list[int], draws: Array, finish: bool) -> list[Any]:
         def seed(at: int) -> None:
             self._seeds.apply(draws.item(at))
 
-        return self._pipelines[leaf].load(self._readers[leaf], rows, tally, seed, finish)
+        return self._pipelines[leaf].load(self._readers[leaf], rows, seed, finish)
 
     def batch_was_copied(self) -> None:
         for reader in self._readers.values():

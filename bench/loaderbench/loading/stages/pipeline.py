@@ -17,7 +17,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
 from loaderbench.loading.order.plan import Plan
 from loaderbench.loading.stages.crop import Crop, CroppingReader
-from loaderbench.tally import Tally
+from loaderbench.observer import Observer, current, observing
 
 Sample = dict[str, Any]
 Transform = Callable[[Sample], Any]
@@ -54,7 +54,7 @@ def _transformed(sample: Sample, transform: Transform) -> Any:
 
 
 class Pipeline(NamedTuple):
-    """How a dataset's rows become samples. It has no state: that is in the reader and the tally that it is given."""
+    """How a dataset's rows become samples. The state of reading is in the reader that it is given."""
 
     catalog: Catalog
     options: Options = Options()
@@ -64,6 +64,7 @@ class Pipeline(NamedTuple):
     crop: Crop | None = None
     with_rates: bool = False
     index_file: str | None = None  # the file in which its catalog is saved
+    observer: Observer | None = None  # of the samples that ``one`` and ``each`` deliver
 
     def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
@@ -95,12 +96,7 @@ class Pipeline(NamedTuple):
                 codec.load_kernel()
 
     def load(
-        self,
-        reader: Reader,
-        rows: list[int],
-        tally: Tally,
-        seed: Callable[[int], object] | None = None,
-        finish: bool = True,
+        self, reader: Reader, rows: list[int], seed: Callable[[int], object] | None = None, finish: bool = True
     ) -> list[Any]:
         """The samples in ``rows``, less any that were skipped. ``seed`` is told the place of each before its transform.
 
@@ -108,7 +104,8 @@ class Pipeline(NamedTuple):
         its batch, and there must be no transform.
         """
         keys, samples = self.catalog.keys._items(rows), []
-        read_together = None if finish else reader.read_batch(rows, tally)
+        tally, timer = current.tally, current.timer
+        read_together = None if finish else reader.read_batch(rows)
         for at, row in enumerate(rows):
             key, audio_seconds = keys[at], tally.audio_seconds
             try:
@@ -116,10 +113,11 @@ class Pipeline(NamedTuple):
                     fields = read_together[at]
                 else:
                     began = time.perf_counter()
-                    fields = reader.read(row, key, tally)
+                    fields = reader.read(row, key)
                     tally.read_seconds += time.perf_counter() - began
-                    tally.lap("read")
-                sample = self._decoded(key, fields, tally, finish)
+                    if timer:
+                        timer.lap("read")
+                sample = self._decoded(key, fields, finish)
             except DataError as error:
                 if self.on_error == "fail" or isinstance(error, StorageError):
                     raise
@@ -127,50 +125,59 @@ class Pipeline(NamedTuple):
                 tally.unreadable.append(error.cause)
                 continue
             finally:
-                tally.enter("")
+                if timer:
+                    timer.enter("")
             if self.transform:
                 if seed:
                     seed(at)
                 sample = _transformed(sample, self.transform)
-                tally.lap("transform")
+                if timer:
+                    timer.lap("transform")
             samples.append(sample)
         tally.samples += len(samples)
         return samples
 
-    def _decoded(self, key: str, fields: Fields, tally: Tally, finish: bool) -> Sample:
+    def _decoded(self, key: str, fields: Fields, finish: bool) -> Sample:
         sample: Sample = {"key": key}
-        rates = {}
+        rates, tally, timer = {}, current.tally, current.timer
         for name, codec in self.catalog.codecs.items():
-            tally.enter(name)
+            if timer:
+                timer.enter(name)
             audio_seconds = tally.audio_seconds
             if name not in fields:
                 sample[name] = codec.empty()
             elif codec.kind == "audio":
-                sound = codec.load(fields[name], self.options, tally, key, finish=False)
+                sound = codec.load(fields[name], self.options, key, finish=False)
                 sample[name], rates[name] = codec.finish(sound) if finish else sound, sound.rate
                 tally.delivered_rates.add((name, sound.rate))
             else:
-                sample[name] = codec.load(fields[name], self.options, tally, key, finish)
+                sample[name] = codec.load(fields[name], self.options, key, finish)
             if name == self.catalog.timed_field:
                 length = tally.audio_seconds - audio_seconds if codec.kind == "audio" else token_count(sample[name])
                 tally.longest = max(tally.longest, length)
             if codec.kind == "image" and name in fields:
                 tally.files.image_channels[name] = tally.files.image_channels.get(name, 0) | 1 << len(sample[name])
-            tally.lap("decode")
+            if timer:
+                timer.lap("decode")
         if self.with_rates:
             sample[RATES] = {name: rates.get(name, 0) for name in self.catalog.audio}
         return sample
 
-    def each(self, rows: Array | None = None, observe: Callable[[Tally], object] = lambda tally: None) -> Iterator[Any]:
-        """The samples in ``rows``, or all, one at a time. ``observe`` gets the tally of each."""
+    def one(self, reader: Reader, row: int) -> list[Any]:
+        """The sample in ``row`` as a list, which is empty if the sample was skipped. The observer gets its counts."""
+        with observing(self.observer) as tally:
+            samples = self.load(reader, [row])
+        if self.observer:
+            self.observer.counted(tally)
+        return samples
+
+    def each(self, rows: Array | None = None) -> Iterator[Any]:
+        """The samples in ``rows``, or all, one at a time."""
         rows = np.arange(len(self.catalog)) if rows is None else rows
         reader = self.reader()
         reader.expect(rows)
         for row in rows:
-            tally = Tally()
-            samples = self.load(reader, [int(row)], tally)
-            observe(tally)
-            yield from samples
+            yield from self.one(reader, int(row))
 
 
 def pipeline_of(dataset: Any) -> Pipeline | None:

@@ -2,7 +2,7 @@
 
 import resource
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import Announced, Fields, Gathered, Reader
 from loaderbench.columns import Array
 from loaderbench.loading.stages.crop import CroppingReader
-from loaderbench.tally import Tally
+from loaderbench.observer import current
+from loaderbench.system.threads import Errand
 
 READS_AHEAD = 32  # the most that a worker has under way, each with a thread and a descriptor
 _BYTES_AHEAD = 64 * 2**20  # which bounds the memory of those reads where samples are large
@@ -38,7 +39,7 @@ class ReadAhead(Reader):
         self._can_overlap = reader.announces or reader.concurrent
         self._pool: ThreadPoolExecutor | None = None
         # What has been asked for ahead, by its position in the rows.
-        self._in_threads: dict[int, Future[tuple[Fields, Tally]]] = {}
+        self._in_threads: dict[int, Errand[Fields]] = {}
         self._announced: dict[int, Announced] = {}
         self._rows, self._first_batch = np.empty(0, int), 0
         self._position = 0  # of the next row to hand over
@@ -60,11 +61,11 @@ class ReadAhead(Reader):
         self._position = self._asked_until = self._slow_reads = 0
         self._depth, self._whole_batches = _FIRST_DEPTH, True
 
-    def read_batch(self, rows: list[int], tally: Tally) -> list[Fields] | None:
+    def read_batch(self, rows: list[int]) -> list[Fields] | None:
         if not self._whole_batches:
             return None
         self._waits_before = waits()
-        if (samples := self._reader.read_batch(rows, tally)) is None:
+        if (samples := self._reader.read_batch(rows)) is None:
             self._whole_batches = False
         else:
             self._position += len(rows)
@@ -88,28 +89,27 @@ class ReadAhead(Reader):
         if self._whole_batches and waits() - self._waits_before > samples // 2:
             self._whole_batches = False
 
-    def read(self, row: int, key: str, tally: Tally) -> Fields:
+    def read(self, row: int, key: str) -> Fields:
         position = self._position
         if not self._can_overlap:
             self._position += 1
-            return self._read(position, row, key, tally)
+            return self._read(position, row, key)
         in_thread, announced = self._in_threads.pop(position, None), self._announced.pop(position, None)
-        bytes_before, waits_before, began = tally.bytes_read, waits(), time.perf_counter()
+        bytes_before, waits_before, began = current.tally.bytes_read, waits(), time.perf_counter()
         self._position += 1
         if ahead := self._position < self._ahead_until:
             self._ask_ahead()
         if in_thread:
-            fields, fetched = in_thread.result()
-            tally.add(fetched)
+            fields = in_thread.result()
         else:
-            fields = announced.read(tally) if announced else self._read(position, row, key, tally)
+            fields = announced.read() if announced else self._read(position, row, key)
             slow = (not ahead or time.perf_counter() - began > WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
             if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
                 self._ahead_until, self._threaded = self._position + SAMPLES_BEFORE_RETRY, False
             elif ahead and self._slow_reads >= _WAITS_TO_THREAD:
                 self._threaded = self._reader.concurrent
-        self._depth = max(_LEAST_DEPTH, min(READS_AHEAD, _BYTES_AHEAD // (tally.bytes_read - bytes_before + 1)))
+        self._depth = max(_LEAST_DEPTH, min(READS_AHEAD, _BYTES_AHEAD // (current.tally.bytes_read - bytes_before + 1)))
         return fields
 
     def _ask_ahead(self) -> None:
@@ -124,19 +124,15 @@ class ReadAhead(Reader):
             key = self._catalog.keys._item(row)
             if self._threaded or not self._reader.announces:
                 self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
-                self._in_threads[position] = self._pool.submit(self._read_in_thread, position, row, key)
+                self._in_threads[position] = Errand(self._pool, self._read, position, row, key)
             elif announced := self._reader.announce(row, key):
                 self._announced[position] = announced
 
-    def _read(self, position: int, row: int, key: str, tally: Tally) -> Fields:
+    def _read(self, position: int, row: int, key: str) -> Fields:
         if self._crop_places is None:
-            return self._reader.read(row, key, tally)
+            return self._reader.read(row, key)
         assert isinstance(self._reader, CroppingReader)
-        return self._reader.read_at(row, key, tally, self._crop_places.item(position))
-
-    def _read_in_thread(self, position: int, row: int, key: str) -> tuple[Fields, Tally]:
-        tally = Tally()
-        return self._read(position, row, key, tally), tally
+        return self._reader.read_at(row, key, self._crop_places.item(position))
 
     def stop(self) -> None:
         """Wait for the reads under way, so that none spills into what comes next."""

@@ -18,7 +18,7 @@ from loaderbench.loading.stages.builder import BatchBuilder, FilledSlot, Task
 from loaderbench.loading.transport.device import Landing
 from loaderbench.loading.transport.slot import SMALL_BYTES, Slot
 from loaderbench.loading.transport.worker import LocalWorker, WorkerOptions, WorkerProcess
-from loaderbench.tally import Delivery
+from loaderbench.observer import Delivery
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.
 # A caller who keeps more gets copies, so memory stays bounded and nothing held is ever overwritten.

@@ -1,5 +1,7 @@
-"""The observer of loading: every stage of the pipeline tells it what it did."""
+"""How loading is observed: code counts into the current tally, and tells the current observer where its time goes."""
 
+import threading
+from collections import deque
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,10 +29,7 @@ class FileCounts(msgspec.Struct):
 
 
 class Tally(msgspec.Struct):
-    """What it took to load some samples. It holds numbers and names, never tensors.
-
-    ``enter`` and ``lap`` do nothing here. A subclass that wants each stage's time overrides them.
-    """
+    """What it took to load some samples. A tally holds numbers and names, never tensors."""
 
     samples: int = 0
     repeated: int = 0  # samples that an engine delivered a second time
@@ -52,12 +51,6 @@ class Tally(msgspec.Struct):
     files: FileCounts = msgspec.field(default_factory=FileCounts)
     delivered_rates: set[tuple[str, int]] = set()  # an annotation, and the rate of one of its sounds
     unreadable: list[str] = []
-
-    def enter(self, annotation: str) -> None:
-        """The stages that follow work on this annotation, or with "" on the whole sample."""
-
-    def lap(self, stage: str) -> None:
-        """A stage has just ended."""
 
     def add(self, other: "Tally") -> None:
         self.samples += other.samples
@@ -82,15 +75,76 @@ class Tally(msgspec.Struct):
         self.slow_requests += other.slow_requests
         self.unreadable += other.unreadable
 
-    def move_to(self, other: "Tally") -> None:
-        """Add everything to ``other``, and start again from nothing."""
-        other.add(self)
-        for name, value in msgspec.structs.asdict(Tally()).items():
-            setattr(self, name, value)
-
 
 class Delivery(NamedTuple):
     """A batch with its tally."""
 
     batch: Any
     tally: Tally
+
+
+class Observer:
+    """A hook that the stages tell what they did. A subclass overrides the methods that it needs."""
+
+    times_stages = False  # ``enter`` and ``lap`` are called only if this is True
+
+    def enter(self, annotation: str) -> None:
+        """The stages that follow work on this annotation, or with "" on the whole sample."""
+
+    def lap(self, stage: str) -> None:
+        """A stage has just ended."""
+
+    def counted(self, tally: Tally) -> None:
+        """A sample has been loaded or skipped, with these counts. The sample's own ``observing`` has ended."""
+
+
+class Collector(Observer):
+    """Adds the counts of each sample to the tally of whoever asked for the sample."""
+
+    def counted(self, tally: Tally) -> None:
+        current.tally.add(tally)
+
+
+class _Current(threading.local):
+    """Each thread counts into ``current.tally``. ``current.timer`` is its observer, if that times stages."""
+
+    def __init__(self) -> None:
+        nowhere: Any = deque(maxlen=0)
+        self.tally = Tally(request_seconds=nowhere, unreadable=nowhere)  # nobody reads this one, so it must not grow
+        self.timer: Observer | None = None
+
+
+current = _Current()
+
+
+class observing:
+    """Within ``with observing(observer) as tally``, this thread counts into that fresh tally alone.
+
+    Blocks nest, and an inner block adds nothing to the outer one. A generator must not yield inside a block.
+    """
+
+    __slots__ = ("_outer", "_timer")
+
+    def __init__(self, observer: Observer | None = None) -> None:
+        self._timer = observer if observer and observer.times_stages else None
+
+    def __enter__(self) -> Tally:
+        self._outer = current.tally, current.timer
+        current.tally = tally = Tally()
+        current.timer = self._timer
+        return tally
+
+    def __exit__(self, *_: object) -> None:
+        current.tally, current.timer = self._outer
+
+
+def enter(annotation: str) -> None:
+    """Call the current observer's ``enter``. A loop over samples saves the call by testing ``current.timer``."""
+    if timer := current.timer:
+        timer.enter(annotation)
+
+
+def lap(stage: str) -> None:
+    """Call the current observer's ``lap``. A loop over samples saves the call by testing ``current.timer``."""
+    if timer := current.timer:
+        timer.lap(stage)
