@@ -3,15 +3,16 @@
 import random
 from collections import Counter
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, zip_longest
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from accelerate.data_loader import BatchSamplerShard
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, RandomSampler, Subset
 
 from helpers import BOTH, QUICK, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
@@ -90,6 +91,51 @@ def test_a_budget_holds_and_every_epoch_has_as_many_batches(plan, some, most):
         seen = Counter(row for batch in batches for row in batch)
         assert len(seen) == plan.samples or (plan.drop_last and plan.equal_steps)
         assert seen.total() == len(seen) or all(len(batch) == 1 for batch in batches)
+
+
+@given(plans())
+@settings(max_examples=300)
+def test_filled_dealing_is_accelerates(plan):
+    plan = replace(plan, dealing="filled", lengths=None)
+    order = list(RandomSampler(range(plan.samples), generator=torch.Generator().manual_seed(7)))
+    for rank in range(plan.world_size):
+        batches = BatchSampler(order, plan.batch_size, plan.drop_last)
+        expected = list(BatchSamplerShard(batches, plan.world_size, rank, even_batches=plan.equal_steps))
+        assert listed(plan.batches(Cursor(0, torch_seed=7), rank)) == expected and plan.steps(rank) == len(expected)
+
+
+@given(plans())
+@settings(max_examples=300)
+def test_gathering_dealt_batches_gives_the_order_back(plan):
+    plan = replace(plan, dealing="batches", lengths=None, shuffle=False, drop_last=False)
+    shares = [without_repeats(plan, Cursor(0), rank) for rank in range(plan.world_size)]
+    gathered = [row for step in zip_longest(*shares, fillvalue=[]) for batch in step for row in batch]
+    assert gathered == list(range(plan.samples))
+    assert np.ptp([sum(map(len, share)) for share in shares]) <= 1
+
+
+def without_repeats(plan, cursor, rank):
+    batches = listed(plan.batches(cursor, rank))
+    assert cursor.earlier or len(batches) == plan.steps(rank)
+    if repeats := plan.repeats(cursor, rank):
+        del batches[-1][-repeats:]
+    return batches
+
+
+@given(plans(), st.data())
+@settings(max_examples=500)
+def test_without_its_repeats_an_epoch_has_each_sample_once_however_it_is_resumed(plan, data):
+    budget = Budget(np.resize(np.array([1, 30, 7, 15, 15], np.float32), plan.samples), 20)
+    ways = [{}, {"budget": budget}, {"budget": replace(budget, limit=1)}, {"dealing": "batches"}, {"dealing": "filled"}]
+    cursor, seen = Cursor(1, torch_seed=data.draw(st.sampled_from([None, 3]))), []
+    for steps in [*data.draw(st.lists(st.integers(0, 9), max_size=2)), plan.samples]:
+        way, ranks = data.draw(st.sampled_from(ways)), data.draw(st.integers(1, 4))
+        now = replace(plan, drop_last=False, world_size=ranks, **(way and way | {"lengths": None}))
+        shares = [without_repeats(now, cursor, rank) for rank in range(ranks)]
+        assert not plan.equal_steps or len(set(map(len, shares))) == 1
+        seen += [row for share in shares for batch in share[:steps] for row in batch]
+        cursor = cursor._replace(earlier=(*cursor.earlier, (now, steps)))
+    assert sorted(seen) == list(range(plan.samples))
 
 
 @pytest.mark.parametrize("samples", [400, 20_000])

@@ -20,8 +20,9 @@ from loaderbench.columns import StringArray
 from loaderbench.loading.frameworks import accelerate as accelerate_hooks
 from loaderbench.loading.opening import is_streamed, open_catalog
 from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
-from loaderbench.loading.source import Batching, Source
+from loaderbench.loading.source import Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
 from loaderbench.system import libc

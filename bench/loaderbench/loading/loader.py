@@ -14,11 +14,11 @@ from loaderbench.errors import WorkerError
 from loaderbench.loading.dataset import Warner
 from loaderbench.loading.frameworks import accelerate as accelerate_hooks
 from loaderbench.loading.frameworks.views import EpochSetter, Skipping
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.plan import Plan
 from loaderbench.loading.order.samplers import UsersSampler
 from loaderbench.loading.order.schedule import Pass, Schedule, Settings
 from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
-from loaderbench.loading.source import Batching
 from loaderbench.loading.stages.assemble import load_kernel
 from loaderbench.loading.stages.builder import BatchBuilder, Collation
 from loaderbench.loading.stages.collate import autocollate

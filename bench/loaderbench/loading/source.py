@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -17,36 +17,13 @@ from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import UsageError
 from loaderbench.io.files import stamps
 from loaderbench.loading import lengths
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.budget import Budget
 from loaderbench.loading.order.plan import Lengths, Plan
 from loaderbench.loading.order.shuffle import Part, quotas
 from loaderbench.loading.stages.pipeline import Pipeline, pipeline_of
 
 _SIZES_KEPT = 16  # in a loader's state, to tell data apart that has the same keys
-
-
-class Batching(NamedTuple):
-    """The arguments that decide how an epoch's order is cut into batches."""
-
-    batch_size: int | None = 1  # with a budget it is a further limit, or None
-    batch_seconds: float | None = None
-    batch_tokens: int | None = None
-    bucket: bool = False
-    world_size: int = 1
-    drop_last: bool = False
-    equal_steps: bool = False
-
-    @property
-    def limit(self) -> float | None:
-        return self.batch_tokens if self.batch_seconds is None else self.batch_seconds
-
-    def check(self) -> None:
-        if self.batch_seconds is not None and self.batch_tokens is not None:
-            raise UsageError("Give batch_seconds or batch_tokens, not both.")
-        if self.limit is not None and not 0 < self.limit < math.inf:
-            raise UsageError(f"batch_seconds and batch_tokens must be above 0, not {self.limit}.")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise UsageError(f"batch_size must be 1 or more, not {self.batch_size}")
 
 
 def _is_plain(dataset: Any, kind: type) -> bool:
@@ -124,7 +101,9 @@ class Source:
         seed: int,
         weights: Sequence[float] | None = None,
         tick: Tick = lambda samples: None,
+        version: int = 2,
     ) -> Plan:
+        """``version`` 1 gives the order in which a saved state of that format finishes its epoch."""
         self.check(batching)
         plans = [pipeline.plan() for pipeline in self.pipelines]
         if self.is_one_dataset:
@@ -141,6 +120,8 @@ class Source:
             world_size=batching.world_size,
             drop_last=batching.drop_last,
             equal_steps=batching.equal_steps,
+            dealing=batching.dealing,
+            version=version,
             lengths=self._rough_lengths if batching.bucket and not batching.limit else None,
             budget=self._budget(batching, tick),
         )

@@ -16,8 +16,9 @@ from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin, options_of
 from loaderbench.loading.dataset import GenericDataset, dataset_of
 from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.plan import Cursor, Plan
-from loaderbench.loading.source import Batching, Source
+from loaderbench.loading.source import Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import Pipeline, StoreOptions
 from loaderbench.tally import Tally

@@ -17,10 +17,12 @@ class Batches(Ragged[Array]):
     """
 
     turns: tuple[int, ...] = (0,)  # the lanes of the first batches, which then repeat
+    repeats = 0  # the samples at the end of the last batch that are only there to even out the ranks
 
     @classmethod
-    def cut(cls, rows: Array, starts: Array) -> Self:
+    def cut(cls, rows: Array, starts: Array, repeats: int = 0) -> Self:
         batches = cls(rows.dtype)
+        batches.repeats = repeats
         batches._values, batches._offsets = Buffer(rows), Buffer(np.append(starts, len(rows)))
         return batches
 
@@ -43,7 +45,7 @@ class Batches(Ragged[Array]):
         if not step:
             return self
         starts = self._offsets.array[min(step, len(self)) :]
-        rest = self.cut(self.rows[starts[0] :], starts[:-1] - starts[0])
+        rest = self.cut(self.rows[starts[0] :], starts[:-1] - starts[0], self.repeats)
         first = step % len(self.turns)
         rest.turns = self.turns[first:] + self.turns[:first]
         return rest

@@ -108,7 +108,9 @@ def deal(
     by_chance = np.argsort(firsts, kind="stable") if random is None else random.permutation(len(firsts))
     in_whole_steps = count - count % world_size
     numbers, last_step = np.sort(by_chance[:in_whole_steps]), by_chance[in_whole_steps:count]
-    if keeps_order:
+    if not len(numbers):
+        table = numbers.reshape(world_size, 0)
+    elif keeps_order:
         changes = np.flatnonzero(np.diff(lined.groups[numbers[::world_size]])) + 1
         groups = np.split(numbers, changes * world_size)
         table = np.hstack([each[np.argsort(firsts[each], kind="stable")].reshape(world_size, -1) for each in groups])

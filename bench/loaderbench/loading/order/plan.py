@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from loaderbench.columns import Array
 from loaderbench.loading.order.batches import Batches
@@ -38,6 +39,7 @@ class Cursor(NamedTuple):
     step: int = 0
     # If the epoch was begun with other ranks or other batches: each earlier plan, and the steps that it made.
     earlier: "tuple[tuple[Plan, int], ...]" = ()
+    torch_seed: int | None = None  # makes the epoch's order that of a RandomSampler whose generator has this seed
 
 
 class Lengths:
@@ -68,6 +70,8 @@ class Plan:
     world_size: int = 1
     drop_last: bool = False
     equal_steps: bool = False
+    dealing: str = "samples"  # see Batching
+    version: int = 2
     lengths: Lengths | None = None  # to make batches of similar length by
     budget: Budget | None = None  # in place of batch_size
     # A global shuffle would fetch a whole block for each sample, so the samples of each of these stay together.
@@ -79,6 +83,8 @@ class Plan:
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be 1 or more, not {self.batch_size}")
+        if self.dealing != "samples" and (self.budget or self.lengths or self.is_weighted):
+            raise ValueError("Whole batches are dealt to the ranks only without a budget, bucket or weights.")
 
     @property
     def has_blocks(self) -> bool:
@@ -87,7 +93,7 @@ class Plan:
     @property
     def turns(self) -> tuple[int, ...]:
         """The order in which the lanes take turns. Unshuffled, the batches must come in the dataset's order."""
-        return _TURNS if self.has_blocks and self.shuffle else (0,)
+        return _TURNS if self.has_blocks and self.shuffle and self.dealing == "samples" else (0,)
 
     def steps(self, rank: int = 0) -> int:
         """The batches that a rank gets in an epoch."""
@@ -95,9 +101,16 @@ class Plan:
             return len(range(rank, self._budgeted_batches, self.world_size))
         return self.steps_for(self.samples, rank)
 
-    def ends_in_a_repeat(self, rank: int) -> bool:
-        """Whether a rank's last batch of ``batch_size`` is only there to even out the steps."""
-        return not self.budget and self.steps(rank) > len(range(rank, self.samples, self.world_size))
+    def repeats(self, cursor: Cursor, rank: int = 0) -> int:
+        """How many samples at the end of a rank's last batch are only there to even out the ranks."""
+        if not self.equal_steps or self.drop_last:
+            return 0
+        if cursor.earlier:
+            return self.batches(cursor._replace(step=0), rank).repeats
+        if self.dealing != "samples":
+            return self._by_turns_repeats(self.samples, rank)
+        is_short = self.steps(rank) > len(range(rank, self.samples, self.world_size))
+        return int(is_short and not (self.budget and self.version == 1))
 
     def batches(self, cursor: Cursor, rank: int = 0, dataloader_workers: int | None = None) -> Batches:
         """A rank's batches from the cursor to the end of its epoch.
@@ -105,12 +118,12 @@ class Plan:
         A torch DataLoader gives batch i to worker i % workers. For it, the same batches are dealt into a lane for
         each of its workers, or each of them would read every block.
         """
-        order, random = self._order(cursor.epoch)
+        order, random = self._order(cursor.epoch, cursor.torch_seed)
         if cursor.earlier:
             is_left = np.ones(order.max(initial=0) + 1, bool)
             for plan, steps in cursor.earlier:
                 # Each has the same draws, but a budget has its own order of them.
-                its_order, its_random = (order, random) if plan.budget is self.budget else plan._order(cursor.epoch)
+                its_order, its_random = plan._order(cursor.epoch, cursor.torch_seed)
                 if not is_left.all():
                     its_order = its_order[is_left.take(its_order)]
                 for share in plan._shares(its_order, its_random, range(plan.world_size)):
@@ -144,9 +157,11 @@ class Plan:
         blocks = random.permutation(list(pairwise(self.blocks.tolist())))
         return np.concatenate([np.arange(start, end) for start, end in blocks])[:count]
 
-    def _order(self, epoch: int) -> tuple[Array, np.random.Generator]:
+    def _order(self, epoch: int, torch_seed: int | None = None) -> tuple[Array, np.random.Generator]:
         """An epoch's draws in their order, and the generator for its other choices."""
         random = np.random.default_rng(np.random.SeedSequence([self.seed, epoch]))
+        if torch_seed is not None:
+            return torch.randperm(self.samples, generator=torch.Generator().manual_seed(torch_seed)).numpy(), random
         if self.is_weighted or (self.parts and self.has_blocks and self.shuffle):
             return mixed(self.parts, self.samples, self.seed if self.shuffle else None, epoch, random), random
         if self.budget and self.shuffle and self.blocks is None:
@@ -160,6 +175,9 @@ class Plan:
         self, order: Array, random: np.random.Generator, ranks: Container[int], dataloader_workers: int | None = None
     ) -> Iterator[Batches]:
         """The batches of each of ``ranks``. Neither ``order`` nor ``random`` is changed."""
+        if self.dealing != "samples":
+            yield from (self._by_turns(order, rank) for rank in range(self.world_size) if rank in ranks)
+            return
         shares = self._by_budget if self.budget else self._by_count
         turns = self.turns if dataloader_workers is None else tuple(range(max(dataloader_workers, 1)))
         for batches in shares(order, random, ranks):
@@ -173,19 +191,47 @@ class Plan:
             whole = min(len(batches), self._budgeted_batches // self.world_size)
         else:
             whole = int(np.count_nonzero(batches.sizes == self.batch_size))
+        if self.version > 1:
+            whole = min(whole, len(batches) - batches.repeats)
         order = np.arange(len(batches))
         order[np.concatenate(_places(whole, turns))] = np.arange(whole)
         interleaved = batches.take(order)
-        interleaved.turns = turns
+        interleaved.turns, interleaved.repeats = turns, batches.repeats
         return interleaved
 
     # Batches of ``batch_size`` samples.
 
     def steps_for(self, samples: int, rank: int = 0) -> int:
+        if self.dealing != "samples":
+            whole, rest = divmod(samples, self.batch_size * self.world_size)
+            first = rank * self.batch_size if self.dealing == "filled" else rank
+            return whole + (not self.drop_last and rest > (0 if self.equal_steps else first))
         if self.equal_steps:  # the first ranks have a sample more than the last
             rank = self.world_size - 1 if self.drop_last else 0
         share = len(range(rank, samples, self.world_size))
         return share // self.batch_size if self.drop_last else -(-share // self.batch_size)
+
+    def _by_turns_repeats(self, samples: int, rank: int) -> int:
+        rest = samples % (self.batch_size * self.world_size)
+        if not rest or not self.equal_steps or self.drop_last:
+            return 0
+        if self.dealing == "filled":
+            return min(max((rank + 1) * self.batch_size - rest, 0), self.batch_size)
+        return int(rank >= rest)
+
+    def _by_turns(self, order: Array, rank: int) -> Batches:
+        size, repeats = self.batch_size, self._by_turns_repeats(len(order), rank)
+        whole, rest = np.split(order, [len(order) - len(order) % (size * self.world_size)])
+        if self.drop_last:
+            last = rest[:0]
+        elif self.dealing == "batches":
+            last = order[:1] if repeats else np.array_split(rest, self.world_size)[rank]
+        else:
+            if self.equal_steps and len(rest):
+                rest = np.append(rest, np.resize(order, size * self.world_size - len(rest)))
+            last = rest[rank * size : (rank + 1) * size]
+        rows = np.append(whole.reshape(-1, self.world_size, size)[:, rank], last)
+        return Batches.cut(rows, np.arange(0, len(rows), size), repeats)
 
     def _by_count(self, order: Array, random: np.random.Generator, ranks: Container[int]) -> Iterator[Batches]:
         """The ranks' shares differ by one sample at most. Where there are blocks, each gets one stretch of them."""
@@ -227,7 +273,7 @@ class Plan:
             return Batches.cut(rows, starts)
         if len(rows) and self.batch_size > 1:
             return Batches.cut(rows, np.append(starts, len(rows) - self.batch_size // 2))
-        return Batches.cut(np.append(rows, spare), np.append(starts, len(rows)))
+        return Batches.cut(np.append(rows, spare), np.append(starts, len(rows)), repeats=1)
 
     # Batches within a ``budget``.
 
@@ -264,11 +310,16 @@ class Plan:
             warnings.warn(
                 f"This epoch drew longer samples than the first, so {surplus} batches are left out.", stacklevel=1
             )
-        lined = line_up(layout, count)
+        dealt = count if self.version == 1 else min(count, len(order))
+        lined = line_up(layout, dealt)
         keeps_order = self.has_blocks or not self.shuffle
         for rank, numbers in enumerate(
-            deal(lined, count, self.world_size, random if self.shuffle else None, keeps_order)
+            deal(lined, dealt, self.world_size, random if self.shuffle else None, keeps_order)
         ):
             if rank in ranks:
                 places = lined.places.take(numbers)
-                yield Batches.cut(order.take(places.rows), places.starts)
+                rows, starts = order.take(places.rows), places.starts
+                if len(numbers) < len(range(rank, count, self.world_size)):
+                    yield Batches.cut(np.append(rows, order[:1]), np.append(starts, len(rows)), repeats=1)
+                else:
+                    yield Batches.cut(rows, starts)

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Self
 from loaderbench.columns import Array
 from loaderbench.loading.order import state as states
 from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.plan import Cursor, Plan
 from loaderbench.loading.order.samplers import UsersSampler, share_of
 from loaderbench.loading.order.seeds import SampleSeeds, global_seed
 from loaderbench.loading.order.state import Data, Order, Progress, State, Stretch, refusal
 from loaderbench.loading.ranks import this_rank
-from loaderbench.loading.source import Batching, Source
+from loaderbench.loading.source import Source
 
 _SPARES = 256  # samples that may fill an empty batch: if all of these are unreadable, so is the dataset
 
@@ -142,7 +143,7 @@ class Schedule:
                 stacklevel=2,
             )
         is_plain = not self.sampler and len(progress.stretches) == 1
-        return Pass(batches, seeds, spares, progress, is_plain and plan.ends_in_a_repeat(settings.rank))
+        return Pass(batches, seeds, spares, progress, is_plain and bool(plan.repeats(Cursor(0), settings.rank)))
 
     def _starting_point(self, skip: int | None, settings: Settings) -> Progress:
         loaded, self._loaded = self._loaded, None

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from loaderbench.errors import DataError, describe_briefly
-from loaderbench.loading.source import Batching
+from loaderbench.loading.order.batching import Batching
 
 FORMAT_VERSION = 1
 
