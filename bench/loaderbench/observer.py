@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -84,7 +85,10 @@ class Delivery(NamedTuple):
 
 
 class Observer:
-    """A hook that the stages tell what they did. A subclass overrides the methods that it needs."""
+    """A hook that the stages tell what they did. A subclass overrides the methods that it needs.
+
+    A dataset's pipeline holds one, and so does a DirectLoader, whose workers each get a copy.
+    """
 
     times_stages = False  # ``enter`` and ``lap`` are called only if this is True
 
@@ -95,7 +99,15 @@ class Observer:
         """A stage has just ended."""
 
     def counted(self, tally: Tally) -> None:
-        """A sample has been loaded or skipped, with these counts. The sample's own ``observing`` has ended."""
+        """A dataset has delivered a sample, or a loader a batch, with these counts."""
+
+    def run(self, stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run one of a loader's stages: "sampler", "dataset" (a whole batch), "collate", "waiting" or "restart"."""
+        return function(*arguments)
+
+    def iterate(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """Begin a pass over a loader."""
+        return begin()
 
 
 class Collector(Observer):

@@ -23,7 +23,7 @@ from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, audio, awkward, corp
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.loading.stages import readahead
-from loaderbench.loading.stages.assemble import load_kernel
+from loaderbench.loading.stages.catalog_batches import load_kernel
 from loaderbench.loading.stages.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
 

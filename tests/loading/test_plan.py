@@ -20,8 +20,8 @@ from loaderbench.cli import main
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.budget import Budget
 from loaderbench.loading.order.plan import Cursor, Lengths, Plan
+from loaderbench.loading.stages.catalog_batches import round_of
 from loaderbench.loading.stages.pipeline import pipeline_of
-from loaderbench.loading.transport.pool import round_of
 
 SHARDED = ["pt-shards", "parquet", "webdataset"]
 

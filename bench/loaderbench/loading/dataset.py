@@ -17,11 +17,12 @@ from loaderbench.catalog.sharing import from_rank_zero, shared_catalog
 from loaderbench.catalog.summary import concerns
 from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
 from loaderbench.columns import StringArray
+from loaderbench.errors import UsageError
 from loaderbench.loading.frameworks import accelerate as accelerate_hooks
 from loaderbench.loading.opening import is_streamed, open_catalog
 from loaderbench.loading.order.batch_sampler import BatchSampler
 from loaderbench.loading.order.batching import Batching
-from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
+from loaderbench.loading.ranks import launched_rank, this_rank
 from loaderbench.loading.source import Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
@@ -254,8 +255,12 @@ class StreamedDataset(GenericDataset, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         (shuffle, epoch, seed), (rank, world_size) = self._order.tolist(), self._rank()
-        if self._shards_itself and world_size == 1:
-            warn_if_ranks_are_unknown()
+        if self._shards_itself and world_size == 1 and (launched := launched_rank()[1]) > 1:
+            raise UsageError(
+                f"This process is one of {launched}, but there is no process group to share the stream by. Start the "
+                "group before the workers, or use DirectLoader with rank= and world_size=. To have all samples here, "
+                "use dataset.unsharded()."
+            )
         plan = replace(self._pipeline.plan(), shuffle=bool(shuffle), seed=seed, world_size=world_size)
         worker = get_worker_info()
         rows = plan.rows(epoch, rank, *((worker.id, worker.num_workers) if worker else (0, 1)))

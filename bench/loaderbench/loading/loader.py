@@ -1,33 +1,36 @@
 """DirectLoader: a DataLoader for training that is faster, shards itself, and resumes."""
 
-import contextlib
+import copy
 import functools
 import operator
-import warnings
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import GenericAlias
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch.utils.data import IterDataPipe, default_collate, default_convert
 
-from loaderbench.errors import WorkerError
-from loaderbench.loading.dataset import Warner
-from loaderbench.loading.frameworks import accelerate as accelerate_hooks
-from loaderbench.loading.frameworks.views import EpochSetter, Skipping
+from loaderbench.errors import UsageError
+from loaderbench.loading import frameworks
+from loaderbench.loading.dataset import GenericDataset, Warner
+from loaderbench.loading.frameworks.base import Framework, Hosted
+from loaderbench.loading.iterator import BatchIterator
+from loaderbench.loading.order import checkpoint
+from loaderbench.loading.order import state as states
 from loaderbench.loading.order.batching import Batching
-from loaderbench.loading.order.plan import Plan
-from loaderbench.loading.order.samplers import UsersSampler
-from loaderbench.loading.order.schedule import Pass, Schedule, Settings
-from loaderbench.loading.ranks import this_rank, warn_if_ranks_are_unknown
-from loaderbench.loading.stages.assemble import load_kernel
-from loaderbench.loading.stages.builder import BatchBuilder, Collation
-from loaderbench.loading.stages.collate import autocollate
-from loaderbench.loading.transport.device import landing_for
-from loaderbench.loading.transport.pool import Ring
-from loaderbench.loading.transport.rings import Rings
-from loaderbench.loading.transport.slot import NO_BATCH
-from loaderbench.loading.transport.worker import WorkerOptions
-from loaderbench.observer import Delivery
+from loaderbench.loading.order.position import LoaderSettings, Pass
+from loaderbench.loading.order.samplers import UserSampler
+from loaderbench.loading.order.schedule import Schedule, is_stream
+from loaderbench.loading.ranks import launched_rank
+from loaderbench.loading.share import Agreement, Share, inferred_share, outline, stated_share
+from loaderbench.loading.stages.catalog_batches import CatalogBatches
+from loaderbench.loading.stages.collate import Collation, autocollate
+from loaderbench.loading.stages.user_batches import IndexedBatches, StreamedBatches
+from loaderbench.loading.transport.pools import Pools
+from loaderbench.loading.transport.serving import WorkerOptions
+from loaderbench.loading.transport.source import BatchSource
+from loaderbench.loading.views import BatchSamplerView, sampler_view
+from loaderbench.observer import Observer
 from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
 
@@ -35,148 +38,219 @@ from loaderbench.system.workers import worker_context
 # buffers. On shards, workers beyond the plan's eight lanes would read the same ones twice.
 _MOST_DEFAULT_WORKERS, _MOST_ON_SHARDS = 16, 8
 
-accelerate_hooks.install()
+frameworks.install()
 
 
-def default_workers(cpus: int, may_have_shards: bool = True) -> int:
-    """One for each CPU: unlike with a DataLoader, the training process has little to do to receive a batch."""
-    return min(max(cpus, 1), _MOST_ON_SHARDS if may_have_shards else _MOST_DEFAULT_WORKERS)
+def default_workers(cpus: float, has_shards: bool = False, is_direct: bool = True) -> int:
+    """A worker for each of a rank's CPUs. A DataLoader leaves one CPU to the rank, which is busy receiving."""
+    whole = int(round(cpus, 6))  # a rank's share is a sum of fractions
+    return min(max(whole, 1) - (not is_direct), _MOST_ON_SHARDS if has_shards and is_direct else _MOST_DEFAULT_WORKERS)
 
 
-def _collation(collate_fn: Any, pad_value: float | Mapping[str, float], left: bool) -> Collation:
-    if collate_fn in (None, autocollate):
-        return Collation(pad_value, left)
-    if not callable(collate_fn):
-        raise TypeError(f"collate_fn must be a function from a list of samples to a batch, not {collate_fn!r}")
-    if pad_value or left:
-        raise ValueError("pad_value and left are arguments of autocollate. With a collate_fn, pad in that.")
-    if isinstance(collate_fn, functools.partial) and collate_fn.func is autocollate:
-        return Collation(**collate_fn.keywords)
-    return Collation(function=collate_fn)
+class _OnOnlySample(NamedTuple):
+    """With ``batch_size=None``, the collate function gets the sample itself."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self.function(samples[0])
 
 
-class DirectLoader(accelerate_hooks.Preparable):
-    """The batches that ``autocollate`` or your ``collate_fn`` makes, written by workers straight into reused buffers.
+class DirectLoader(Hosted):
+    """A DataLoader whose workers write their batches straight into reused buffers.
 
-    A batch stays valid for as long as you hold it or any view of it. Workers stay between epochs, and end
-    on ``close()``, when the loader is collected, or when an epoch is left early.
+    With a DataLoader's arguments and your own dataset, it gives what a DataLoader gives; docs/training.md lists the
+    differences. A batch stays valid for as long as you hold it or any view of it.
 
     Example:
-        loader = DirectLoader(dataset, shuffle=True, batch_seconds=200, equal_steps=True, device="cuda")
+        loader = DirectLoader(dataset, shuffle=True, batch_seconds=200, device="cuda")
         for epoch in range(loader.epoch, 10):
             loader.set_epoch(epoch)
             for batch in loader:
                 ...
 
     Args:
-        dataset: A GenericDataset, or any nesting of Subset and ConcatDataset over those. Another map-style dataset
-            works too, without the single-pass decoding and without lengths.
-        batch_size: Beside ``batch_seconds`` or ``batch_tokens``, the most samples in a batch; 1 then sets no limit.
-        shuffle: A new order each epoch, which depends only on ``seed`` and the epoch.
+        dataset: Any dataset. Ours are a GenericDataset and any nesting of Subset and ConcatDataset over those; they
+            are read ahead and decoded in a single pass, and have lengths.
+        batch_size: As for a DataLoader. Beside a budget it is the most samples in a batch, and 1 sets no limit.
+        shuffle: A new order each epoch. Under torch.distributed, each rank then gets its share of that order.
+        sampler, batch_sampler: As for a DataLoader: their indices are this rank's.
+        num_workers: By default, this rank's share of the CPUs for our datasets, and 0 for your own.
+        collate_fn: By default, ``autocollate`` for our datasets, and torch's ``default_collate`` for your own.
+        pin_memory: On by default with a GPU as ``device``. Without one it costs a copy, and is off by default.
+        persistent_workers: By default, workers stay between epochs only if they run none of your code.
+        drop_last, timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor, pin_memory_device,
+            in_order: As for a DataLoader.
         batch_seconds: The most audio in a batch, padding included. It puts samples of similar length together.
-        batch_tokens: The same for the last axis of the first annotation of arrays.
+        batch_tokens: The same budget for the last axis of the first annotation of arrays.
         bucket: With ``batch_size``, put samples of similar length together, which saves padding.
         weights: For a ConcatDataset, each dataset's share of an epoch's samples.
-        sampler, batch_sampler: As for a DataLoader: their indices are this rank's.
-        collate_fn: It runs in the workers, and its tensors travel in the buffers.
         pad_value, left: As for ``autocollate``.
-        rank, world_size: The share to deliver; by default that of torch.distributed as each epoch starts.
-        equal_steps: Give all ranks the same number of batches, none of them empty, as DDP needs. A rank that is one
-            short splits a batch, or repeats a sample if it cannot; with ``drop_last`` the others drop one.
+        seed: With the epoch, it decides the order. By default it is 0 for our datasets, and your own follow torch's.
+        rank, world_size: The share to deliver. A shuffled loader takes them from torch.distributed by default.
+        equal_steps: Give all ranks the same number of batches, none of them empty, as DDP needs. It is on by default
+            where a shuffled epoch is sharded. A rank that is one short splits a batch, or repeats a sample if it
+            cannot; with ``drop_last`` the others drop one.
         device: Where to deliver the tensors. To a GPU they are copied ahead of the step, on a stream of their own.
-        pin_memory: On by default with a GPU as ``device``. Without one it costs a copy, and is off by default.
-        num_workers: By default, this rank's share of the CPUs. With 0, batches are made when asked for.
-        timeout: Raise TimeoutError after this many seconds without a batch; 0 waits on.
-        prefetch_factor, drop_last, persistent_workers, multiprocessing_context, worker_init_fn: As for a DataLoader.
 
     Attributes:
-        epoch: That of the next pass.
+        epoch: The epoch that the next pass will deliver.
         filled_batches: How many batches have had only unreadable samples, and got another under ``equal_steps``.
     """
+
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+    observer = Observer()  # set on the class, it observes every loader
 
     def __init__(
         self,
         dataset: Any,
         batch_size: int | None = 1,
-        shuffle: bool = False,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Sequence[Any]] | None = None,
+        num_workers: int | None = None,
+        collate_fn: Any = None,
+        pin_memory: bool | None = None,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
         *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         batch_seconds: float | None = None,
         batch_tokens: int | None = None,
         bucket: bool = False,
         weights: Sequence[float] | None = None,
-        sampler: Iterable[int] | None = None,
-        batch_sampler: Iterable[Sequence[int]] | None = None,
-        collate_fn: Any = autocollate,
         pad_value: float | Mapping[str, float] = 0,
         left: bool = False,
-        drop_last: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        equal_steps: bool = False,
+        equal_steps: bool | None = None,
         device: torch.device | str | int | None = None,
-        pin_memory: bool | None = None,
-        num_workers: int | None = None,
-        prefetch_factor: int | None = 2,
-        persistent_workers: bool = True,
-        multiprocessing_context: Any = None,
-        worker_init_fn: Callable[[int], object] | None = None,
-        timeout: float = 0,
     ) -> None:
         has_budget = batch_seconds is not None or batch_tokens is not None
-        if batch_sampler is not None and (batch_size not in (None, 1) or sampler is not None or drop_last or bucket):
-            raise ValueError("batch_sampler makes the batches. Leave out batch_size, sampler, drop_last and bucket.")
-        users = None if sampler is None else UsersSampler(sampler, gives_batches=False)
-        users = users if batch_sampler is None else UsersSampler(batch_sampler, gives_batches=True)
-        if users and (shuffle or has_budget or weights is not None):
+        self._sampler = None if sampler is None else UserSampler(sampler, gives_batches=False)
+        if batch_sampler is not None:
+            if batch_size not in (None, 1) or sampler is not None or drop_last or bucket:
+                raise ValueError(
+                    "batch_sampler makes the batches. Leave out batch_size, sampler, drop_last and bucket."
+                )
+            self._sampler, batch_size = UserSampler(batch_sampler, gives_batches=True), None
+        if self._sampler and (shuffle or has_budget or weights is not None):
             raise ValueError("A sampler sets the order. Leave out shuffle, weights, batch_seconds and batch_tokens.")
-        if batch_size in (None, 1):
-            batch_size = None if has_budget or batch_sampler is not None else 1
-        self._schedule = Schedule(dataset, weights, users)
-        pipelines = self._schedule.source.pipelines
-        if num_workers is None:
-            cpus = int(machine.rank_cpus())
-            num_workers = default_workers(cpus, any(each.catalog.blocks is not None for each in pipelines))
-        self.dataset, self.batch_size, self.shuffle, self.num_workers = dataset, batch_size, shuffle, num_workers
+        if isinstance(dataset, IterDataPipe):
+            raise TypeError("A DataLoader seeds and shards a DataPipe, and DirectLoader does not. Use a DataLoader.")
+        if is_stream(dataset) and (shuffle or self._sampler or (world_size or 1) > 1 or equal_steps):
+            raise ValueError(
+                "An IterableDataset orders and shards itself. Leave out shuffle, samplers, world_size and equal_steps."
+            )
+        self.dataset, self._schedule = dataset, Schedule(dataset, weights)
+        self.batch_size = None if has_budget and batch_size == 1 else batch_size
+        self.shuffle, self.drop_last, self.seed, self.generator = bool(shuffle), drop_last, seed, generator
         self.batch_seconds, self.batch_tokens, self.bucket = batch_seconds, batch_tokens, bucket
-        self.prefetch_factor = 2 if prefetch_factor is None else prefetch_factor
-        self.drop_last, self.seed, self.equal_steps = drop_last, seed, equal_steps
-        self.persistent_workers, self.timeout, self.worker_init_fn = persistent_workers, timeout, worker_init_fn
-        self.collate_fn, self._collation = collate_fn, _collation(collate_fn, pad_value, left)
-        self._rank, self._world_size, self._pin_memory = rank, world_size, pin_memory
+        if not self._is_batched and (drop_last or bucket):
+            raise ValueError("batch_size=None delivers single samples. Leave out drop_last and bucket.")
+        if num_workers is None:
+            catalogs = [pipeline.catalog for pipeline in self._schedule.source.pipelines]
+            has_shards = any(catalog.blocks is not None for catalog in catalogs)
+            num_workers = default_workers(machine.rank_cpus(), has_shards) if catalogs else 0
+        self.num_workers, self.timeout, self.in_order = num_workers, timeout, in_order
+        self.prefetch_factor = 2 if prefetch_factor is None and num_workers else prefetch_factor
+        self.worker_init_fn, self._persistent_workers = worker_init_fn, persistent_workers
+        self.multiprocessing_context = multiprocessing_context and worker_context(multiprocessing_context)
+        self._padding = pad_value, left
+        self.collate_fn = self._default_collate_fn() if collate_fn is None else collate_fn
         self.device = None if device is None else torch.device(device)
-        if self.device and self.device.type == "cuda" and not torch.cuda.is_available():
-            raise ValueError(f"device is {self.device}, but torch sees no GPU. Leave it out.")
-        if self.prefetch_factor < 1 or min(num_workers, seed) < 0:
-            raise ValueError("prefetch_factor must be 1 or more, and num_workers and seed 0 or more")
-        self._schedule.source.check(self._settings().batching, is_sampled=users is not None)
-        if self._collation.function or any(pipeline.catalog.audio for pipeline in pipelines):
-            load_kernel()  # here, so that forked workers do not each load their own
-        for pipeline in pipelines:
-            pipeline.reader().load_kernels()
-        self._warner = Warner()
-        self._start_method = worker_context(multiprocessing_context).get_start_method()
-        self.filled_batches, self._is_prepared = 0, False
+        self._pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
+        self._rank, self._world_size, self._equal_steps = rank, world_size, equal_steps
+        self.filled_batches, self._is_agreed = 0, False
+        self._framework, self._pools, self._warner = Framework(), Pools(), Warner()
         self._skip: int | None = None
-        self._own_no_rings()
-
-    def _own_no_rings(self) -> None:
-        self._rings = Rings()
-        self._unstarted: weakref.WeakSet[Callable[[], Pass]] = weakref.WeakSet()
+        if min(num_workers, timeout, seed or 0) < 0 or (prefetch_factor is not None and prefetch_factor < 1):
+            raise ValueError("prefetch_factor must be 1 or more, and num_workers, timeout and seed 0 or more")
+        self._schedule.source.check(self._settings().batching, is_sampled=self._sampler is not None)
+        self._collation()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has its own place in the epoch, and starts its own workers with their own buffers."""
-        return self.__dict__ | {"_rings": None, "_unstarted": None, "_schedule": self._schedule.copy()}
+        return self.__dict__ | {"_pools": Pools(), "_schedule": copy.copy(self._schedule)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._own_no_rings()
+    # The arguments, as they are now.
 
-    # What it delivers.
+    @property
+    def _is_ours(self) -> bool:
+        return bool(self._schedule.source.leaves)
+
+    @property
+    def _is_batched(self) -> bool:
+        has_batch_sampler = self._sampler is not None and self._sampler.gives_batches
+        return has_batch_sampler or (self.batch_size, self.batch_seconds, self.batch_tokens) != (None, None, None)
+
+    def _default_collate_fn(self) -> Any:
+        if not self._is_batched:
+            return default_convert
+        pads = self._is_ours or isinstance(self.dataset, GenericDataset) or any(self._padding)
+        return autocollate if pads else default_collate
+
+    def _collation(self) -> Collation:
+        function: Any = self.collate_fn
+        if not callable(function):
+            raise TypeError(f"collate_fn must be a function from a list of samples to a batch, not {function!r}")
+        if function is autocollate and self._is_batched:
+            return Collation(*self._padding)
+        if any(self._padding):
+            raise ValueError("pad_value and left are arguments of autocollate. With a collate_fn, pad in that.")
+        if isinstance(function, functools.partial) and function.func is autocollate and self._is_batched:
+            return Collation(**function.keywords)
+        if self._is_ours and not self._is_batched:
+            function = _OnOnlySample(function)
+        return Collation(function=function)
+
+    def _share(self) -> Share:
+        if self._world_size is not None or self._rank is not None:
+            return stated_share(self._rank, self._world_size)
+        if self._framework.share:
+            return self._framework.share
+        if is_stream(self.dataset):
+            return Share(0, 1)
+        if self._sampler:
+            return Share(*launched_rank())
+        return inferred_share(is_for_training=self.shuffle or bool(self._equal_steps))
+
+    def _settings(self) -> LoaderSettings:
+        (rank, world_size, *_), framework, sampler = self._share(), self._framework, self._sampler
+        seed = self.seed
+        if self.generator is not None and self.shuffle and seed is None:
+            if self._is_ours or world_size > 1 or self._schedule.weights:
+                seed = self.generator.initial_seed() if framework.seed is None else framework.seed
+            else:
+                sampler = UserSampler(torch.utils.data.RandomSampler(self.dataset, generator=self.generator), False)
+        equal_steps = framework.equal_steps if self._equal_steps is None else self._equal_steps
+        batching = Batching(
+            operator.index(self.batch_size) if self.batch_size is not None else None if self._is_batched else 1,
+            None if self.batch_seconds is None else float(self.batch_seconds),
+            None if self.batch_tokens is None else int(self.batch_tokens),
+            bool(self.bucket),
+            operator.index(world_size),
+            bool(self.drop_last),
+            bool(self.shuffle and world_size > 1 if equal_steps is None else equal_steps),
+        )
+        if seed is None and self._is_ours:
+            seed = 0
+        settings = LoaderSettings(
+            batching, rank, bool(self.shuffle), seed and operator.index(seed), sampler, self.generator
+        )
+        is_plain = not (batching.limit or batching.bucket or self._schedule.weights)
+        return framework.adjusted(settings, self._is_ours, is_plain) if world_size > 1 else settings
 
     @property
     def rank(self) -> int:
-        return this_rank()[0] if self._rank is None else self._rank
+        return self._share().rank
 
     @rank.setter
     def rank(self, rank: int) -> None:
@@ -184,196 +258,155 @@ class DirectLoader(accelerate_hooks.Preparable):
 
     @property
     def world_size(self) -> int:
-        return this_rank()[1] if self._world_size is None else self._world_size
+        return self._share().world_size
 
     @world_size.setter
     def world_size(self, world_size: int) -> None:
         self._world_size = world_size
 
     @property
+    def equal_steps(self) -> bool:
+        return self._settings().batching.equal_steps
+
+    @equal_steps.setter
+    def equal_steps(self, equal_steps: bool) -> None:
+        self._equal_steps = equal_steps
+
+    @property
     def pin_memory(self) -> bool:
-        if self.device and self.device.type == "cuda":
-            return self._pin_memory is not False
-        return bool(self._pin_memory) and torch.cuda.is_available()
+        is_for_gpu = self.device is not None and self.device.type == "cuda"
+        return is_for_gpu if self._pin_memory is None else bool(self._pin_memory)
 
     @pin_memory.setter
     def pin_memory(self, pin: bool) -> None:
         self._pin_memory = pin
 
     @property
-    def epoch(self) -> int:
-        return self._schedule.epoch
+    def persistent_workers(self) -> bool:
+        """Whether workers stay between epochs. Code of the user's may depend on anything, which they would not see."""
+        if self._persistent_workers is not None:
+            return bool(self._persistent_workers)
+        has_users_stage = any(each.transform or each.options.codecs for each in self._schedule.source.pipelines)
+        return self._is_ours and not (has_users_stage or self._collation().function or self.worker_init_fn)
 
-    @epoch.setter
-    def epoch(self, epoch: int) -> None:
-        self._schedule.epoch = epoch
+    @persistent_workers.setter
+    def persistent_workers(self, persists: bool) -> None:
+        self._persistent_workers = persists
 
     @property
     def sampler(self) -> Any:
-        """The user's, or else a stand-in: Lightning tells the epoch to this, and to ``batch_sampler.sampler``."""
-        users = self._schedule.sampler
-        return users.sampler if users and not users.gives_batches else EpochSetter(self)
+        """The user's sampler, or else a view of the loader's own order."""
+        return self._sampler.sampler if self._sampler and not self._sampler.gives_batches else sampler_view(self)
 
     @property
     def batch_sampler(self) -> Any:
-        users = self._schedule.sampler
-        return users.sampler if users and users.gives_batches else EpochSetter(self)
-
-    def _settings(self) -> Settings:
-        rank, world_size = self.rank, self.world_size
-        if not 0 <= rank < world_size:
-            raise ValueError(f"rank {rank} is not one of world_size={world_size}")
-        batching = Batching(
-            None if self.batch_size is None else operator.index(self.batch_size),
-            None if self.batch_seconds is None else float(self.batch_seconds),
-            None if self.batch_tokens is None else int(self.batch_tokens),
-            bool(self.bucket),
-            operator.index(world_size),
-            bool(self.drop_last),
-            bool(self.equal_steps),
-        )
-        return Settings(batching, bool(self.shuffle), operator.index(self.seed), rank)
+        """The user's batch sampler, or else a view of the loader's own batches. None without batches."""
+        if self._sampler and self._sampler.gives_batches:
+            return self._sampler.sampler
+        return BatchSamplerView(self) if self._is_batched else None
 
     @property
-    def plan(self) -> Plan:
-        return self._schedule.plan(self._settings())
+    def total_batch_size(self) -> int | None:
+        """The samples of a step on all ranks together, as accelerate's loaders tell them."""
+        batching = self._settings().batching
+        size = batching.batch_size or getattr(self.batch_sampler, "batch_size", None)
+        return size and size * batching.world_size
+
+    @property
+    def total_dataset_length(self) -> int:
+        return len(self.dataset)
+
+    # Epochs and states.
+
+    @property
+    def epoch(self) -> int:
+        return self._schedule.position.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._schedule.position.epoch = epoch
 
     def __len__(self) -> int:
         """The batches of a whole epoch, which are as many in each."""
-        if not self._schedule.source.is_one_dataset and len(self.dataset) != self._schedule.source.samples:
-            self._follow_dataset()
+        if is_stream(self.dataset):
+            whole, rest = divmod(len(self.dataset), self.batch_size or 1)
+            return whole + bool(rest and not self.drop_last)
+        if not self._sampler and len(self.dataset) != self._schedule.source.samples:
+            self._schedule.follow(self.dataset)
         return self._schedule.steps(self._settings())
 
     def set_epoch(self, epoch: int) -> None:
-        """Until this is first called, each pass counts as the next epoch."""
-        if epoch != self.epoch:
-            for planned in list(self._unstarted):  # an iterator keeps the epoch that it was made in
-                planned()
-        self._schedule.set_epoch(operator.index(epoch))
+        """Set the epoch of the passes that follow. Until this is first called, each pass counts as the next epoch."""
+        self._schedule.position.set_epoch(operator.index(epoch))
+        if self._sampler:
+            self._sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was handed out. It is plain JSON, and the same on all ranks at a step."""
-        return self._schedule.state(self._settings())
+        """The place after the last batch that was handed out, as plain JSON. One rank's state serves for all."""
+        return checkpoint.state_of(self._schedule, self._settings())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Have the next pass go on from there, on any number of ranks. A state of other data raises DataError."""
-        self._schedule.load(state_dict, self._settings())
+        """Have the next pass go on from a state, on any number of ranks. A state that cannot serve raises DataError."""
+        state = states.parse(state_dict)
+        if is_stream(self.dataset) and state.progress.is_midway:
+            if not self._framework.restarts_streams:
+                raise states.refusal("is from the middle of an IterableDataset, whose place only it can restore.")
+            state.progress = states.Progress(state.progress.epoch)
+        self._schedule.follow(self.dataset)
+        checkpoint.load(self._schedule, state, self._settings(), is_settled=not self._share().doubt)
 
-    # For accelerate_hooks.
-
-    def _prepare(self, accelerator: Any) -> None:
-        self._is_prepared = True
-        self.equal_steps = self.equal_steps or accelerator.even_batches
-        if self.device is None and accelerator.device_placement and accelerator.device.type != "cpu":
-            self.device = accelerator.device
-        if users := self._schedule.sampler:
-            self._schedule.shards_sampler = not users.knows_its_rank
-        parallel = getattr(accelerator, "parallelism_config", None)
-        if self._rank is None and getattr(parallel, "non_data_parallel_size", 1) > 1:
-            raise ValueError(
-                "Ranks that share a model need the same batches. Give the data-parallel rank and world_size."
-            )
-
-    def _skipping(self, batches: int) -> Skipping:
-        return Skipping(self, batches)
-
-    # A pass. It is planned as late as can be, since Lightning makes the iterator first and then sets the epoch.
+    # A pass: see iterator.py.
 
     def __iter__(self) -> Iterator[Any]:
         skip, self._skip = self._skip, None
-        return self._batches(self.deliveries(skip=skip))
+        return self.observer.iterate(self, lambda: BatchIterator(self, skip))
 
-    def _batches(self, deliveries: Generator[Delivery, None, None]) -> Iterator[Any]:
-        with contextlib.closing(deliveries):
-            # A loop variable would keep each batch's buffer in use longer.
-            yield from map(operator.itemgetter(0), filter(self._is_batch, deliveries))
+    def _open_pass(self, skip: int | None) -> tuple[Share, Pass]:
+        if (share := self._share()).doubt and not share.allows_look:
+            raise UsageError(share.doubt)
+        if not (hasattr(self.dataset, "__len__") or self._sampler or is_stream(self.dataset)):
+            raise TypeError(f"A {type(self.dataset).__name__} has no len(), so it needs a sampler.")
+        self._framework.pass_begins(self)
+        self._schedule.follow(self.dataset)
+        keeps_workers = bool(self._persistent_workers and self.num_workers)
+        return share, self._schedule.open(self._settings(), skip, self._framework.counts_epochs, keeps_workers)
 
-    def _is_batch(self, delivery: Delivery) -> bool:
-        self._warner.counted(delivery.tally)
-        if delivery.tally.repeated:
-            self.filled_batches += 1
-            warnings.warn("A batch had no readable sample and got another; filled_batches counts these.", stacklevel=2)
-        return delivery.batch is not NO_BATCH
+    def _agreement(self, share: Share, settings: LoaderSettings) -> Agreement | None:
+        if self._is_agreed or not share.is_inferred:
+            return None
+        source = self._schedule.source
+        data = source.checksum, None if self._is_ours else outline(self.dataset)
+        return Agreement((data, settings.batching, self._schedule.order_seed(settings), self._schedule.weights))
 
-    def deliveries(
-        self, start: Callable[[Ring], object] = Ring.allow, skip: int | None = None
-    ) -> Generator[Delivery, None, None]:
-        """The next epoch, with a tally for each batch. This is internal: the benchmark times the loader through it.
+    def _batch_source(self) -> BatchSource:
+        source, collation = self._schedule.source, self._collation()
+        if self._is_ours:
+            return CatalogBatches(self.dataset, source, collation, self.num_workers, self.observer, source.pipelines)
+        common = self.dataset, collation, self.num_workers, self.observer, source.samples, self._is_batched
+        if is_stream(self.dataset):
+            return StreamedBatches(*common)
+        return IndexedBatches(*common, skips_none=isinstance(self.dataset, GenericDataset) or not collation.function)
 
-        ``start`` is called when the workers are ready, and lets them make batches.
-        """
+    def _worker_options(self) -> WorkerOptions:
+        device = None if self.device is None or self.device.type == "cpu" else self.device
+        return WorkerOptions(
+            self.num_workers,
+            self.prefetch_factor or 2,
+            worker_context(self.multiprocessing_context).get_start_method(),
+            self.worker_init_fn,
+            self.timeout,
+            device,
+            self.pin_memory,
+            self.observer,
+        )
 
-        @functools.cache
-        def planned() -> Pass:
-            self._follow_dataset()
-            self._warn_of_shared_samples()
-            return self._schedule.begin(self._settings(), skip)
-
-        self._unstarted.add(planned)
-        return self._deliveries(planned, start)
-
-    def _deliveries(
-        self, planned: Callable[[], Pass], start: Callable[[Ring], object]
-    ) -> Generator[Delivery, None, None]:
-        self._unstarted.discard(planned)
-        this_pass = planned()
-        if len(this_pass.batches):
-            sync = accelerate_hooks.GradientSync()
-            with sync.active() if self._is_prepared else contextlib.nullcontext():
-                yield from self._run(this_pass, start, sync)
-        this_pass.progress.finished = True
-
-    def _follow_dataset(self) -> None:
-        if self._schedule.follow(self.dataset):
-            self._rings.close_idle()
-
-    def _warn_of_shared_samples(self) -> None:
-        users = self._schedule.sampler
-        if self._world_size is None and not users:
-            warn_if_ranks_are_unknown()
-        if users and self.world_size > 1 and not (users.knows_its_rank or self._schedule.shards_sampler):
-            warnings.warn(
-                "A sampler's indices are taken as this rank's share, and this one shows no sign of sharding. If it "
-                "does shard, give it a world_size attribute; if not, every rank gets the same samples.",
-                stacklevel=2,
-            )
-
-    def _new_ring(self) -> Ring:
-        builder = BatchBuilder(self.dataset, self._schedule.source, self._collation, self.num_workers)
-        seed = (torch.initial_seed() + self.seed + self.rank * self.num_workers) % 2**63
-        options = WorkerOptions(self.num_workers, worker_context(self._start_method), self.worker_init_fn, seed)
-        return Ring(builder, options, self.prefetch_factor, landing_for(self.device, self.pin_memory), self.timeout)
-
-    def _run(
-        self, this_pass: Pass, start: Callable[[Ring], object], sync: accelerate_hooks.GradientSync
-    ) -> Generator[Delivery, None, None]:
-        ring, is_kept = self._rings.take(self.device, self._new_ring), False
-
-        def handed_out(delivery: Delivery) -> Delivery:
-            nonlocal is_kept
-            this_pass.progress.stretches[-1].steps += 1
-            sync.end_of_dataloader = ring.is_done
-            sync.is_repeat = ring.is_done and this_pass.ends_in_a_repeat
-            # Now, since Lightning and the Trainer take len(loader) batches and never ask for the end.
-            if ring.is_done and self.persistent_workers:
-                is_kept = self._rings.keep(ring)
-            return delivery
-
-        try:
-            ring.begin(this_pass.batches, this_pass.seeds, this_pass.spares if self.equal_steps else None)
-            start(ring)
-            yield from map(handed_out, ring)
-        except WorkerError:
-            for pipeline in self._schedule.source.pipelines:  # a worker dies of a bus error if a mapped file is cut
-                pipeline.catalog.check_intact()
-            raise
-        finally:
-            if not is_kept:
-                self._rings.discard(ring)
+    def _keeps_workers(self, is_over: bool) -> bool:
+        """Whether a pass leaves its workers to the next. After a ``break`` they stay only if the user has asked."""
+        return bool(self._persistent_workers) or (is_over and (self.persistent_workers or not self.num_workers))
 
     def close(self) -> None:
         """End the workers. The next epoch starts new ones."""
-        self._rings.close()
+        self._pools.close()
 
     def __enter__(self) -> Self:
         return self

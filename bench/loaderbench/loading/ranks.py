@@ -1,15 +1,17 @@
 """What the library asks of torch.distributed. None of it is a collective, so any one rank may ask alone."""
 
 import os
-import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
 from loaderbench.columns import Array
+from loaderbench.system import slurm
 
 _ROWS_A_JOB = 1024  # small enough to share well, and to be done long before the store's timeout
+_LAUNCHERS = ("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE")
 
 
 def _has_group() -> bool:
@@ -17,18 +19,27 @@ def _has_group() -> bool:
 
 
 def this_rank() -> tuple[int, int]:
-    """The rank and the world size."""
+    """The rank and the world size in the process group."""
     return (dist.get_rank(), dist.get_world_size()) if _has_group() else (0, 1)
 
 
-def warn_if_ranks_are_unknown() -> None:
-    """For whoever is about to deliver the share of ``this_rank``."""
-    if not _has_group() and (launched := os.environ.get("WORLD_SIZE", "1")) != "1":
-        warnings.warn(
-            f"WORLD_SIZE is {launched}, but there is no process group yet, so every rank gets all samples. "
-            "Start the group before the first batch, or give DirectLoader rank= and world_size=.",
-            stacklevel=3,
-        )
+def launched_rank() -> tuple[int, int]:
+    """The rank and the world size, from the process group or else from the launcher's variables."""
+    if _has_group():
+        return this_rank()
+    for rank, size in _LAUNCHERS:
+        if os.environ.get(size, "").isdigit():
+            return int(os.environ.get(rank, 0)), int(os.environ[size])
+    task = slurm.this_task()
+    return (task.rank, task.size) if task else (0, 1)
+
+
+def group_store(name: str) -> Any:
+    """A part of the process group's key-value store. What was put there before a restart is out of sight."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.distributed_c10d.PrefixStore(  # type: ignore[attr-defined]
+        f"loaderbench/{attempt}/{name}", dist.distributed_c10d._get_default_store()
+    )
 
 
 def measured_together(name: str, rows: Array, measure: Callable[[Array], Array]) -> Array:
@@ -38,17 +49,16 @@ def measured_together(name: str, rows: Array, measure: Callable[[Array], Array])
     """
     if this_rank()[1] == 1 or not len(rows):
         return measure(rows).astype(np.float32)
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # a job that was taken before a crash is never done
-    store, prefix = dist.distributed_c10d._get_default_store(), f"loaderbench/{attempt}/{name}"
+    store = group_store(name)
     jobs = np.array_split(rows, -(-len(rows) // _ROWS_A_JOB))
-    while (number := store.add(f"{prefix}/taken", 1) - 1) < len(jobs):
+    while (number := store.add("taken", 1) - 1) < len(jobs):
         result = b""  # which has the others try it themselves, and so fail with the cause
         try:
             result = measure(jobs[number]).astype("<f4").tobytes()
         finally:
-            store.set(f"{prefix}/{number}", result)  # type: ignore[arg-type]
+            store.set(str(number), result)
     results = []
     for number, job in enumerate(jobs):
-        result = store.get(f"{prefix}/{number}")
+        result = store.get(str(number))
         results.append(np.frombuffer(result, "<f4") if result else measure(job).astype(np.float32))
     return np.concatenate(results)

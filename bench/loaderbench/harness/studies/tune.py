@@ -9,7 +9,7 @@ from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, Setting
-from loaderbench.loading.stages.assemble import load_kernel
+from loaderbench.loading.stages.catalog_batches import load_kernel
 from loaderbench.results.schema import CaseResult, Recommendation
 from loaderbench.results.summary import beats, is_noisy
 

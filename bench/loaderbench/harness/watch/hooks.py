@@ -6,7 +6,7 @@ A patch only notes the time around a call, and does nothing in a thread that is 
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -15,6 +15,7 @@ import wrapt
 from loaderbench.harness.watch import safety
 from loaderbench.harness.watch.safety import safe
 from loaderbench.harness.watch.stopwatch import Stopwatch, this_thread, timed
+from loaderbench.observer import Observer
 
 _is_installed = _watches_every_loader = False
 _pinners: "weakref.WeakKeyDictionary[threading.Thread, Stopwatch]" = weakref.WeakKeyDictionary()
@@ -115,26 +116,25 @@ def _patch_accelerate(module: Any) -> None:
         _patch(loader, "__iter__", functools.partial(_iterate, "device"))
 
 
-def _patch_direct(module: Any) -> None:
-    _patch(module.DirectLoader, "__iter__", functools.partial(_iterate, "waiting"))
-    _patch(module.DirectLoader, "_new_ring", _stage("restart"))
-    _patch(module.Ring, "close", _stage("restart"))
-    _patch(module.Ring, "_receive", _stage("waiting"))
-    _patch(module.Plan, "batches", _stage("sampler"))
+class _DirectObserver(Observer):
+    """Times the stages of every DirectLoader."""
+
+    def iterate(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> Any:
+        return _iterate("waiting", lambda _: begin(), loader)
+
+    def run(self, stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _make_batch(function, *arguments) if stage == "dataset" else timed(stage, function, *arguments)
 
 
-def _patch_builder(module: Any) -> None:
-    _patch(module.BatchBuilder, "build", _make_batch)
-    _patch(module.SlotCollator, "fill", _stage("collate"))
-    _patch(module.SlotCollator, "fill_gathered", _stage("collate"))
+def _observe_direct(module: Any) -> None:
+    module.DirectLoader.observer = _DirectObserver()
 
 
 _PATCHES = {
     "torch.utils.data.dataloader": _patch_torch,
     "torchdata.stateful_dataloader.stateful_dataloader": _patch_torchdata,
     "accelerate.data_loader": _patch_accelerate,
-    "loaderbench.loading.loader": _patch_direct,
-    "loaderbench.loading.stages.builder": _patch_builder,
+    "loaderbench.loading.loader": _observe_direct,
 }
 
 

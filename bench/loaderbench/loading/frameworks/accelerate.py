@@ -1,19 +1,18 @@
-"""All that we change in accelerate, which knows only torch's DataLoader. Other loaders are left as they are.
+"""All that we change in accelerate, which knows only torch's DataLoader.
 
 ``prepare`` would ignore a DirectLoader and shard a stream a second time, ``skip_first_batches`` would rebuild a
 DirectLoader as a DataLoader, and ``gather_for_metrics`` would fail on its batches of different sizes.
 """
 
-import contextlib
 import copy
 import functools
-import inspect
 import json
-import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import wrapt
@@ -22,63 +21,218 @@ from torch.utils.data import DataLoader
 
 from loaderbench.errors import UsageError
 from loaderbench.io.files import write_atomically
+from loaderbench.loading.frameworks.base import Framework, Hosted, patch
+from loaderbench.loading.order import checkpoint
 from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.position import LoaderSettings, Pass
+from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.order.seeds import manual_seed
+from loaderbench.loading.share import Share
+from loaderbench.observer import Tally
 
 
-class Preparable:
-    """What the hooks ask of a DirectLoader."""
-
-    state_dict: Callable[[], dict[str, Any]]
-    load_state_dict: Callable[[dict[str, Any]], None]
-    _prepare: Callable[[Any], None]
-    _skipping: Callable[[int], Any]
-
-
-class GradientSync:
+class _ActivePass:
     """A pass as accelerate sees one. At its last batch, ``accumulate`` steps however few batches it has gathered."""
 
     end_of_dataloader = False
     remainder = 0  # so that accelerate cuts nothing off the last batch
-    is_repeat = False  # this rank's batch only evens out the steps
+    own_samples = 0  # in this rank's batch, less those that only even out the ranks
+    repeats = 0
+    is_filler = False  # the batch stands in for one whose samples were all unreadable
+    has_trained = False
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+
+@dataclass
+class Accelerate(Framework):
+    splits_batches: bool = False
+    shards: bool = True  # the user has given no share
+    trains: bool = False  # a pass that is left early is worth resuming, as one for validation is not
+    _active: dict[Pass, _ActivePass] = field(default_factory=dict)
+
+    looks_ahead: ClassVar = True
+    counts_epochs: ClassVar = True
+    restarts_streams: ClassVar = True
+
+    def adjusted(self, settings: LoaderSettings, is_ours: bool, is_plain: bool) -> LoaderSettings:
+        batching, sampler = settings.batching, settings.sampler
+        if self.splits_batches:
+            if not batching.batch_size or batching.limit or batching.batch_size % batching.world_size:
+                raise UsageError(
+                    f"split_batches needs a batch_size that is a multiple of the {batching.world_size} ranks, and no "
+                    "budget or batch_sampler. Turn it off, and give each rank's size."
+                )
+            batching = batching._replace(batch_size=batching.batch_size // batching.world_size)
+        if is_plain and not sampler and not (is_ours and settings.shuffle):
+            batching = batching._replace(dealing="batches" if is_ours else "filled")
+        deals_sampler = self.shards and sampler is not None and not sampler.knows_its_rank
+        return settings._replace(batching=batching, shared_seed=self.seed or 0, deals_sampler=deals_sampler)
+
+    def pass_begins(self, loader: Any) -> None:
+        """Tell the epoch to the dataset and the sampler, and make a shared sampler's generator rank 0's."""
+        from accelerate.utils import synchronize_rng_states
+
+        if not loader._is_ours and hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(loader.epoch)
+        if sampler := loader._sampler:
+            sampler.set_epoch(loader.epoch)
+            for generator in sampler.generators.values() if loader._settings().deals_sampler else ():
+                synchronize_rng_states(["generator"], generator)
+
+    def batch_handed_out(self, this_pass: Pass, tally: Tally, is_last: bool) -> None:
         from accelerate.state import GradientState
 
-        state = GradientState()
-        state._add_dataloader(self)
-        try:
-            yield
-        finally:
-            state._remove_dataloader(self)
+        if (active := self._active.get(this_pass)) is None:
+            active = self._active[this_pass] = _ActivePass()
+            GradientState()._add_dataloader(active)
+        active.end_of_dataloader, active.is_filler = is_last, bool(tally.repeated)
+        active.repeats = min(this_pass.repeats, tally.samples) if is_last else 0
+        active.own_samples = tally.samples - active.repeats
+        is_shuffled = this_pass.settings.shuffle or this_pass.settings.sampler is not None
+        self.trains |= active.has_trained or (is_shuffled and torch.is_grad_enabled())
+
+    def pass_ended(self, this_pass: Pass) -> None:
+        from accelerate.state import GradientState
+
+        if (active := self._active.pop(this_pass, None)) is not None:
+            self.trains |= active.has_trained
+            if active in GradientState().dataloader_references:
+                GradientState()._remove_dataloader(active)
 
 
-def _save_with(accelerator: Any, loader: Preparable) -> None:
-    """Have ``save_state`` and ``load_state`` keep its state, in a file of its own."""
-    loaders = vars(accelerator).setdefault("_direct_loaders", [])
-    if loader in loaders:
-        return
-    name = f"direct_loader_{len(loaders)}.json"
-    loaders.append(loader)
+def _from_rank_zero(value: int) -> int:
+    from accelerate.utils import broadcast_object_list
 
-    def save(models: Any, weights: Any, folder: str) -> None:
-        if accelerator.is_local_main_process:
-            write_atomically(Path(folder, name), json.dumps(loader.state_dict()).encode())
-
-    def load(models: Any, folder: str) -> None:
-        if (path := Path(folder, name)).exists():
-            loader.load_state_dict(json.loads(path.read_bytes()))
-        else:
-            warnings.warn(f"{folder} has no {name}, so that DirectLoader is not resumed.", stacklevel=2)
-
-    accelerator.register_save_state_pre_hook(save)
-    accelerator.register_load_state_pre_hook(load)
+    return int(broadcast_object_list([value])[0])
 
 
-def _adopt(accelerator: Any, loader: Preparable) -> Preparable:
-    loader._prepare(accelerator)
-    _save_with(accelerator, loader)
+def _model_is_shared(accelerator: Any) -> bool:
+    """Whether several ranks hold parts of one model, and so need the same batches."""
+    state, parallel = accelerator.state, getattr(accelerator, "parallelism_config", None)
+    deepspeed = getattr(getattr(state, "deepspeed_plugin", None), "deepspeed_config", {})
+    megatron = getattr(state, "megatron_lm_plugin", None)
+    sizes = [
+        getattr(parallel, "non_data_parallel_size", 1),
+        deepspeed.get("tensor_parallel", {}).get("autotp_size", 1),
+        getattr(getattr(state, "torch_tp_plugin", None), "tp_size", 1),
+        *(getattr(megatron, name, 1) for name in ("tp_degree", "pp_degree")),
+    ]
+    return any(isinstance(size, int) and size > 1 for size in sizes)
+
+
+def _adopt(accelerator: Any, loader: Any) -> Any:
+    if not isinstance(loader._framework, Accelerate):
+        loader._framework = _framework_for(accelerator, loader)
+        loader._settings()  # which refuses what does not fit
+        if loader.device is None and accelerator.device_placement and accelerator.device.type != "cpu":
+            loader.device = accelerator.device
+    if loader not in (loaders := _loaders_of(accelerator)):
+        if not hasattr(accelerator, "_direct_loaders"):
+            accelerator.register_save_state_pre_hook(functools.partial(_save_all, weakref.proxy(accelerator)))
+            accelerator.register_load_state_pre_hook(functools.partial(_load_all, weakref.proxy(accelerator)))
+        accelerator._direct_loaders = [weakref.ref(each) for each in (*loaders, loader)]
     return loader
+
+
+def _framework_for(accelerator: Any, loader: Any) -> Accelerate:
+    shards, ranks = loader._world_size is None and loader._rank is None, accelerator.num_processes
+    framework = Accelerate(splits_batches=accelerator.split_batches, shards=shards)
+    if is_stream(loader.dataset):
+        if shards and ranks > 1:
+            raise UsageError(
+                "accelerate shares out a DataLoader's IterableDataset among the ranks, and DirectLoader does not. "
+                "If the dataset shards itself by rank, give world_size=1. Otherwise use a DataLoader."
+            )
+        return framework
+    if shards and _model_is_shared(accelerator):
+        raise UsageError("Ranks that share a model need the same batches. Give the data-parallel rank and world_size.")
+    framework.share, framework.equal_steps = Share(accelerator.process_index, ranks), accelerator.even_batches
+    if shards and ranks > 1:
+        if loader.shuffle and loader.seed is None and (loader.generator is not None or not loader._is_ours):
+            own = manual_seed() if loader.generator is None else loader.generator.initial_seed()
+            framework.seed = _from_rank_zero(own)
+        for layer in loader._sampler.layers() if loader._sampler and not loader._sampler.knows_its_rank else ():
+            if getattr(layer, "generator", False) is None:  # accelerate gives it one, which all ranks then share
+                layer.generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    return framework
+
+
+# Checkpoints. The accelerator holds its loaders weakly, so that one that is dropped takes its workers along.
+
+
+def _loaders_of(accelerator: Any) -> list[Any]:
+    loaders = [reference() for reference in getattr(accelerator, "_direct_loaders", ())]
+    return [loader for loader in loaders if loader is not None]
+
+
+def save_state(accelerator: Any, state: dict[str, Any], stem: Path) -> None:
+    """Save a loader's state once on each machine, and for each rank if something in it is that rank's alone."""
+    if accelerator.is_local_main_process:
+        write_atomically(Path(f"{stem}.json"), json.dumps(state).encode())
+    if "saver" in state:
+        write_atomically(Path(f"{stem}_rank{accelerator.process_index}.json"), json.dumps(state).encode())
+    else:
+        Path(f"{stem}_rank{accelerator.process_index}.json").unlink(missing_ok=True)
+
+
+def saved_state(accelerator: Any, stem: Path) -> dict[str, Any] | None:
+    paths = [Path(f"{stem}_rank{accelerator.process_index}.json"), Path(f"{stem}.json")]
+    return next((json.loads(path.read_bytes()) for path in paths if path.exists()), None)
+
+
+def _save_all(accelerator: Any, models: Any, weights: Any, folder: str) -> None:
+    for number, loader in enumerate(_loaders_of(accelerator)):
+        state = checkpoint.state_of(loader._schedule, loader._settings(), keeps_abandoned=loader._framework.trains)
+        save_state(accelerator, state, Path(folder, f"direct_loader_{number}"))
+
+
+def _load_all(accelerator: Any, models: Any, folder: str) -> None:
+    for number, loader in enumerate(_loaders_of(accelerator)):
+        if state := saved_state(accelerator, Path(folder, f"direct_loader_{number}")):
+            loader.load_state_dict(state)
+        else:
+            warnings.warn(f"{folder} has no direct_loader_{number}.json, so that loader starts afresh.", stacklevel=2)
+
+
+# The patches.
+
+
+class _Skipping(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """What ``skip_first_batches`` gives: the loader less its first batches, which are not read."""
+
+    def __init__(self, loader: Any, batches: int) -> None:
+        super().__init__(loader)
+        self._self_batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        self.__wrapped__._skip = self._self_batches
+        batches: Iterator[Any] = iter(self.__wrapped__)
+        return batches
+
+    def __len__(self) -> int:
+        return max(len(self.__wrapped__) - self._self_batches, 0)
+
+
+def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    return (_Skipping if isinstance(dataloader, Hosted) else original)(dataloader, num_batches)
+
+
+def _prepare(original: Callable[..., Any], accelerator: Any, *objects: Any, **keywords: Any) -> Any:
+    loaders = [_adopt(accelerator, each) for each in objects if isinstance(each, Hosted)]
+    deepspeed, key = getattr(accelerator.state, "deepspeed_plugin", None), "train_micro_batch_size_per_gpu"
+    if loaders and deepspeed and deepspeed.is_auto(key):  # which accelerate fills in only from a DataLoader
+        sizes = [loader.total_batch_size and loader.total_batch_size // loader.world_size for loader in loaders]
+        if not all(sizes):
+            raise UsageError(f"Batches of varying size cannot tell DeepSpeed its {key}. Give a number in its config.")
+        deepspeed.deepspeed_config[key] = min(sizes) if deepspeed.is_train_batch_min else max(sizes)
+    return original(accelerator, *objects, **keywords)
+
+
+def _prepare_data_loader(
+    original: Callable[..., Any], accelerator: Any, data_loader: Any, *more: Any, **named: Any
+) -> Any:
+    if isinstance(data_loader, Hosted):
+        return _adopt(accelerator, data_loader)
+    return original(accelerator, _to_be_sharded(data_loader, accelerator.num_processes), *more, **named)
 
 
 def _to_be_sharded(loader: Any, processes: int) -> Any:
@@ -93,55 +247,46 @@ def _to_be_sharded(loader: Any, processes: int) -> Any:
     return loader
 
 
-def _gathered(accelerator: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """accelerate's own gathering needs as many rows from each rank, since it would have repeated samples."""
-    tensor = torch.atleast_1d(tensor)
-    if accelerator.gradient_state.active_dataloader.is_repeat:
-        tensor = tensor[:0]
+def _gathered(accelerator: Any, active: _ActivePass, tensor: torch.Tensor) -> torch.Tensor:
+    """Gather any number of rows from each rank, where accelerate needs as many from each."""
+    tensor = torch.atleast_1d(tensor)[: 0 if active.is_filler else None]
     counts = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
     padded = accelerator.gather(accelerator.pad_across_processes(tensor)).unflatten(0, (len(counts), max(counts)))
     return torch.cat([rows[:count] for rows, count in zip(padded, counts, strict=True)])
 
 
+def _gather_for_metrics(
+    original: Callable[..., Any], accelerator: Any, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    """Gather a step's values. The samples that even out the last step come last, and are cut off."""
+    active, own = accelerator.gradient_state.active_dataloader, None
+    if not isinstance(active, _ActivePass):
+        return original(accelerator, input_data, use_gather_object)
+    if active.end_of_dataloader:
+        counts = torch.tensor([[active.own_samples, active.repeats]], device=accelerator.device)
+        samples, repeats = accelerator.gather(counts).sum(0).tolist()
+        own = samples if repeats else None
+    if use_gather_object or not all(map(torch.is_tensor, tree_leaves(input_data))):
+        is_dropped = active.is_filler and isinstance(input_data, list | tuple)
+        gathered = original(accelerator, [] if is_dropped else input_data, use_gather_object)
+        return gathered if own is None else gathered[:own]
+    return tree_map(lambda tensor: _gathered(accelerator, active, tensor)[:own], input_data)
+
+
+def _backward(original: Callable[..., Any], accelerator: Any, *arguments: Any, **keywords: Any) -> Any:
+    if isinstance(active := accelerator.gradient_state.active_dataloader, _ActivePass):
+        active.has_trained = True
+    return original(accelerator, *arguments, **keywords)
+
+
 def _patch(module: Any) -> None:
-    prepare, prepare_data_loader = module.Accelerator.prepare, module.Accelerator.prepare_data_loader
-    skip, gather_for_metrics = module.skip_first_batches, module.Accelerator.gather_for_metrics
-
-    @functools.wraps(prepare)
-    def prepare_any(accelerator: Any, *objects: Any, **keywords: Any) -> Any:
-        for each in objects:
-            if isinstance(each, Preparable):
-                _adopt(accelerator, each)
-        return prepare(accelerator, *objects, **keywords)
-
-    @functools.wraps(prepare_data_loader)
-    def prepare_any_loader(accelerator: Any, data_loader: Any, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(data_loader, Preparable):
-            return _adopt(accelerator, data_loader)
-        data_loader = _to_be_sharded(data_loader, accelerator.num_processes)
-        return prepare_data_loader(accelerator, data_loader, *arguments, **keywords)
-
-    @functools.wraps(gather_for_metrics)
-    def gather_any(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-        is_ours = isinstance(accelerator.gradient_state.active_dataloader, GradientSync)
-        if is_ours and not use_gather_object and all(map(torch.is_tensor, tree_leaves(input_data))):
-            return tree_map(functools.partial(_gathered, accelerator), input_data)
-        return gather_for_metrics(accelerator, input_data, use_gather_object)
-
-    @functools.wraps(skip)
-    def skip_in_any(dataloader: Any, num_batches: int = 0) -> Any:
-        if isinstance(dataloader, Preparable):
-            return dataloader._skipping(num_batches)
-        return skip(dataloader, num_batches)
-
-    module.Accelerator.prepare, module.Accelerator.prepare_data_loader = prepare_any, prepare_any_loader
-    module.Accelerator.gather_for_metrics = gather_any
-    for importer in list(sys.modules.values()):  # ``from accelerate import skip_first_batches`` may have run already
-        if inspect.getattr_static(importer, "skip_first_batches", None) is skip:  # which wakes no lazy module
-            vars(importer)["skip_first_batches"] = skip_in_any
+    patch(module.Accelerator, "prepare", _prepare)
+    patch(module.Accelerator, "prepare_data_loader", _prepare_data_loader)
+    patch(module.Accelerator, "gather_for_metrics", _gather_for_metrics)
+    patch(module.Accelerator, "backward", _backward)
+    patch(module, "skip_first_batches", _skip_first_batches)
 
 
 @functools.cache
 def install() -> None:
-    """Now, or as soon as the program imports accelerate."""
     wrapt.register_post_import_hook(_patch, "accelerate.accelerator")

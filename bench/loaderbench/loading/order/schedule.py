@@ -1,230 +1,255 @@
-"""Which batches a DirectLoader's next pass has: its epoch, its rank's share, and what a saved state has had already."""
+"""The batches of a DirectLoader's passes: their epoch, their seeds, and what a loaded state has had already."""
 
 import copy
 import warnings
 import zlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
 
-from loaderbench.columns import Array
-from loaderbench.loading.order import state as states
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from loaderbench.errors import UsageError
+from loaderbench.loading.order import sampling
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.batching import Batching
+from loaderbench.loading.order.generators import Generators, restore_own
 from loaderbench.loading.order.plan import Cursor, Plan
-from loaderbench.loading.order.samplers import UsersSampler, share_of
-from loaderbench.loading.order.seeds import SampleSeeds, global_seed
-from loaderbench.loading.order.state import Data, Order, Progress, State, Stretch, refusal
-from loaderbench.loading.ranks import this_rank
+from loaderbench.loading.order.position import LoaderSettings, Pass, Position
+from loaderbench.loading.order.seeds import EpochSeeds, manual_seed
+from loaderbench.loading.order.state import FORMAT_VERSION, Progress, State, Stretch, refusal
 from loaderbench.loading.source import Source
-
-_SPARES = 256  # samples that may fill an empty batch: if all of these are unreadable, so is the dataset
-
-
-class Settings(NamedTuple):
-    """The loader's arguments as they are now: its rank may be known only late, and users assign to the others."""
-
-    batching: Batching
-    shuffle: bool
-    seed: int
-    rank: int
+from loaderbench.loading.stages.pipeline import pipeline_of
 
 
-class Pass(NamedTuple):
-    batches: Batches
-    seeds: SampleSeeds
-    spares: Array
-    progress: Progress  # whoever hands out the batches counts them in its last stretch
-    ends_in_a_repeat: bool
+def is_stream(dataset: Any) -> bool:
+    """Whether this is a user's IterableDataset."""
+    return isinstance(dataset, IterableDataset) and pipeline_of(dataset) is None
+
+
+def _source_of(dataset: Any) -> Source:
+    return Source.of(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else Source(0)
+
+
+def _drawn_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+def _cut_of(batching: Batching) -> tuple[Any, ...]:
+    """The arguments that decide how a sampler's indices become batches."""
+    return batching.batch_size, batching.bucket, batching.world_size, batching.drop_last
 
 
 class Schedule:
-    def __init__(self, dataset: Any, weights: Sequence[float] | None, sampler: UsersSampler | None) -> None:
-        self.source, self.sampler = Source.of(dataset), sampler
-        self._weights = None if weights is None else [float(weight) for weight in weights]
-        if self._weights is not None:
-            self.source.check_weights(self._weights)
-        self.epoch, self._counts_epochs = 0, True  # that of the next pass
-        self.shards_sampler = False
-        self._plans: dict[tuple[Batching, bool, int], tuple[Plan, int | None]] = {}
-        self._global_seed: int | None = None
-        self._latest: Progress | None = None
-        self._loaded: Progress | None = None  # until a pass has taken it up
-        self._resumed_length = (-1, 0)  # an epoch that went on with other batches, and all its steps
-        self._resumed_pass: tuple[Progress, int] | None = None  # the latest, if it took up a state; and its last step
-        self._sampler_passes = 0
+    """Begins passes and gives their batches. checkpoint.py saves and loads what this holds."""
+
+    def __init__(self, dataset: Any, weights: Sequence[float] | None) -> None:
+        self.source, self.position = _source_of(dataset), Position()
+        self.weights = None if weights is None else [float(weight) for weight in weights]
+        if self.weights is not None:
+            self.source.check_weights(self.weights)
+        self._plans: dict[tuple[Any, ...], tuple[Plan, int | None]] = {}
+        self.generators = Generators()
+        self.inherited: State | None = None  # the latest state that was loaded, for its seeds
+        self.seed_at_load: int | None = None  # torch's; the program has reseeded it once it is another
+        self.replayed: Iterator[Any] | None = None  # the sampler's batches of the loaded epoch
+        self.base_seed: int | None = None  # of the workers that were last started
         self._has_warned = False
 
-    def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._latest, twin._plans = copy.deepcopy(self._latest), dict(self._plans)
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: copy.deepcopy(getattr(self, name)) for name in ("position", "generators")}
+        return self.__dict__ | own | {"_plans": dict(self._plans), "replayed": None}
 
-    def follow(self, dataset: Any) -> bool:
-        """Whether its items have changed since the last look."""
-        source = Source.of(dataset)
-        if changed := not source.has_same_items(self.source):
+    def follow(self, dataset: Any) -> None:
+        """Take up a change in the dataset's items."""
+        if not (source := _source_of(dataset)).has_same_items(self.source):
             self.source, self._plans = source, {}
-        return changed
 
-    def plan(self, settings: Settings) -> Plan:
-        return self._planned(settings)[0]
+    # Seeds and plans.
 
-    def _planned(self, settings: Settings) -> tuple[Plan, int | None]:
-        """The plan, and a checksum of the lengths that its budget goes by."""
-        batching, shuffle, seed, _ = settings
-        if self.sampler:
-            batching = batching._replace(world_size=1)
-        if (key := (batching, shuffle, seed)) not in self._plans:
-            plan = self.source.plan(*key, self._weights)
+    def global_seed(self, settings: LoaderSettings) -> int:
+        inherited = self.inherited.global_seed if self.inherited else None
+        if inherited is not None and torch.initial_seed() == self.seed_at_load:
+            return inherited
+        return manual_seed() if settings.generator is None else settings.generator.initial_seed()
+
+    def order_seed(self, settings: LoaderSettings) -> int:
+        if settings.seed is not None:
+            return settings.seed
+        is_alone = settings.batching.world_size == 1
+        if self.inherited and (not is_alone or torch.initial_seed() == self.seed_at_load):
+            return self.inherited.order.seed
+        return self.global_seed(settings) if is_alone else settings.shared_seed
+
+    def _planned(self, batching: Batching, shuffle: bool, seed: int, version: int) -> tuple[Plan, int | None]:
+        """A plan, and a checksum of the lengths that its budget goes by."""
+        if (key := (batching, shuffle, seed, version)) not in self._plans:
+            plan = self.source.plan(batching, shuffle, seed, self.weights, version=version)
             self._plans[key] = plan, zlib.crc32(plan.budget.lengths.data) if plan.budget else None
         return self._plans[key]
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch, self._counts_epochs = epoch, False
-        if self._latest and (self._latest.finished or self._latest.epoch != epoch):
-            self._latest = None
-        if self.sampler:
-            self.sampler.set_epoch(epoch)
+    def plan(self, settings: LoaderSettings) -> Plan:
+        return self._planned(settings.batching, settings.shuffle, self.order_seed(settings), FORMAT_VERSION)[0]
 
-    def steps(self, settings: Settings) -> int:
-        """Those of a whole epoch, also where a state has had some. A framework stops there, so it is never too few."""
-        plan, (batching, *_, rank) = self.plan(settings), settings
-        if not self.sampler:
-            return max(plan.steps(rank), self._resumed_steps(settings))
-        steps = self.sampler.steps(plan)
-        if not self.shards_sampler:
-            return steps
-        return len(range(0 if batching.equal_steps else rank, steps, batching.world_size))
+    def _lengths(self, batching: Batching, settings: LoaderSettings) -> int | None:
+        if batching.limit is None:
+            return None
+        return self._planned(batching, settings.shuffle, self.order_seed(settings), FORMAT_VERSION)[1]
 
-    def _resumed_steps(self, settings: Settings) -> int:
-        loaded = self._loaded
-        if loaded and loaded.epoch == self.epoch and self._resumed_length[0] != self.epoch:
-            progress = self._continued(loaded, settings)
-            if len(progress.stretches) > 1:
-                self._resumed_length = self.epoch, progress.steps + len(self._planned_batches(progress, settings))
-        epoch = self._latest.epoch if self._latest and not self._latest.finished else self.epoch
-        return self._resumed_length[1] if self._resumed_length[0] == epoch else 0
-
-    def _seed(self, settings: Settings) -> int:
-        """Ranks often have their own ``torch.manual_seed``, which a state that they share could not restore."""
-        if self._global_seed is not None:
-            return self._global_seed
-        return global_seed() if settings.batching.world_size == 1 else 0
+    def steps(self, settings: LoaderSettings) -> int:
+        """The batches of a whole epoch, also where a loaded state has had some of them."""
+        if (sampler := settings.sampler) is None:
+            return self.plan(settings).steps(settings.rank)
+        if settings.deals_sampler:
+            return sampler.dealt_steps(settings.batching, settings.rank)
+        return len(sampler.batched(settings.batching))
 
     # A pass.
 
-    def begin(self, settings: Settings, skip: int | None = None) -> Pass:
-        """``skip`` counts from the epoch's start, so it may say again what a loaded state says."""
-        loaded = self._loaded
-        start = self._starting_point(skip, settings)
-        progress = self._continued(start, settings)
-        if self._counts_epochs:
-            self.epoch = progress.epoch + 1
-        self._global_seed = self._seed(settings)
-        seeds, plan = SampleSeeds(self._global_seed, settings.seed, progress.epoch), self.plan(settings)
-        if self.sampler:
-            whole = self._sampled_batches(self.sampler, progress, settings, seeds)
-            batches, spares = whole.from_step(progress.steps), whole.rows[:: len(whole.rows) // _SPARES + 1]
+    def open(self, settings: LoaderSettings, skip: int | None, advances: bool, keeps_workers: bool) -> Pass:
+        """Begin a pass. ``skip`` counts from the epoch's start, so it may say again what a loaded state says.
+
+        A pass that ``advances`` is followed by the next epoch even after a ``set_epoch``. A loader that
+        ``keeps_workers`` draws their seed only once, as a DataLoader does.
+        """
+        position = self.position
+        position.make_way()
+        if position.loaded:
+            self.generators.drop_stand_ins(only_if_restored=True)
+        if torch.initial_seed() != self.seed_at_load:
+            self.generators.drop_stand_ins(only_if_restored=False)
+        if state := self._state_to_resume(settings, skip):
+            this_pass = self._resumed(state, settings)
         else:
-            batches, spares = self._planned_batches(progress, settings), plan.spares(_SPARES)
-        if progress.finished:
-            batches = batches.from_step(len(batches))
-        if len(progress.stretches) > 1:
-            self._resumed_length = progress.epoch, progress.steps + len(batches)
-        if plan.budget and not self._has_warned:
-            self._has_warned = True
-            self.source.warn_of_long_samples(plan.budget, settings.batching.batch_seconds is not None)
-        self._latest = progress
-        self._resumed_pass = (progress, progress.steps + len(batches)) if start is loaded and start.steps else None
-        if self._counts_epochs and start is loaded and start.steps and not len(batches):
+            this_pass = self._fresh(settings, skip or 0, keeps_workers)
+        this_pass.advances = advances or not position.is_told
+        position.begin(this_pass)
+        return this_pass
+
+    def _state_to_resume(self, settings: LoaderSettings, skip: int | None) -> State | None:
+        position = self.position
+        if (state := position.loaded) is None:
+            return None
+        progress = state.progress
+        if position.epoch < progress.epoch:
+            raise UsageError(
+                f"The loaded state is in epoch {progress.epoch}, but set_epoch went back to {position.epoch}, which "
+                "would repeat samples. Start your loop at loader.epoch, or do not load the state."
+            )
+        if position.epoch == progress.epoch and (progress.steps or progress.early or progress.finished):
+            if skip in (None, progress.steps):
+                return state
+            if skip or position.is_told or progress.steps < self.steps(settings):
+                raise refusal(f"has had {progress.steps} batches of its epoch, but {skip} are to be skipped.")
+            position.epoch += 1  # it was saved at an epoch's last step, and the caller is at the next epoch's first
+        if self.replayed:  # which has set the sampler's generators back
+            self.replayed = None
+            restore_own(state.generators, settings.own_generators)
+        return None
+
+    def _fresh(self, settings: LoaderSettings, skip: int, keeps_workers: bool) -> Pass:
+        batching, epoch = settings.batching, self.position.epoch
+        progress = Progress(epoch, [Stretch(batching, skip, self._lengths(batching, settings))])
+        seeds = EpochSeeds(self.global_seed(settings), self.order_seed(settings), epoch)
+        base_seed = self.base_seed if keeps_workers else None
+        if self.follows_torch(settings):
+            with self.generators.drawing(settings.own_generators):
+                base_seed = progress.base_seed = _drawn_seed(settings.generator) if base_seed is None else base_seed
+            seeds = seeds._replace(global_seed=base_seed)
+        elif base_seed is None:
+            is_drawn = not (self.source.leaves or skip)
+            base_seed = _drawn_seed(settings.generator) if is_drawn else seeds.for_workers(settings.rank)
+        if settings.shuffles_as_sampler:
+            progress.torch_seed = seeds.seed + epoch
+        self.base_seed = base_seed
+        return Pass(settings, progress, seeds, advances=False, is_resumed=False, base_seed=base_seed)
+
+    def follows_torch(self, settings: LoaderSettings) -> bool:
+        """Whether a pass draws from torch's generator as a DataLoader does: on one rank, with its arguments alone."""
+        if self.source.leaves or settings.batching.world_size > 1 or self.weights or settings.seed is not None:
+            return False
+        return settings.generator is not None or not self.position.is_told
+
+    def _resumed(self, state: State, settings: LoaderSettings) -> Pass:
+        progress = self.continued(state.progress, settings)
+        known = [progress.base_seed, state.global_seed, self.global_seed(settings)]
+        global_seed = next(seed for seed in known if seed is not None)
+        seeds = EpochSeeds(global_seed, state.order.seed, progress.epoch, progress.order_version)
+        self.base_seed = seeds.for_workers(settings.rank) if progress.base_seed is None else progress.base_seed
+        if not (progress.is_midway or self.position.is_told):
             warnings.warn(
                 f"The state is from the last step of epoch {progress.epoch}, so this pass is empty. If your loop has "
                 "gone on to the next epoch, tell the loader with set_epoch.",
                 stacklevel=2,
             )
-        is_plain = not self.sampler and len(progress.stretches) == 1
-        return Pass(batches, seeds, spares, progress, is_plain and bool(plan.repeats(Cursor(0), settings.rank)))
+        return Pass(settings, progress, seeds, advances=False, is_resumed=True, base_seed=self.base_seed)
 
-    def _starting_point(self, skip: int | None, settings: Settings) -> Progress:
-        loaded, self._loaded = self._loaded, None
-        if self._resumed_pass and not loaded and (left := self._resumed_pass[1] - self._resumed_pass[0].steps):
-            warnings.warn(
-                f"The resumed epoch was left {left} batches before its end, and this pass starts afresh. "
-                "To go on where that one stopped, load its state_dict() first.",
-                stacklevel=2,
-            )
-        if loaded and self.epoch < loaded.epoch:
-            warnings.warn(
-                f"The loaded state is in epoch {loaded.epoch}, but set_epoch went back to {self.epoch}, so samples are "
-                "repeated. Start your loop at loader.epoch.",
-                stacklevel=2,
-            )
-        if loaded and loaded.epoch == self.epoch:
-            if skip in (None, loaded.steps):
-                return loaded
-            if skip == 0 and self._counts_epochs and loaded.steps >= self.steps(settings):
-                self.epoch += 1  # it was saved at an epoch's last step, and the caller is at the next epoch's first
-            elif loaded.steps:
-                raise refusal(f"has had {loaded.steps} batches of its epoch, but {skip} are to be skipped.")
-        return Progress(self.epoch, [Stretch(settings.batching, skip or 0, self._planned(settings)[1])])
-
-    def _continued(self, progress: Progress, settings: Settings) -> Progress:
-        """A copy whose last stretch has today's settings."""
-        progress = copy.deepcopy(progress)
-        progress.stretches = [stretch for stretch in progress.stretches if stretch.steps]
-        for stretch in progress.stretches:
-            if stretch.lengths != self._planned(settings._replace(batching=stretch.batching))[1]:
+    def continued(self, progress: Progress, settings: LoaderSettings) -> Progress:
+        """A copy of a loaded progress, whose last stretch has today's settings."""
+        progress, batching = copy.deepcopy(progress), settings.batching
+        progress.stretches = [stretch for stretch in progress.stretches if stretch.steps or progress.early]
+        for stretch in progress.stretches if progress.is_midway else ():
+            if stretch.lengths != self._lengths(stretch.batching, settings):
                 raise refusal("is of other data: the samples had other lengths, or another crop.")
-        if not progress.stretches or progress.stretches[-1].batching != settings.batching:
-            if progress.stretches and self.sampler:
-                raise refusal("was saved with other ranks or other batches, which a sampler cannot make up for.")
-            progress.stretches.append(Stretch(settings.batching, 0, self._planned(settings)[1]))
+        last = progress.stretches[-1].batching if progress.stretches else None
+        if last and (last == batching or (settings.sampler and _cut_of(last) == _cut_of(batching))):
+            return progress
+        if progress.is_midway and (settings.sampler or progress.early):
+            cause = "a sampler" if settings.sampler else "in_order=False"
+            raise refusal(f"was saved with other ranks or other batches, which {cause} cannot make up for.")
+        progress.finished = not progress.is_midway
+        progress.stretches.append(Stretch(batching, 0, self._lengths(batching, settings)))
         return progress
 
-    def _planned_batches(self, progress: Progress, settings: Settings) -> Batches:
-        *before, last = progress.stretches
-        earlier = tuple((self.plan(settings._replace(batching=each.batching)), each.steps) for each in before)
-        return self.plan(settings).batches(Cursor(progress.epoch, last.steps, earlier), settings.rank)
-
-    def _sampled_batches(
-        self, sampler: UsersSampler, progress: Progress, settings: Settings, seeds: SampleSeeds
-    ) -> Batches:
-        plan, batching = self.plan(settings), settings.batching
-        while sampler.has_own_generator and self._sampler_passes < progress.epoch:  # as the unbroken run had
-            sampler.batches(plan, seeds)
-            self._sampler_passes += 1
-        batches = sampler.batches(plan, seeds)
-        self._sampler_passes += 1
-        progress.sampler_epoch = sampler.number("epoch")
-        # Where each rank has its own indices, only the sampler's seed is the same on all.
-        is_shared = self.shards_sampler or batching.world_size == this_rank()[1] == 1
-        order = zlib.crc32(batches.rows.data if is_shared else ascii(sampler.number("seed")).encode())
-        if progress.steps and progress.sampler_order not in (None, order):
-            raise refusal("was saved while the sampler gave another order. Seed it, and give it a set_epoch.")
-        progress.sampler_order = order
-        if self.shards_sampler:
-            return share_of(batches, settings.rank, batching.world_size, batching.equal_steps)
+    def batches(self, this_pass: Pass) -> Batches | Iterator[Any]:
+        """The batches from a pass's present step on. Only a sampler of a user's dataset is drawn from as needed."""
+        settings, progress = this_pass.settings, this_pass.progress
+        if progress.finished:
+            return Batches.cut(np.empty(0, int), np.empty(0, int))
+        if settings.sampler:
+            return self._sampled_batches(this_pass)
+        if progress.base_seed is not None and settings.shuffle and progress.torch_seed is None:
+            with self.generators.drawing({}):
+                progress.torch_seed = _drawn_seed()
+        batches = self.planned_batches(progress, settings, this_pass.seeds.seed)
+        this_pass.last_step, this_pass.repeats = progress.steps + len(batches) - 1, batches.repeats
+        if (budget := self.plan(settings).budget) and not self._has_warned:
+            self._has_warned = True
+            self.source.warn_of_long_samples(budget, settings.batching.batch_seconds is not None)
         return batches
 
-    # Saving and loading.
+    def planned_batches(self, progress: Progress, settings: LoaderSettings, seed: int) -> Batches:
+        *earlier, (plan, steps) = (
+            (self._planned(each.batching, settings.shuffle, seed, progress.order_version)[0], each.steps)
+            for each in progress.stretches
+        )
+        return plan.batches(Cursor(progress.epoch, steps, tuple(earlier), progress.torch_seed), settings.rank)
 
-    def _about(self, settings: Settings) -> tuple[Data, Order]:
-        data = Data(self.source.samples, self.source.checksum, self.source.some_sizes)
-        return data, Order(bool(settings.shuffle), int(settings.seed), self._weights, self.sampler is not None)
+    def steps_left(self, settings: LoaderSettings) -> int | None:
+        """The steps that a loaded state has left, if it is midway and goes on with other batches."""
+        if (state := self.position.loaded) is None or not state.progress.is_midway:
+            return None
+        if len((progress := self.continued(state.progress, settings)).stretches) == 1:
+            return None
+        return len(self.planned_batches(progress, settings, state.order.seed))
 
-    def state(self, settings: Settings) -> dict[str, Any]:
-        progress = self._latest or Progress(self.epoch)
-        if self._loaded and self.epoch in (self._loaded.epoch, self._loaded.epoch + self._loaded.finished):
-            progress = self._loaded
-        if progress.finished:  # without equal_steps, the ranks have made different numbers of steps
-            progress = Progress(progress.epoch, finished=True)
-        return State(*self._about(settings), self._seed(settings), progress).plain()
-
-    def load(self, saved: dict[str, Any], settings: Settings) -> None:
-        state = states.parse(saved)
-        states.check_fits(state, *self._about(settings))
-        progress = state.progress
-        self._loaded, self._latest, self._resumed_length = progress, None, (-1, 0)
-        self._global_seed, self.epoch = state.global_seed, progress.epoch + progress.finished
-        if self.sampler:
-            self.sampler.set_epoch(self.epoch if progress.sampler_epoch is None else progress.sampler_epoch)
+    def _sampled_batches(self, this_pass: Pass) -> Batches | Iterator[Any]:
+        settings, progress = this_pass.settings, this_pass.progress
+        sampler = settings.sampler
+        assert sampler is not None
+        if this_pass.is_resumed:
+            batches = self.replayed or sampling.replay(progress, settings, this_pass.seeds, self.source.samples)
+            self.replayed = None
+        else:
+            batches = sampling.start(progress, settings, self.generators)
+        batches = sampling.of_this_rank(batches, this_pass)
+        if not self.source.leaves:
+            return islice(batches, progress.steps, None)
+        whole = sampler.listed(batches, self.source.samples)
+        if settings.batching.bucket:
+            alone = settings.batching._replace(world_size=1)
+            whole = self.plan(settings._replace(batching=alone)).batches_of(whole.rows)
+        this_pass.last_step = len(whole) - 1
+        return whole.from_step(progress.steps)

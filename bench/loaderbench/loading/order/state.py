@@ -1,6 +1,6 @@
 """How far a DirectLoader has come, and the plain dict in which that is saved.
 
-A later release must load every state that this one writes, and give the batches that this one would. So keep each
+A later release must load every state that this one writes, and finish its epoch with each sample once. So keep each
 field, give new ones a default, and change no order in ``plan.py`` without a new version.
 """
 
@@ -11,29 +11,52 @@ import msgspec
 from loaderbench.errors import DataError, describe_briefly
 from loaderbench.loading.order.batching import Batching
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
+GeneratorStates = dict[str, bytes]  # see generators.py
 
 
 class Stretch(msgspec.Struct):
-    """Some steps of an epoch. It has several if it was resumed with other ranks or other batches."""
+    """Some steps of an epoch. An epoch has several stretches if it was resumed with other ranks or other batches."""
 
     batching: Batching
     steps: Count = 0
     lengths: int | None = None  # a checksum of the lengths that a budget went by
 
 
-class Progress(msgspec.Struct):
+class Progress(msgspec.Struct, omit_defaults=True):
+    """The place in one epoch, with all that is needed to make that epoch's batches again."""
+
     epoch: Count
     stretches: list[Stretch] = []
+    early: list[int] = []  # steps that came before their turn, under ``in_order=False``
+    has_last_batch: bool = False  # every rank has had its last batch
     finished: bool = False  # the loop over the epoch has come to its end
-    sampler_epoch: int | None = None  # that a user's sampler had
-    sampler_order: int | None = None  # a checksum of its indices, or of its seed where ranks have their own
+    order_version: int = FORMAT_VERSION  # the format in which the epoch was begun
+    base_seed: int | None = None  # drawn from torch's generator, as a DataLoader draws it
+    torch_seed: int | None = None  # of the permutation, where the order is a RandomSampler's or a DistributedSampler's
+    sampler_epoch: int | None = None
+    sampler_order: int | None = None  # a checksum of the sampler's seed, or in version 1 of a shared sampler's indices
+    sampler_batches: list[int] = []  # a checksum of each of a shared sampler's first batches
+    sampler_generators: GeneratorStates = {}  # the generators that the sampler draws from, as the epoch began
 
     @property
     def steps(self) -> int:
         return sum(stretch.steps for stretch in self.stretches)
+
+    @property
+    def is_midway(self) -> bool:
+        return bool(self.steps or self.early) and not (self.has_last_batch or self.finished)
+
+    def count(self, step: int) -> None:
+        """Note that the batch of this step has been handed out."""
+        self.early.append(step)
+        steps = self.steps
+        while steps in self.early:
+            self.early.remove(steps)
+            self.stretches[-1].steps += 1
+            steps += 1
 
 
 class Order(msgspec.Struct):
@@ -51,15 +74,24 @@ class Data(msgspec.Struct):
     sizes: list[int]  # of a few files
 
 
-class State(msgspec.Struct):
+class Saver(msgspec.Struct):
+    """The rank that saved a state in which something is that rank's alone."""
+
+    rank: int
+    seeds: list[int]  # a rank whose generators were seeded alike has drawn alike
+
+
+class State(msgspec.Struct, omit_defaults=True):
     data: Data
     order: Order
-    global_seed: Count
+    global_seed: Count | None  # None on several ranks, each of which has its own
     progress: Progress
-    format_version: int = FORMAT_VERSION
+    format_version: int
+    generators: GeneratorStates = {}  # the generators that later epochs will draw from
+    saver: Saver | None = None
 
     def plain(self) -> dict[str, Any]:
-        """It equals itself after a round through JSON."""
+        """The state as a dict that equals itself after a round through JSON."""
         saved: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
         return saved
 
@@ -71,9 +103,12 @@ def parse(saved: Any) -> State:
     if version > FORMAT_VERSION:
         raise DataError(f"This loader state is of a newer release (format {version}). Upgrade loaderbench.")
     try:
-        return msgspec.convert(saved, State)
+        state = msgspec.convert(saved, State)
     except msgspec.ValidationError as error:
         raise DataError(f"This loader state is damaged ({describe_briefly(error)}). Load an earlier one.") from None
+    if version == 1:
+        state.progress.order_version = 1
+    return state
 
 
 def refusal(cause: str) -> DataError:

@@ -1,21 +1,25 @@
-"""Samples to padded batches."""
+"""Samples to padded batches. ``Collator.pad`` is the one definition of padding."""
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from loaderbench.codecs.audio.sound import PCM16_SCALE
+from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable
+from loaderbench.loading.transport.packing import Allocate, allocate_privately, as_array, numpy_dtype, torch_dtype
 from loaderbench.observer import current
 from loaderbench.system import workers
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
-_NOT_IN_NUMPY = (torch.bfloat16, torch.complex32, torch.float8_e4m3fn, torch.float8_e5m2)
+_SMALL_BYTES = 2**19  # filling all of such a batch costs less than finding the padding of each row
+_INT16, _NO_SAMPLES = np.dtype("i2"), np.empty(0, "i2")
 
 
 def pad_or_trim(x: Any, length: int, dim: int = -1, left: bool = False, value: float = 0) -> Any:
@@ -49,7 +53,8 @@ def autocollate(samples: Sequence[Any], pad_value: float | Mapping[str, float] =
     Example:
         DataLoader(dataset, 8, collate_fn=functools.partial(autocollate, pad_value={"speech_tokens": -1}))
     """
-    return Collator(samples, pad_value, left).batch()
+    is_in_dataloader = get_worker_info() is not None and not workers.is_direct_worker
+    return Collator(pad_value, left, _allocate_shared if is_in_dataloader else allocate_privately).batch(samples)
 
 
 def is_absent(value: Any) -> bool:
@@ -57,9 +62,13 @@ def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, torch.Tensor) and value.shape == (0,))
 
 
-def _sends_through_shared_memory() -> bool:
-    """Whether this is a DataLoader's worker. Those of a DirectLoader have buffers of their own."""
-    return get_worker_info() is not None and not workers.is_direct_worker
+def _allocate_shared(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, torch.Tensor]:
+    """Room in shared memory, from where a batch leaves a DataLoader's worker without another copy."""
+    if 0 in shape:
+        return allocate_privately(shape, dtype)
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    tensor = torch.empty(0, dtype=dtype).set_(storage).view(shape)
+    return as_array(tensor), tensor
 
 
 def _as_tensor(value: Any) -> torch.Tensor:
@@ -70,24 +79,40 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 def _common_dtype(dtypes: set[torch.dtype]) -> torch.dtype:
-    """By NumPy's rules, which widen where torch's would round (int64 with float16 gives float16 there)."""
-    stand_ins = [np.float32 if d in _NOT_IN_NUMPY else torch.empty(0, dtype=d).numpy().dtype for d in dtypes]
-    return torch.from_numpy(np.empty(0, functools.reduce(np.promote_types, stand_ins))).dtype
+    """The dtype that holds all of these. NumPy's rules widen where torch's would round, as for int64 with float16."""
+    stand_ins = [numpy_dtype(each) if torch_dtype(numpy_dtype(each)) == each else np.float32 for each in dtypes]
+    return torch_dtype(functools.reduce(np.promote_types, stand_ins))
+
+
+class Collation(NamedTuple):
+    """How a loader joins samples: by the user's ``function``, or else as ``autocollate`` does with these arguments."""
+
+    pad_value: float | Mapping[str, float] = 0
+    left: bool = False
+    function: Callable[[Any], Any] | None = None
+
+    def batch(self, samples: Any, allocate: Allocate) -> Any:
+        if self.function:
+            return self.function(samples)
+        return Collator(self.pad_value, self.left, allocate).batch(samples)
 
 
 @dataclass
 class Collator:
     """Makes one batch. A ``path`` names a field, with a key or a position for each level of nesting."""
 
-    samples: Sequence[Any]
     pad_value: float | Mapping[str, float]
     left: bool
+    allocate: Allocate
+    kernel: Any = None  # stages/kernel.py, which writes rows of sound faster
+    samples: Sequence[Any] = ()
 
-    def batch(self) -> Any:
-        samples = self.samples = [sample for sample in self.samples if sample is not None]
-        if not samples:
-            return {"key": [], "shapes": {}}
-        batch, shapes = self.join(samples, ())
+    def batch(self, samples: Sequence[Any]) -> Any:
+        self.samples = [sample for sample in samples if sample is not None]
+        return self.with_shapes(*self.join(self.samples, ())) if self.samples else {"key": [], "shapes": {}}
+
+    def with_shapes(self, batch: Any, shapes: Any) -> Any:
+        """The finished batch. Only a dict has room for the shapes."""
         if isinstance(batch, dict):
             if "shapes" in batch:
                 raise DataError("A sample has a field 'shapes', which batches use themselves. Rename it.")
@@ -95,24 +120,8 @@ class Collator:
                 unknown := [f for f in self.pad_value if f.split(".")[0] not in batch and f not in batch]
             ):
                 raise DataError(f"pad_value names '{unknown[0]}', but the fields are {', '.join(map(str, batch))}.")
-            batch["shapes"] = shapes
+            batch["shapes"] = {name: each for name, each in shapes.items() if each is not None}
         return batch
-
-    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        if not _sends_through_shared_memory() or 0 in shape:
-            return torch.empty(shape, dtype=dtype)
-        # As default_collate does: built in shared memory, the batch leaves the worker without another copy.
-        storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
-        return torch.empty(0, dtype=dtype).set_(storage).view(shape)
-
-    def pad_row(self, batch: Any, row: int, shape: Sequence[int], full: Sequence[int], fill: float) -> tuple[Any, ...]:
-        """Write the padding around a sample of ``shape``, and return the index of the room left for it."""
-        region: tuple[Any, ...] = (row,)
-        for size, most in zip(shape, full, strict=True):
-            if size < most:
-                batch[(*region, slice(most - size) if self.left else slice(size, None))] = fill
-            region += (slice(most - size, None) if self.left else slice(size),)
-        return region
 
     def join(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
         """One field of all samples, joined, and its shapes (None where it holds no array)."""
@@ -120,11 +129,14 @@ class Collator:
         if all(isinstance(value, torch.Tensor) or _is_numeric(value) for value in present):
             if not present and all(value is None for value in values):
                 return list(values), None
-            return self._pad(values, path)
+            return self._pad_tensors(values, path)
         if all(isinstance(value, Mapping) for value in present):
             names = dict.fromkeys(name for value in present for name in value)
-            columns = {name: [None if is_absent(value) else value.get(name) for value in values] for name in names}
-            return self.join_fields(columns, path)
+            batch, shapes = {}, {}
+            for name in names:
+                column = [None if is_absent(value) else value.get(name) for value in values]
+                batch[name], shapes[name] = self.join(column, (*path, name))
+            return batch, {name: each for name, each in shapes.items() if each is not None}
         if all(isinstance(value, tuple) and len(value) == len(present[0]) for value in present):
             parts = [
                 self.join([None if is_absent(v) else v[i] for v in values], (*path, i)) for i in range(len(present[0]))
@@ -136,44 +148,65 @@ class Collator:
             raise self._mismatch(path, "structures", kinds)
         return list(values), None
 
-    def join_fields(self, columns: dict[Any, list[Any]], path: tuple[Any, ...]) -> tuple[Any, Any]:
-        """``join`` for dicts, given as a list of values for each field."""
-        batch, shapes = {}, {}
-        for name, values in columns.items():
-            batch[name], field_shapes = self.join(values, (*path, name))
-            if field_shapes is not None:
-                shapes[name] = field_shapes
-        return batch, shapes
-
-    def _pad(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    def _pad_tensors(self, values: Sequence[Any], path: tuple[Any, ...]) -> tuple[Any, Any]:
+        """Bring tensors, arrays and numbers to one rank and one dtype, and pad them."""
         rows = {row: _as_tensor(value) for row, value in enumerate(values) if not is_absent(value)}
         rows = rows or {row: value for row, value in enumerate(values) if value is not None}
-        shapes = [tensor.shape for tensor in rows.values()]
-        if len(set(map(len, shapes))) > 1:
+        if len(ranks := {tensor.ndim for tensor in rows.values()}) > 1:
             raise self._mismatch(path, "ranks", [list(getattr(value, "shape", ())) for value in values])
         dtypes = {tensor.dtype for tensor in rows.values()}
         dtype = next(iter(dtypes)) if len(dtypes) == 1 else _common_dtype(dtypes)
         if len(dtypes) > 1:
             rows = self._promoted(rows, dtype, values, path)
+        absent = None
+        if len(rows) < len(values):  # an absent number is all padding, and an absent array has no size
+            absent = np.full((0,) * ranks.pop(), self.fill_value(path, dtype), numpy_dtype(dtype))
+        arrays: list[Any] = [as_array(rows[row]) if row in rows else absent for row in range(len(values))]
+        return self.pad(arrays, dtype, path)
+
+    def pad(
+        self, arrays: Sequence[Array], dtype: torch.dtype, path: tuple[Any, ...], is_sound: bool = False
+    ) -> tuple[Any, Any]:
+        """Arrays of one rank as one padded tensor, and their shapes. Sounds of int16 are scaled on the way."""
+        shapes = [array.shape for array in arrays]
         full = tuple(map(max, zip(*shapes, strict=True)))
-        ragged = len(rows) < len(values) or any(shape != full for shape in shapes)
-        fill = self.fill_value(path, dtype) if ragged else 0
-        batch = self.allocate((len(values), *full), dtype)
-        # NumPy's slicing is several times cheaper than torch's, and starts no threads.
-        plain = dtype not in _NOT_IN_NUMPY
-        target: Any = batch.numpy() if plain else batch
-        sizes = np.zeros((len(values), len(full)), np.int64)
-        for row in range(len(values)):
-            if row not in rows:
-                target[row] = fill
-                continue
-            tensor = rows[row]
-            region = self.pad_row(target, row, tensor.shape, full, fill)
-            target[region] = tensor.numpy(force=True) if plain else tensor.detach()
-            sizes[row] = tensor.shape
-        current.tally.payload_bytes += sum(map(math.prod, shapes)) * dtype.itemsize
-        current.tally.padded_bytes += batch.nbytes
-        return batch, torch.from_numpy(sizes)
+        fill = self.fill_value(path, dtype) if len(set(shapes)) > 1 else 0
+        target, batch = self.allocate((len(arrays), *full), dtype)
+        kernel = self.kernel if is_sound and len(full) == 1 and not fill and not self.left else None
+        is_filled = target.nbytes <= _SMALL_BYTES and not kernel and not self.left
+        if is_filled:
+            target.fill(fill)
+        for row, array in enumerate(arrays):
+            is_scaled = is_sound and array.dtype == _INT16
+            if kernel and is_scaled and array.flags.c_contiguous:
+                kernel.scale_and_pad(array, target[row])
+            elif kernel and array.dtype == target.dtype and array.flags.c_contiguous:
+                kernel.copy(array.view(np.uint8), target[row, : len(array)].view(np.uint8))
+                kernel.scale_and_pad(_NO_SAMPLES, target[row, len(array) :])
+            else:
+                room: Any = (row, *map(slice, array.shape)) if is_filled else self._pad_row(target, row, array, fill)
+                if is_scaled:
+                    np.multiply(array, PCM16_SCALE, target[room])
+                else:
+                    target[room] = array
+        return batch, self.shapes_of(target, shapes, sum(array.size for array in arrays))
+
+    def _pad_row(self, target: Array, row: int, array: Array, fill: float) -> tuple[Any, ...]:
+        """Write the padding around a sample, and return the index of the room that is left for the sample."""
+        room: tuple[Any, ...] = (row,)
+        for size, most in zip(array.shape, target.shape[1:], strict=True):
+            if size < most:
+                target[(*room, slice(most - size) if self.left else slice(size, None))] = fill
+            room += (slice(most - size, None) if self.left else slice(size),)
+        return room
+
+    def shapes_of(self, target: Array, shapes: Any, values: int) -> Any:
+        """The tensor of a padded field's shapes. The field's bytes are counted, of which ``values`` are no padding."""
+        current.tally.payload_bytes += values * target.itemsize
+        current.tally.padded_bytes += target.nbytes
+        sizes, tensor = self.allocate((len(target), target.ndim - 1), torch.int64)
+        sizes[...] = shapes
+        return tensor
 
     def _promoted(
         self, rows: dict[int, torch.Tensor], dtype: torch.dtype, values: Sequence[Any], path: tuple[Any, ...]
@@ -189,7 +222,8 @@ class Collator:
                 raise self._mismatch(path, "dtypes, and no one dtype holds all their values", kinds)
         return promoted
 
-    def fill_value(self, path: tuple[Any, ...], dtype: torch.dtype) -> float:
+    def fill_value(self, path: tuple[Any, ...], dtype: torch.dtype) -> Any:
+        """The number that pads a field, as the field's NumPy array holds it."""
         fill = self.pad_value
         if isinstance(fill, Mapping):
             fill = fill.get(_dotted(path), fill.get(path[0], 0) if path else 0)
@@ -200,6 +234,8 @@ class Collator:
                     f"The pad value {fill} does not fit '{_dotted(path)}', which is {dtype}. "
                     "Give each field its own: pad_value={field: value}."
                 )
+        if fill and torch_dtype(numpy_dtype(dtype)) != dtype:
+            return as_array(torch.tensor(fill, dtype=dtype)).item()
         return fill
 
     def _mismatch(self, path: tuple[Any, ...], what: str, kinds: Sequence[Any]) -> DataError:

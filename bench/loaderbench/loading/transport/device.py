@@ -1,6 +1,6 @@
-"""How a batch's tensors get from a slot to the caller: as views, in pinned memory, or on a device.
+"""How a batch's tensors get from a buffer to the caller: as views, or as copies on a device.
 
-A slot is pinned only where we make the copy ourselves. torch guards no other pinned memory than its own against
+A buffer is pinned only where we make the copy ourselves. torch guards no other pinned memory than its own against
 reuse, so a caller's copy on another stream or to another device could read what a worker has overwritten.
 """
 
@@ -10,55 +10,68 @@ from typing import Any
 
 import torch
 
-Convert = Callable[[torch.Tensor], torch.Tensor]
+from loaderbench.loading.transport.packing import Move
 
-_MOST_COPIES = 2  # batches whose copy may still be under way, each with its slot
+_MOST_COPIES = 2  # batches whose copy may still be under way, each with its buffer
 
 
-class Landing:
-    """It lends views of the slot. Copying from those is safe on any stream: CUDA reads unpinned memory at once."""
+def _moved(value: Any, device: torch.device) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved  # some objects move in place
 
-    pins_slots: torch.device | None = None  # the device whose context pins them
+
+class Destination:
+    """Lends views of the buffer. Copying from those is safe on any stream, since CUDA reads unpinned memory at once."""
+
+    pins_for: torch.device | None = None  # the device whose context pins the buffers
     works_ahead = False
 
-    def receive(self, unpack: Callable[[Convert | None], Any]) -> tuple[Any, Callable[[], object] | None]:
-        """A slot's batches, and what must be called just before the caller gets each."""
+    def receive(self, unpack: Callable[[Move | None], Any]) -> tuple[Any, Callable[[], object] | None]:
+        """A buffer's batches, and what must be called just before the caller gets each."""
         return unpack(None), None
 
     def settle(self, wait: bool = False) -> None:
-        """Let go of the slots whose copies are done; with ``wait``, of all."""
+        """Let go of the buffers whose copies are done, or with ``wait`` of all buffers."""
 
 
-class Converted(Landing):
-    """By a copy that is complete when it returns."""
+class OtherDevice(Destination):
+    """Makes copies that are complete when they return."""
 
-    def __init__(self, convert: Convert) -> None:
-        self._convert = convert
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
-    def receive(self, unpack: Callable[[Convert | None], Any]) -> tuple[Any, None]:
-        return unpack(self._convert), None
+    def receive(self, unpack: Callable[[Move | None], Any]) -> tuple[Any, None]:
+        return unpack(lambda value: _moved(value, self._device)), None
 
 
-class OnGpu(Landing):
-    """By a copy on a stream of its own, which the caller's stream waits for when it gets the batch."""
+class Gpu(Destination):
+    """Copies on a stream of its own, which the caller's stream waits for when the caller gets the batch."""
 
     works_ahead = True
 
     def __init__(self, device: torch.device, pin: bool) -> None:
+        if not torch.cuda.is_available():
+            raise ValueError(f"device is {device}, but torch sees no GPU. Leave it out.")
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self.pins_slots = device if pin else None
-        self._copying: deque[tuple[Any, list[torch.Tensor]]] = deque()  # holding a slot's tensors keeps it from reuse
+        self.pins_for = device if pin else None
+        self._copying: deque[tuple[Any, list[Any]]] = deque()  # holding a buffer's tensors keeps it from reuse
 
-    def receive(self, unpack: Callable[[Convert | None], Any]) -> tuple[Any, Callable[[], None]]:
+    def receive(self, unpack: Callable[[Move | None], Any]) -> tuple[Any, Callable[[], None]]:
         sources, copies = [], []
+        callers_stream = torch.cuda.current_stream(self._device)
 
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            sources.append(tensor)
-            copies.append(tensor.to(self._device, non_blocking=True))
+        def copy(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):  # its tensors are out of sight, so they must be the caller's own
+                with torch.cuda.stream(callers_stream):
+                    value = _moved(value, self._device)
+                callers_stream.synchronize()
+                return value
+            sources.append(value)
+            copies.append(value.to(self._device, non_blocking=True))
             return copies[-1]
 
         with torch.cuda.stream(self._stream):
-            batch = unpack(copy)
+            batches = unpack(copy)
         copied = self._stream.record_event()
         self._copying.append((copied, sources))
 
@@ -68,7 +81,7 @@ class OnGpu(Landing):
             for tensor in copies:  # or its memory could go to our next copy while the step still reads it
                 tensor.record_stream(stream)
 
-        return batch, hand_over
+        return batches, hand_over
 
     def settle(self, wait: bool = False) -> None:
         while self._copying and (wait or len(self._copying) > _MOST_COPIES or self._copying[0][0].query()):
@@ -76,9 +89,7 @@ class OnGpu(Landing):
             self._copying.popleft()
 
 
-def landing_for(device: torch.device | None, pin: bool) -> Landing:
-    if device is None or device.type == "cpu":
-        return Converted(torch.Tensor.pin_memory) if pin else Landing()
-    if device.type == "cuda":
-        return OnGpu(device, pin)
-    return Converted(lambda tensor: tensor.to(device))
+def destination_for(device: torch.device | None, pin: bool) -> Destination:
+    if device is None:
+        return Destination()
+    return Gpu(device, pin) if device.type == "cuda" else OtherDevice(device)

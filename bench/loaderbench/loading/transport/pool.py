@@ -1,240 +1,242 @@
-"""The workers and their slots. A slot is free, being filled, or lent to the caller as a batch."""
+"""Workers with their buffers. A buffer is free, being filled, or lent to the caller as a batch."""
 
 import math
 import os
+import pickle
 import statistics
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import count
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import cycle
+from typing import Any
 
-import numpy as np
-import torch
+import msgspec
 
-from loaderbench.columns import Array
-from loaderbench.loading.order.batches import Batches
-from loaderbench.loading.order.seeds import SampleSeeds
-from loaderbench.loading.stages.builder import BatchBuilder, FilledSlot, Task
-from loaderbench.loading.transport.device import Landing
-from loaderbench.loading.transport.slot import SMALL_BYTES, Slot
-from loaderbench.loading.transport.worker import LocalWorker, WorkerOptions, WorkerProcess
-from loaderbench.observer import Delivery
+from loaderbench.errors import WorkerError
+from loaderbench.loading.transport.buffer import SMALL_BYTES, SharedBuffer, SharedFlag
+from loaderbench.loading.transport.device import Destination, destination_for
+from loaderbench.loading.transport.packing import Contents, Move
+from loaderbench.loading.transport.serving import BEGIN, REST, PackedBatch, Server, WorkerOptions
+from loaderbench.loading.transport.source import Arrival, BatchSource, Gap, Work
+from loaderbench.loading.transport.worker import LocalWorker, WorkerProcess, wait_for_answer
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.
 # A caller who keeps more gets copies, so memory stays bounded and nothing held is ever overwritten.
 _MOST_LENT = 4
-# A free slot that is so many times the median of so many recent batches was grown by a rare one, and is given back.
+# A free buffer that is so many times the median of so many recent batches was grown by a rare one, and is given back.
 _OVERSIZE, _RECENT_BATCHES = 4, 32
-# A batch that a store gathers takes less time to make than to pass on, so several share a slot and a message.
+# A batch that a store gathers takes less time to make than to pass on, so several share a buffer and a message.
 _MOST_TOGETHER, _TOGETHER_BYTES = 16, 4 * 2**20
+_FINISH_SECONDS = 5  # for a worker to finish the sample that it is in, as long as a DataLoader waits
 
-_Received = tuple[Delivery, Callable[[], object] | None]  # with what to call as it is handed out
-
-
-def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
-    """Which worker makes each batch of a round. The rounds repeat, so the order never depends on timing.
-
-    The round's batches are lined up by lane and cut into equal parts, so each worker gets neighbouring lanes and
-    shares at most two. Lanes that take the turns (0, 2, 1, 3) give two workers the round [0, 1, 0, 1].
-    """
-    length = math.lcm(len(turns), workers)
-    by_lane = sorted(range(length), key=lambda number: turns[number % len(turns)])
-    owners = [0] * length
-    for place, number in enumerate(by_lane):
-        owners[number] = place * workers // length
-    return owners
+_decode_answer = msgspec.msgpack.Decoder(list[PackedBatch]).decode
+_Received = tuple[Arrival, Callable[[], object] | None]  # with what to call as the batch is handed out
 
 
-def _together_after(filled: FilledSlot) -> int:
-    if not filled.batches[-1].is_quick:
-        return 1
-    return max(1, min(_MOST_TOGETHER, _TOGETHER_BYTES * len(filled.batches) // filled.used))
+def _unpacked(step: int, packed: PackedBatch, contents: Contents) -> Arrival:
+    if not packed.is_error:
+        return Arrival(step, contents.unpack(packed.description), packed.tally)
+    error, trace = pickle.loads(packed.description)
+    error.__cause__ = WorkerError(f"in a worker:\n{trace}") if trace else None
+    return Arrival(step, None, packed.tally, error)
 
 
-class _Station:
-    """A worker with its slots."""
+class _Member:
+    """A worker of the pool, with its buffers and its requests."""
 
-    def __init__(self, builder: BatchBuilder, prefetch: int, options: WorkerOptions, number: int) -> None:
-        self.prefetch, self.most_lent = prefetch, math.ceil(_MOST_LENT / max(options.workers, 1))
-        self.slots = [Slot() for _ in range(prefetch + self.most_lent)]
-        self.free = list(range(len(self.slots)))  # the last freed is used first, so spare ones stay unallocated
-        self.filling: deque[int] = deque()
+    def __init__(self, source: BatchSource, options: WorkerOptions, number: int, seed: int, cancelled: SharedFlag):
+        self.prefetch = options.prefetch if options.workers else 1
+        self.most_lent = math.ceil(_MOST_LENT / max(options.workers, 1))
+        self.free = list(range(self.prefetch + self.most_lent))  # the last freed is used first, so spares stay empty
+        self.buffers = [SharedBuffer() for _ in range(len(self.free) + 1)]  # the last one is for tasks
+        self.filling: deque[tuple[int, list[int]]] = deque()  # each buffer, with the steps of its batches
         self.lent: list[int] = []
-        self.together = 1  # batches in the next request
-        self.unpacked: deque[_Received] = deque()
-        self.worker: WorkerProcess | LocalWorker
-        if options.workers:
-            self.worker = WorkerProcess(builder, self.slots, options, number)
-        else:
-            self.worker = LocalWorker(builder, self.slots)
+        self.waiting: deque[tuple[int, Any]] = deque()  # requests that have been drawn but not sent
+        self.received: deque[_Received] = deque()
+        self.together, self.has_ended = 1, False
+        server = Server(source, options, self.buffers, cancelled)
+        self.worker: Any = WorkerProcess(server, options, number, seed) if options.workers else LocalWorker(server)
 
-    def begin(self, batches: Batches, places: list[int], round_length: int, task: Task) -> None:
-        """``places`` are those in each round at which this worker makes the batch."""
-        by_lane, own = defaultdict(list), {}
-        for place in places:
-            by_lane[batches.turns[place % len(batches.turns)]].append(place)
-        for lane, lane_places in by_lane.items():
-            numbers = np.add.outer(np.arange(0, len(batches), round_length), lane_places).ravel()
-            if len(numbers := numbers[numbers < len(batches)]):
-                own[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
-        self.worker.send(task._replace(batches=own))
-        self.together = 1
-        self.numbers = (start + place for start in count(0, round_length) for place in places)
-        self.next_number = next(self.numbers)
+    def send(self, buffer: int, request: Any) -> None:
+        pickled = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+        self.buffers[buffer].write_request(pickled)
+        self.worker.send(buffer, len(pickled))
 
     def reclaim(self, recent_bytes: deque[int]) -> None:
-        """Take back the slots that the caller is done with."""
-        for slot in list(self.lent):
-            if self.slots[slot].is_free():
-                self.lent.remove(slot)
-                self.free.append(slot)
-        for slot in self.free:
-            if (size := self.slots[slot].size) > SMALL_BYTES and size > _OVERSIZE * statistics.median(recent_bytes):
-                self.slots[slot].give_back()
+        """Take back the buffers that the caller is done with."""
+        for number in list(self.lent):
+            if self.buffers[number].is_free():
+                self.lent.remove(number)
+                self.free.append(number)
+        for number in self.free:
+            buffer = self.buffers[number]
+            if buffer.size > SMALL_BYTES and buffer.size > _OVERSIZE * statistics.median(recent_bytes):
+                buffer.give_back()
 
 
-class Ring:
-    device: torch.device | None = None  # that its landing was made for
+class Pool:
+    """Has a source make the batches of a pass, and hands them out. It serves one pass after another."""
 
-    def __init__(
-        self, builder: BatchBuilder, options: WorkerOptions, prefetch: int, landing: Landing, timeout: float
-    ) -> None:
-        self._landing, self._timeout, self._owner = landing, timeout, os.getpid()
+    def __init__(self, source: BatchSource, options: WorkerOptions, base_seed: int) -> None:
+        self._options, self._owner = options, os.getpid()
         self._recent_bytes: deque[int] = deque(maxlen=_RECENT_BATCHES)
-        self._stations: list[_Station] = []
+        self._cancelled, self._destination = SharedFlag(), Destination()
+        self._members: list[_Member] = []
         try:
             for number in range(max(options.workers, 1)):
-                self._stations.append(_Station(builder, prefetch if options.workers else 1, options, number))
+                self._members.append(_Member(source, options, number, base_seed, self._cancelled))
+            self._destination = destination_for(options.device, options.pin)  # only now, since CUDA survives no fork
         except BaseException:
             self.close()
             raise
 
-    def suits(self, device: torch.device | None) -> bool:
-        """A forked process must leave its parent's workers and buffers alone."""
-        return os.getpid() == self._owner and device == self.device
+    @property
+    def is_usable(self) -> bool:
+        """Whether the pool is open, and this process's own: a forked copy must leave its parent's workers alone."""
+        return bool(self._members) and os.getpid() == self._owner
 
     @property
-    def is_done(self) -> bool:
-        """Whether the epoch's last batch has been handed out."""
-        return self._handed_out == self._end
+    def is_drained(self) -> bool:
+        """Whether the pass is known to have no more batches."""
+        return self._is_drawn and not (self._due or self._ahead)
 
-    def pids(self) -> list[int]:
-        return [station.worker.pid for station in self._stations if station.worker.pid]
+    def begin(self, work: Work) -> None:
+        self._requests, self._is_drawn = work.requests, False
+        self._owners = None if work.owners is None else cycle(work.owners)
+        self._due: deque[_Member] = deque()  # the owner of each request that has been drawn and not yet answered
+        self._ahead: deque[_Received] = deque()
+        for member, task in zip(self._members, work.tasks, strict=True):
+            member.together, member.has_ended = 1, False
+            member.send(BEGIN, task)
+        for depth in range(self._options.prefetch if self._options.workers else 0):
+            for member in self._members:
+                self._order(member, depth + 1)
 
-    def begin(self, batches: Batches, seeds: SampleSeeds, spares: Array | None) -> None:
-        """Give each worker its part of an epoch. No batch is made until ``allow``."""
-        self._turns, self._round = batches.turns, round_of(batches.turns, len(self._stations))
-        self._taken, self._ordered, self._allowed, self._end = 0, 0, 0, len(batches)
-        self._handed_out, self._last_round = 0, (len(batches) - 1) // len(self._round) * len(self._round)
-        for number, station in enumerate(self._stations):
-            places = [place for place, owner in enumerate(self._round) if owner == number]
-            station.begin(batches, places, len(self._round), Task({}, seeds, spares))
+    def _draw(self, member: _Member) -> None:
+        """Draw requests until the member has enough for a message. Those of other members wait for their owners."""
+        while len(member.waiting) < member.together and not self._is_drawn:
+            if (request := next(self._requests, None)) is None:
+                self._is_drawn = True
+                return
+            owner = member
+            while self._owners and (owner := self._members[next(self._owners)]).has_ended:
+                pass
+            owner.waiting.append(request)
+            self._due.append(owner)
 
-    def allow(self, batches: int | None = None) -> None:
-        """Let the workers make so many batches from the start of the epoch, or all."""
-        self._allowed = self._end if batches is None else min(batches, self._end)
-        for station in self._stations:
-            self._order(station)
+    def _order(self, member: _Member, depth: int) -> None:
+        """Send a member requests until it has ``depth`` buffers to fill."""
+        while len(member.filling) < depth:
+            if not member.has_ended:
+                self._draw(member)
+            if not member.waiting:
+                return
+            requests = [member.waiting.popleft() for _ in range(min(member.together, len(member.waiting)))]
+            buffer = member.free.pop()
+            member.filling.append((buffer, [step for step, _ in requests]))
+            member.send(buffer, [request for _, request in requests])
 
-    def end_early(self) -> None:
-        """End the epoch with the last batch that is under way."""
-        self._end = self._ordered
-        self.allow()
-
-    def _order(self, station: _Station) -> None:
-        while station.next_number < self._allowed and len(station.filling) < station.prefetch:
-            lanes: list[int] = []
-            while station.next_number < self._allowed and len(lanes) < station.together:
-                lanes.append(self._turns[station.next_number % len(self._turns)])
-                self._ordered = max(self._ordered, station.next_number + 1)
-                number, station.next_number = station.next_number, next(station.numbers)
-                # The benchmark may leave the last round untimed, so it must not be made together with earlier ones.
-                if number < self._last_round <= station.next_number:
-                    break
-            station.filling.append(station.free.pop())
-            station.worker.send((lanes, station.filling[-1]))
-
-    def __iter__(self) -> Iterator[Delivery]:
-        for station in self._stations:  # each has confirmed its task, and gone straight on to its first batch
-            station.worker.receive(self._timeout)
-        is_last = False
-        ahead: deque[_Received | Exception] = deque()
-        while not is_last and not self.is_done:
-            if not ahead:
-                ahead.append(self._receive())
-            if self._landing.works_ahead and self._next_is_ready():
-                try:
-                    ahead.append(self._receive())
-                except Exception as error:  # it is raised in its turn
-                    ahead.append(error)
-            is_last = self._handed_out + 1 == self._end  # after which the ring may serve another pass
-            yield self._hand_out(ahead.popleft())
-
-    def _next_station(self) -> _Station:
-        if not self._stations:
-            raise RuntimeError("The loader was closed during this epoch.")
-        if os.getpid() != self._owner:
-            raise RuntimeError("This iterator belongs to the process that started it. After a fork, start a new one.")
-        return self._stations[self._round[self._taken % len(self._round)]]
-
-    def _next_is_ready(self) -> bool:
-        if self._taken == self._end:
-            return False
-        station = self._next_station()
-        return bool(station.unpacked) or station.worker.has_answer()
-
-    def _hand_out(self, received: _Received | Exception) -> Delivery:
-        if isinstance(received, Exception):
-            raise received
-        delivery, hand_over = received
+    def take(self) -> Arrival | None:
+        """The next batch or error, or None at the end of the pass."""
+        if not self.has_more():
+            return None
+        if self._destination.works_ahead and len(self._ahead) == 1 and self._is_next_ready():
+            self._receive()
+        arrival, hand_over = self._ahead.popleft()
         if hand_over:
             hand_over()
-        self._handed_out += 1
-        return delivery
+        return arrival
 
-    def _receive(self) -> _Received:
-        station = self._next_station()
-        if not station.unpacked:
-            self._unpack(station)
-        self._taken += 1
-        return station.unpacked.popleft()
+    def has_more(self) -> bool:
+        """Whether the pass has another batch. This waits for that batch."""
+        if not self.is_usable:
+            closed = "The loader was closed during this epoch."
+            forked = "This iterator belongs to the process that started it. After a fork, start a new one."
+            raise RuntimeError(closed if os.getpid() == self._owner else forked)
+        while not self._ahead:
+            if not (self._options.workers or self._due):
+                self._order(self._members[0], 1)
+            if not self._due:
+                return False
+            self._receive()
+        return True
 
-    def _unpack(self, station: _Station) -> None:
-        """Wait for its next slot."""
-        filled: FilledSlot = station.worker.receive(self._timeout)
-        station.together = _together_after(filled)
-        self._recent_bytes.append(filled.used)
-        slot = station.filling.popleft()
-        self._landing.settle()
-        station.reclaim(self._recent_bytes)
-        if self._landing.pins_slots and len(station.lent) == station.most_lent:  # the other way is an unpinned copy
-            self._landing.settle(wait=True)
-            station.reclaim(self._recent_bytes)
-        lend = len(station.lent) < station.most_lent
-        if lend:  # order first, so that the worker is busy while the batch is unpacked
-            station.lent.append(slot)
-            self._order(station)
-        descriptions = [made.description for made in filled.batches]
-        unpack = partial(station.slots[slot].open, descriptions, filled.used, lend, self._landing.pins_slots)
-        batches, hand_over = self._landing.receive(unpack)
-        if not lend:
-            station.free.append(slot)
-            self._order(station)
-        for batch, made in zip(batches, filled.batches, strict=True):
-            station.unpacked.append((Delivery(batch, made.tally), hand_over))
+    def _is_next_ready(self) -> bool:
+        return bool(self._due) and bool(self._due[0].received or self._due[0].worker.has_answer())
 
-    def rest(self, release: bool) -> None:
-        """After an epoch, stop reading ahead. With ``release``, also unmap the files and forget cached shards."""
-        for station in self._stations:
-            station.worker.send(Task({}, release=release))
-            station.worker.receive(self._timeout)
+    def _first_to_answer(self) -> _Member:
+        busy = list(dict.fromkeys(self._due))
+        while True:
+            for member in busy:
+                if member.received or member.worker.has_answer():
+                    return member
+            wait_for_answer([member.worker for member in busy], self._options.timeout)
 
-    def close(self) -> None:
-        if not self._stations or os.getpid() != self._owner:  # closed at exit already, or a forked copy
+    def _receive(self) -> None:
+        member = self._due[0] if self._owners or not self._options.workers else self._first_to_answer()
+        if not member.received:
+            self._unpack(member)
+        self._due.remove(member)
+        if (received := member.received.popleft())[0].batch is not Gap.END:
+            self._ahead.append(received)
+
+    def _unpack(self, member: _Member) -> None:
+        """Wait for a member's next buffer, and unpack its batches."""
+        offset, length = member.worker.receive(self._options.timeout)
+        (number, steps), used, destination = member.filling.popleft(), offset + length, self._destination
+        buffer = member.buffers[number]
+        memory = buffer.content(used, destination.pins_for)
+        packed = _decode_answer(memory[offset:].data)
+        member.together = max(1, min(_MOST_TOGETHER, _TOGETHER_BYTES * len(packed) // used) * packed[-1].is_quick)
+        self._recent_bytes.append(used)
+        destination.settle()
+        member.reclaim(self._recent_bytes)
+        if destination.pins_for and len(member.lent) == member.most_lent:  # the other way is an unpinned copy
+            destination.settle(wait=True)
+            member.reclaim(self._recent_bytes)
+        depth = member.prefetch if self._options.workers else 0
+        if lends := len(member.lent) < member.most_lent:
+            buffer.lend(memory)
+            member.lent.append(number)
+            self._order(member, depth)  # first, so that the worker is busy while the batch is unpacked
+
+        def unpack(move: Move | None) -> list[Arrival]:
+            contents = Contents(memory, not lends, move)
+            return [_unpacked(step, each, contents) for step, each in zip(steps, packed, strict=True)]
+
+        arrivals, hand_over = destination.receive(unpack)
+        member.has_ended |= arrivals[-1].batch is Gap.END
+        member.received.extend((arrival, hand_over) for arrival in arrivals)
+        if not lends:
+            member.free.append(number)
+            self._order(member, depth)
+
+    def cancel(self) -> None:
+        """End a pass early and keep the workers, each of which finishes the sample that it is in."""
+        self._cancelled.set(True)
+        self._requests, self._is_drawn = iter(()), True
+        for member in self._members:
+            member.worker.send(REST)
+        for member in self._members:
+            for _ in range(len(member.filling) + 1):
+                member.worker.receive(_FINISH_SECONDS)
+            member.free += [number for number, _ in member.filling]
+            for queue in (member.filling, member.waiting, member.received, self._due, self._ahead):
+                queue.clear()
+        self._cancelled.set(False)
+
+    def close(self, waits: bool = True) -> None:
+        """End the workers. If this ``waits``, each may first finish the sample that it is in."""
+        if not self.is_usable:
             return
-        stations, self._stations = self._stations, []
-        self._landing.settle(wait=True)
-        for station in stations:
-            station.worker.close()
-            for slot in station.slots:
-                slot.close()
+        members, self._members = self._members, []
+        self._cancelled.set(True)
+        self._destination.settle(wait=True)
+        for member in members:
+            member.worker.dismiss()
+        deadline = time.monotonic() + (_FINISH_SECONDS if waits else 0)
+        for member in members:
+            member.worker.join(deadline)
+            for buffer in member.buffers:
+                buffer.close()
+        self._cancelled.close()

@@ -1,111 +1,27 @@
-"""A worker process, and its stand-in for a loader without workers.
-
-It answers each request in turn: a Task with None, a BatchRequest with a FilledSlot."""
+"""A worker as the training process sees it: a process, or the stand-in for a loader without workers."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
-import pickle
-import signal
+import select
 import socket
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import msgspec
-import numpy as np
-import torch
-from torch.utils.data._utils import worker as torch_worker
-
-from loaderbench.errors import DataError, WorkerError, describe
-from loaderbench.loading.order.seeds import seed_all
-from loaderbench.loading.stages.builder import BatchBuilder, BatchRequest, FilledSlot, Task
-from loaderbench.loading.transport.channel import Line
-from loaderbench.loading.transport.slot import Slot
-from loaderbench.system import libc, workers
+from loaderbench.errors import WorkerError
+from loaderbench.loading.transport.serving import BEGIN, EXIT, MESSAGE, Identity, Server, WorkerOptions, serve
+from loaderbench.system.workers import worker_context
 
 _CHECK_MILLISECONDS = 250  # between looks at whether a silent worker is still alive
 _EXIT_SECONDS = 1
-# A worker may be idle until the training process has read its answer, and pickle is slow to look up classes.
-_decode_answer = msgspec.msgpack.Decoder(FilledSlot | None).decode
 
 
-def _answer(builder: BatchBuilder, slots: list[Slot], request: Task | BatchRequest) -> FilledSlot | None:
-    if isinstance(request, Task):
-        builder.begin(request)
-        return None
-    lanes, slot = request
-    return builder.fill(lanes, slots[slot])
-
-
-def _sendable(error: Exception) -> Exception:
-    if not isinstance(error, DataError):
-        error.worker_traceback = "".join(traceback.format_exception(error))  # type: ignore[attr-defined]
-    try:
-        sent: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        return WorkerError(describe(error))
-    return sent
-
-
-class WorkerOptions(NamedTuple):
-    workers: int
-    context: Any
-    init: Callable[[int], object] | None
-    seed: int  # of the first worker
-
-
-class _Start(NamedTuple):
-    """What a worker process is told about itself."""
-
-    number: int
-    workers: int
-    init: Callable[[int], object] | None
-    seed: int
-    owner: int | None  # the training process, if the kernel cannot end the worker with that
-
-
-def _introduce(start: _Start, dataset: Any) -> None:
-    """What a DataLoader's worker does before its first sample."""
-    seed_all(np.random.SeedSequence(start.seed))
-    torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=start.number, num_workers=start.workers, seed=start.seed, dataset=dataset
-    )
-    if start.init:
-        start.init(start.number)
-
-
-def _serve(
-    builder: BatchBuilder, slots: list[Slot], end: socket.socket, other_end: socket.socket | None, start: _Start
-) -> None:
-    """A worker process's life, until it is sent None."""
-    gc.freeze()  # a collection over the inherited objects would stall a batch, and copy their pages
-    if other_end:
-        other_end.close()  # a forked copy would keep the line open after the training process has gone
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the training process's to handle
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-    torch.set_num_threads(1)
-    workers.set_up_worker(die_with_parent=start.owner is None)
-    if start.owner:
-        workers.end_with(start.owner)
-    workers.is_direct_worker, is_introduced, line = True, False, Line(end)
-    libc.keep_freed_memory()
-    with contextlib.suppress(EOFError, OSError):
-        while (request := pickle.loads(line.receive())) is not None:
-            try:
-                if not is_introduced:  # here, so that an error in worker_init_fn is the answer to the first task
-                    is_introduced = True
-                    _introduce(start, builder.dataset)
-                answer: bytes | Exception = msgspec.msgpack.encode(_answer(builder, slots, request))
-            except Exception as error:
-                answer = _sendable(error)
-            line.send(pickle.dumps(answer))
+class WorkerTimeout(TimeoutError, RuntimeError):
+    """No batch came within ``timeout``. A DataLoader raises RuntimeError for this."""
 
 
 def _disown() -> None:
@@ -118,87 +34,103 @@ os.register_at_fork(after_in_child=_disown)
 
 
 class LocalWorker:
-    """For a loader without workers: it does each request in this process, when the answer is asked for."""
+    """Answers each request in this process, when the answer is asked for."""
 
-    pid = None
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._orders: deque[tuple[int, int]] = deque()
 
-    def __init__(self, builder: BatchBuilder, slots: list[Slot]) -> None:
-        self._builder, self._slots = builder, slots
-        self._requests: deque[Task | BatchRequest] = deque()
-
-    def send(self, request: Task | BatchRequest) -> None:
-        self._requests.append(request)
+    def send(self, order: int, length: int = 0) -> None:
+        if order == BEGIN:
+            self._server.answer(order, length)
+        else:
+            self._orders.append((order, length))
 
     def receive(self, timeout: float) -> Any:
-        return _answer(self._builder, self._slots, self._requests.popleft())
+        return self._server.answer(*self._orders.popleft())
 
     def has_answer(self) -> bool:
         return False
 
-    def close(self) -> None:
-        self._builder.begin(Task({}, release=True))
+    def dismiss(self) -> None:
+        self._server.source.rest(release=True)
+
+    def join(self, deadline: float) -> None:
+        return None
 
 
 class WorkerProcess:
-    def __init__(self, builder: BatchBuilder, slots: list[Slot], options: WorkerOptions, number: int) -> None:
-        ours, theirs = socket.socketpair()
-        self._line = Line(ours)
-        method = options.context.get_start_method()
+    def __init__(self, server: Server, options: WorkerOptions, number: int, base_seed: int) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.socket.setblocking(True)  # whatever the program's default timeout is
+        self._poll = select.poll()
+        self._poll.register(self.socket, select.POLLIN)
+        method = options.start_method
         # The kernel ties a worker's life to the thread that started it, which is right only for our main one.
         is_tied = threading.current_thread() is threading.main_thread() and method != "forkserver"
-        start = _Start(number, options.workers, options.init, options.seed + number, None if is_tied else os.getpid())
+        identity = Identity(number, options.workers, options.init, base_seed, None if is_tied else os.getpid())
         with theirs:
-            arguments = (builder, slots, theirs, ours if method == "fork" else None, start)
-            self._process = options.context.Process(target=_serve, args=arguments, daemon=True)
+            arguments = (server, theirs, self.socket if method == "fork" else None, identity)
+            self._process = worker_context(method).Process(target=serve, args=arguments, daemon=True)
             self._process.start()
         _processes.add(self._process)
-        self.pid: int = self._process.pid
-        self._unanswered = 0
 
     def _died(self) -> WorkerError:
         self._process.join(_EXIT_SECONDS)
         code = self._process.exitcode or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return WorkerError(
-            f"A worker (pid {self.pid}) {how}. Look for an out-of-memory kill or a crash in a transform."
+            f"A worker (pid {self._process.pid}) {how}. Look for an out-of-memory kill or a crash in the dataset."
         )
 
-    def send(self, request: Task | BatchRequest) -> None:
-        self._unanswered += 1
+    def check_alive(self) -> None:
+        if not self._process.is_alive():
+            raise self._died()
+
+    def send(self, order: int, length: int = 0) -> None:
         try:
-            self._line.send(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
-        except OSError:
+            self.socket.sendall(MESSAGE.pack(order, length))
+        except ConnectionError:
             raise self._died() from None
 
     def has_answer(self) -> bool:
-        return self._line.has_message()
+        return bool(self._poll.poll(0))
 
     def receive(self, timeout: float) -> Any:
-        began = time.monotonic()
-        while not self._line.has_message(_CHECK_MILLISECONDS):
-            if not self._process.is_alive():
-                raise self._died()
-            if timeout and time.monotonic() - began > timeout:
-                raise TimeoutError(
-                    f"No batch for {timeout:g} s: a read or a transform is stuck. If not, raise timeout=."
-                )
+        if not self._poll.poll(_CHECK_MILLISECONDS if not timeout else 0):
+            wait_for_answer([self], timeout)
         try:
-            answer = pickle.loads(self._line.receive())
-        except (EOFError, OSError):
-            raise self._died() from None
-        self._unanswered -= 1
-        if isinstance(answer, Exception):
-            trace = getattr(answer, "worker_traceback", None)
-            raise answer from (WorkerError(f"in a worker:\n{trace}") if trace else None)
-        return _decode_answer(answer)
+            message = self.socket.recv(MESSAGE.size, socket.MSG_WAITALL)
+        except ConnectionError:
+            message = b""
+        if len(message) < MESSAGE.size:
+            raise self._died()
+        return MESSAGE.unpack(message)
 
-    def close(self) -> None:
-        if not self._unanswered:  # an idle worker may end in an orderly way
-            with contextlib.suppress(OSError):
-                self._line.send(pickle.dumps(None))
-            self._process.join(_EXIT_SECONDS)
+    def dismiss(self) -> None:
+        """Have the worker exit once it has answered its requests."""
+        with contextlib.suppress(OSError):
+            self.socket.sendall(MESSAGE.pack(EXIT, 0))
+
+    def join(self, deadline: float) -> None:
+        """Wait for a dismissed worker, and kill it if it is still there at the deadline."""
+        self._process.join(max(deadline - time.monotonic(), 0))
         self._process.kill()
         self._process.join(_EXIT_SECONDS)
-        self._line.close()
+        self.socket.close()
         if self._process.exitcode is not None:
             self._process.close()
+
+
+def wait_for_answer(workers: Sequence[WorkerProcess], timeout: float) -> None:
+    """Wait until any of the workers has an answer. A ``timeout`` of 0 waits on."""
+    poll, began = select.poll(), time.monotonic()
+    for worker in workers:
+        poll.register(worker.socket, select.POLLIN)
+    while not poll.poll(min(_CHECK_MILLISECONDS, 1000 * timeout or _CHECK_MILLISECONDS)):
+        for worker in workers:
+            worker.check_alive()
+        if timeout and time.monotonic() - began > timeout:
+            raise WorkerTimeout(
+                f"The loader timed out after {timeout:g} s: a read or the dataset is stuck. If not, raise timeout=."
+            )

@@ -1,0 +1,201 @@
+"""One pass over a DirectLoader: starting its workers, handing out its batches, and letting the workers go."""
+
+import warnings
+from itertools import count, repeat
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from loaderbench.codecs.audio.segment import SLACK_SECONDS
+from loaderbench.errors import DataError, UsageError, WorkerError
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.position import Pass
+from loaderbench.loading.share import Agreement
+from loaderbench.loading.stages.catalog_batches import CatalogBatches, catalog_work
+from loaderbench.loading.stages.user_batches import IndexTask, StreamedBatches
+from loaderbench.loading.transport.pools import AnyPool
+from loaderbench.loading.transport.source import Arrival, Gap, Work
+from loaderbench.observer import Tally
+
+if TYPE_CHECKING:
+    from loaderbench.loading.loader import DirectLoader
+
+_SPARES = 256  # samples that may fill an empty batch: if all of these are unreadable, so is the dataset
+
+
+class BatchIterator:
+    """As a DataLoader's iterator does, this starts its workers at once, and goes on after an error in a batch."""
+
+    _pass: Pass | None = None
+    _pool: AnyPool | None = None
+
+    def __init__(self, loader: "DirectLoader", skip: int | None) -> None:
+        self._loader, self._skip = loader, skip
+        self._failed_step: int | None = None  # it counts as had only if the caller goes on
+        self._is_over = False
+        if not loader._framework.starts_late:
+            this_pass = self._open()
+            if self._options.workers:
+                self._start(this_pass)
+
+    def _open(self) -> Pass:
+        loader = self._loader
+        self._share, self._pass = loader._open_pass(self._skip)
+        self._source, self._options = loader._batch_source(), loader._worker_options()
+        self._agreement = loader._agreement(self._share, self._pass.settings)
+        return self._pass
+
+    def _start(self, this_pass: Pass) -> AnyPool:
+        loader, observer = self._loader, self._options.observer
+        work = observer.run("sampler", self._work, this_pass)
+        pool: AnyPool = observer.run("restart", loader._pools.take, self._source, self._options, this_pass.base_seed)
+        self._pool = pool
+        try:
+            observer.run("restart", pool.begin, work)
+        except BaseException:
+            self._discard()
+            raise
+        if isinstance(self._source, StreamedBatches):  # a stream can skip batches only by making them
+            for _ in range(this_pass.progress.steps):
+                pool.take()
+        return pool
+
+    def _work(self, this_pass: Pass) -> Work:
+        loader, settings, progress = self._loader, this_pass.settings, this_pass.progress
+        workers, batching = max(self._options.workers, 1), settings.batching
+        owners = list(range(workers)) if loader.in_order or loader._framework.needs_order else None
+        if isinstance(self._source, StreamedBatches):
+            requests = iter(()) if progress.finished else zip(count(), repeat(None))
+            return Work([(batching.batch_size, batching.drop_last)] * workers, requests, owners)
+        batches, spares, samples = loader._schedule.batches(this_pass), None, loader._schedule.source.samples
+        if isinstance(batches, Batches):
+            if batching.equal_steps:
+                spares = batches.rows[:: len(batches.rows) // _SPARES + 1] % max(samples, 1)
+                spares = spares if settings.sampler else loader._schedule.plan(settings).spares(_SPARES)
+            if isinstance(self._source, CatalogBatches):
+                self._source.load_kernels()
+                return catalog_work(batches, progress.steps, workers, this_pass.seeds, spares)
+            batches = ((draws % samples).tolist() for draws in batches)
+        early = set(progress.early)
+        steps = ((step, (step, batch)) for step, batch in enumerate(batches, progress.steps) if step not in early)
+        return Work([IndexTask(this_pass.seeds, settings.rank, spares)] * workers, steps, owners)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        this_pass = self._pass or self._open()
+        while this_pass.is_open:
+            if this_pass.handed_out or self._failed_step is not None:
+                self._go_on(this_pass)
+            if self._is_over or (arrival := self._take(this_pass)) is None:
+                self._finish(this_pass)
+            elif arrival.error:
+                self._failed_step = arrival.step
+                try:
+                    raise arrival.error
+                finally:
+                    del arrival  # or the error's traceback would hold the error, and this iterator with its workers
+            else:
+                self._hand_out(this_pass, arrival)
+                if arrival.batch is not Gap.SKIPPED:
+                    return self._pinned(arrival.batch) if self._options.pin else arrival.batch
+        raise StopIteration
+
+    def _pinned(self, batch: Any) -> Any:
+        """The batch in torch's pinned memory, unless it is on a device already or there is no GPU."""
+        return pin_memory(batch) if self._options.device is None and torch.cuda.is_available() else batch
+
+    def _go_on(self, this_pass: Pass) -> None:
+        """The caller wants more than one batch, so this pass is no mere look."""
+        if self._share.doubt and not self._is_over:
+            self.close()
+            raise UsageError(self._share.doubt)
+        if self._failed_step is not None:
+            self._count(this_pass, self._failed_step)
+            self._failed_step = None
+        self._loader._schedule.position.count(this_pass)
+
+    def _take(self, this_pass: Pass) -> Arrival | None:
+        pool = self._pool or self._start(this_pass)
+        try:
+            arrival: Arrival | None = self._options.observer.run("waiting", pool.take)
+        except BaseException as error:
+            self._loader._pools.discard(pool, waits=not isinstance(error, TimeoutError))
+            if isinstance(error, WorkerError):  # a worker dies of a bus error if a mapped file is cut
+                for pipeline in self._loader._schedule.source.pipelines:
+                    pipeline.catalog.check_intact()
+            raise
+        return arrival
+
+    def _count(self, this_pass: Pass, step: int) -> None:
+        progress = this_pass.progress
+        progress.count(progress.steps if isinstance(self._source, StreamedBatches) else step)
+
+    def _hand_out(self, this_pass: Pass, arrival: Arrival) -> None:
+        loader, settings, tally = self._loader, this_pass.settings, arrival.tally
+        assert self._pool is not None
+        if isinstance(self._source, CatalogBatches):
+            _check_budget(settings.batching.batch_seconds, arrival)
+            loader._warner.counted(tally)
+        if tally.repeated:
+            loader.filled_batches += 1
+            warnings.warn("A batch had no readable sample and got another; filled_batches counts these.", stacklevel=3)
+        self._options.observer.counted(tally)
+        self._count(this_pass, arrival.step)
+        this_pass.handed_out += arrival.batch is not Gap.SKIPPED
+        if this_pass.last_step is not None:
+            self._is_over = this_pass.progress.steps > this_pass.last_step
+        else:
+            self._is_over = not self._pool.has_more() if loader._framework.looks_ahead else self._pool.is_drained
+        if self._agreement and (self._is_over or this_pass.handed_out >= Agreement.STEPS):
+            self._agreement.insist()
+            self._agreement, loader._is_agreed = None, True
+        loader._framework.batch_handed_out(this_pass, tally, self._is_over)
+        if self._is_over:  # the workers go now, since Lightning and the Trainer never ask for the end
+            batching = settings.batching
+            this_pass.progress.has_last_batch = (
+                batching.world_size == 1 or batching.equal_steps or bool(settings.sampler)
+            )
+            self._release()
+
+    def _finish(self, this_pass: Pass) -> None:
+        self._is_over = this_pass.progress.finished = True
+        self._loader._schedule.position.count(this_pass)
+        self.close()
+
+    def _release(self) -> None:
+        loader, pool = self._loader, self._pool
+        if pool and loader._keeps_workers(self._is_over):
+            self._pool = None
+            self._options.observer.run("restart", loader._pools.keep, pool, self._is_over)
+        self._discard()
+
+    def _discard(self) -> None:
+        if pool := self._pool:
+            self._pool = None
+            self._options.observer.run("restart", self._loader._pools.discard, pool)
+
+    def close(self) -> None:
+        """Leave the pass. Each worker first finishes the sample that it is in."""
+        if self._pass and self._pass.is_open:
+            self._pass.is_open = False
+            self._loader._framework.pass_ended(self._pass)
+        self._release()
+
+    __del__ = close
+
+
+def _check_budget(seconds: float | None, arrival: Arrival) -> None:
+    """Refuse a batch that is over its budget, which only a false duration can bring about."""
+    tally: Tally = arrival.tally
+    if seconds and tally.samples > 1 and tally.samples * (tally.longest - SLACK_SECONDS) > seconds:
+        raise DataError(
+            f"A batch of {tally.samples} samples has one of {tally.longest:.1f} s, which breaks "
+            f"batch_seconds={seconds:g}: a manifest or a saved index states a false duration. Mend or remove the "
+            "manifest's durations, or delete the index. `loaderbench inspect --check` names such samples."
+        )

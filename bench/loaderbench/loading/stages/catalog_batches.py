@@ -1,0 +1,201 @@
+"""The batches of our own datasets. Their rows are known in advance, so they are read ahead and decoded in one pass."""
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from loaderbench.catalog.reader import Gathered
+from loaderbench.codecs.audio.sound import Sound
+from loaderbench.codecs.base import Codec
+from loaderbench.codecs.tensors import tensor_dtype
+from loaderbench.columns import Array
+from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.seeds import EpochSeeds, random_state_kept
+from loaderbench.loading.source import Source
+from loaderbench.loading.stages.collate import Collation, Collator, is_absent
+from loaderbench.loading.stages.lane import Lane, Readers
+from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.loading.stages.spares import one_spare
+from loaderbench.loading.transport.packing import Allocate, torch_dtype
+from loaderbench.loading.transport.source import BatchSource, Gap, Work
+from loaderbench.observer import Observer, current
+from loaderbench.system.compiling import kernels
+
+_MOST_GATHERED_BYTES = 2**30  # a damaged shape in an old store must not size a buffer
+
+
+def load_kernel() -> Any:
+    return kernels("loaderbench.loading.stages.kernel")
+
+
+def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
+    """Which worker makes each batch of a round. The rounds repeat, so the order never depends on timing.
+
+    The round's batches are lined up by lane and cut into equal parts, so each worker gets neighbouring lanes and
+    shares at most two. Lanes that take the turns (0, 2, 1, 3) give two workers the round [0, 1, 0, 1].
+    """
+    length = math.lcm(len(turns), workers)
+    by_lane = sorted(range(length), key=lambda number: turns[number % len(turns)])
+    owners = [0] * length
+    for place, number in enumerate(by_lane):
+        owners[number] = place * workers // length
+    return owners
+
+
+class LaneTask(NamedTuple):
+    """One worker's part of a pass. Each request then names the lane whose next batch is due."""
+
+    batches: dict[int, Batches]  # by lane
+    seeds: EpochSeeds
+    spares: Array | None
+
+
+def catalog_work(batches: Batches, first_step: int, workers: int, seeds: EpochSeeds, spares: Array | None) -> Work:
+    owners, tasks = round_of(batches.turns, workers), [LaneTask({}, seeds, spares) for _ in range(workers)]
+    places = defaultdict(list)
+    for place, (owner, lane) in enumerate(zip(owners, cycle(batches.turns))):
+        places[owner, lane].append(place)
+    for (owner, lane), own in places.items():
+        numbers = np.add.outer(np.arange(0, len(batches), len(owners)), own).ravel()
+        if len(numbers := numbers[numbers < len(batches)]):
+            tasks[owner].batches[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
+    return Work(tasks, zip(range(first_step, first_step + len(batches)), cycle(batches.turns)), owners)
+
+
+def _fields(pipeline: Pipeline) -> tuple[Any, ...]:
+    return pipeline.with_rates, *((name, codec.kind) for name, codec in pipeline.catalog.codecs.items())
+
+
+def _joined(collator: Collator, name: str, values: list[Any], codec: Codec | None) -> tuple[Any, Any]:
+    """Join a field whose values are unfinished. Sounds, and arrays that are alike, are copied only this once."""
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return values, None
+    if kinds == {Sound}:  # conform has given all of them the same rank
+        return collator.pad([value.samples for value in values], torch.float32, (name,), is_sound=True)
+    if kinds == {np.ndarray} and len({(array.dtype, array.ndim) for array in values}) == 1:
+        return collator.pad(values, torch_dtype(tensor_dtype(values[0].dtype)), (name,))
+    return collator.join(
+        [codec.finish(value) if codec and not is_absent(value) else value for value in values], (name,)
+    )
+
+
+def _gathered(collator: Collator, keys: list[str], fields: dict[str, Gathered]) -> Any:
+    """The batch that ``Collator.pad`` would make, written by a store's compiled code. None if that code declines."""
+    batch: dict[str, Any] = {"key": keys}
+    shapes, tally = {}, current.tally
+    for name, (array_dtype, sizes, full, values, pad_into) in fields.items():
+        dtype = torch_dtype(array_dtype)
+        if not 0 < len(keys) * math.prod(full) * dtype.itemsize <= _MOST_GATHERED_BYTES:
+            return None
+        target, batch[name] = collator.allocate((len(keys), *full), dtype)
+        is_padded = collator.pad_value and values < target.size
+        if not pad_into(target, collator.fill_value((name,), dtype) if is_padded else 0):
+            return None
+        shapes[name] = collator.shapes_of(target, sizes, values)
+    batch = collator.with_shapes(batch, shapes)
+    tally.samples, tally.longest = len(keys), next(iter(fields.values())).largest[-1]
+    tally.bytes_read = tally.bytes_used = tally.payload_bytes
+    return batch
+
+
+@dataclass
+class CatalogBatches(BatchSource):
+    """Two of these sources are equal if they give the same batches, so that a worker of one can serve the other."""
+
+    dataset: Any = field(compare=False)
+    source: Source
+    collation: Collation
+    workers: int
+    observer: Observer
+    pipelines: list[Pipeline]
+
+    def __post_init__(self) -> None:
+        self._readers = Readers(max(self.workers, 1))
+        self._lanes: dict[int, Lane] = {}
+        self.writes_in_place = self.collation.function is None
+
+    def load_kernels(self) -> None:
+        """Load the compiled code now, so that forked workers do not each load their own."""
+        for pipeline in self.pipelines:
+            pipeline.reader().load_kernels()
+            if pipeline.catalog.audio and self.writes_in_place:
+                load_kernel()
+
+    def begin(self, task: LaneTask) -> None:
+        self.rest(release=False)
+        self._task, pipelines = task, self.source.pipelines  # a worker_init_fn may have changed the dataset
+        self._made = dict.fromkeys(task.batches, 0)
+        for number, batches in task.batches.items():
+            self._lanes.setdefault(number, Lane(self.source, self._readers)).start(batches, task.seeds)
+        first = pipelines[0]
+        runs_users_code = self.collation.function or any(each.transform for each in pipelines)
+        self._is_single_pass = not runs_users_code and len(set(map(_fields, pipelines))) == 1
+        self._may_gather = (
+            self._is_single_pass and len(pipelines) == 1 and not (self.collation.left or first.with_rates)
+        )
+        self._codecs, self._kernel = (
+            first.catalog.codecs,
+            first.catalog.audio and self._is_single_pass and load_kernel(),
+        )
+
+    def make(self, request: int, allocate: Allocate, is_cancelled: Callable[[], object]) -> Any:
+        lane, batches = self._lanes[request], self._task.batches[request]
+        draws = batches[self._made[request]]
+        self._made[request] += 1
+        try:
+            return self._make(lane, draws, allocate, is_cancelled)
+        except Exception:  # the caller may go on, and reading ahead has lost its place
+            lane.stop(release=False)
+            if len(rest := batches.from_step(self._made[request])):
+                lane.start(rest, self._task.seeds)
+            raise
+
+    def _make(self, lane: Lane, draws: Array, allocate: Allocate, is_cancelled: Callable[[], object]) -> Any:
+        collator = Collator(self.collation.pad_value, self.collation.left, allocate, self._kernel)
+        batch = lane.gather(len(draws), partial(_gathered, collator)) if self._may_gather else None
+        self.is_quick = bool(batch) and not self._kernel
+        if batch:
+            return batch
+        current.tally.payload_bytes = current.tally.padded_bytes = 0  # of a gather that declined
+        if self._is_single_pass and (samples := lane.load(draws, finish=False)):
+            batch = self.observer.run("collate", self._join_unfinished, collator, samples)
+            lane.batch_was_copied()
+            return batch
+        with contextlib.nullcontext() if self.workers else random_state_kept():
+            samples = [] if self._is_single_pass else lane.load(draws, is_cancelled=is_cancelled)
+            if is_cancelled():
+                return Gap.SKIPPED
+            samples = samples or one_spare(self._task.spares, draws.item(0), self._load_alone)
+            if self.collation.function:
+                if not samples:
+                    return Gap.SKIPPED
+                self._task.seeds.apply_to_collation(draws.item(0))
+            return self.observer.run("collate", self.collation.batch, samples, allocate)
+
+    def _join_unfinished(self, collator: Collator, samples: list[dict[str, Any]]) -> Any:
+        collator.samples, batch, shapes = samples, {}, {}
+        for name in samples[0]:
+            values = [sample[name] for sample in samples]
+            batch[name], shapes[name] = _joined(collator, name, values, self._codecs.get(name))
+        return collator.with_shapes(batch, shapes)
+
+    def _load_alone(self, draw: int) -> list[Any]:
+        lane, draws = Lane(self.source, Readers(1)), np.array([draw])
+        lane.start(Batches.cut(draws, np.zeros(1, int)), self._task.seeds)
+        try:
+            return lane.load(draws)
+        finally:
+            lane.stop(release=True)
+
+    def rest(self, release: bool) -> None:
+        for lane in self._lanes.values():
+            lane.stop(release)

@@ -1,0 +1,61 @@
+"""A loader's pools: one for each pass that is under way, and at most one that is kept for the next pass."""
+
+import weakref
+
+from loaderbench.errors import WorkerError
+from loaderbench.loading.transport.pool import Pool
+from loaderbench.loading.transport.serving import WorkerOptions
+from loaderbench.loading.transport.source import BatchSource
+from loaderbench.loading.transport.unbuffered import Unbuffered
+
+AnyPool = Pool | Unbuffered
+
+
+def _close_all(pools: dict[AnyPool, object]) -> None:
+    while pools:
+        pools.popitem()[0].close()
+
+
+class Pools:
+    """Holds each pool with what the pool was made for. All pools are closed when this object is collected."""
+
+    def __init__(self) -> None:
+        self._idle: dict[AnyPool, object] = {}
+        self._busy: dict[AnyPool, object] = {}
+        for pools in (self._idle, self._busy):
+            weakref.finalize(self, _close_all, pools)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a loader starts its own workers, with their own buffers."""
+        return Pools, ()
+
+    def take(self, source: BatchSource, options: WorkerOptions, base_seed: int) -> AnyPool:
+        """The pool that was kept, if it has an equal source and equal options, or else a new one."""
+        if any(pool.is_usable and made_for == (source, options) for pool, made_for in self._idle.items()):
+            pool, _ = self._idle.popitem()
+        else:
+            _close_all(self._idle)
+            needs_buffers = options.workers or options.device or source.writes_in_place
+            pool = Pool(source, options, base_seed) if needs_buffers else Unbuffered(source, options.observer)
+        self._busy[pool] = source, options
+        return pool
+
+    def keep(self, pool: AnyPool, is_finished: bool) -> None:
+        """Keep a pool for the next pass, unless another is kept already or its workers do not come to rest."""
+        try:
+            if pool.is_usable and not self._idle:
+                if not is_finished:
+                    pool.cancel()
+                self._idle[pool] = self._busy.pop(pool)
+                return
+        except (WorkerError, TimeoutError):
+            pool.close(waits=False)
+        self.discard(pool)
+
+    def discard(self, pool: AnyPool, waits: bool = True) -> None:
+        self._busy.pop(pool, None)
+        pool.close(waits)
+
+    def close(self) -> None:
+        _close_all(self._idle)
+        _close_all(self._busy)
