@@ -130,13 +130,54 @@ def test_a_bad_file_is_named(tmp_path, content):
         GenericDataset(write(tmp_path / "data", {"wavs/bad.wav": content}), "wavs", crop=0.1)[0]
 
 
-@pytest.mark.parametrize("is_time_last", [True, False])
-def test_tokens_whose_last_axis_is_not_time_get_a_warning(tmp_path, is_time_last, recwarn):
-    for seconds in (1, 2, 5):
-        codes = np.zeros((8, 50 * seconds + 2), "i2")
-        files = {"wavs": audio(noise(16000 * seconds)), "codes": npy(codes if is_time_last else codes.T)}
-        write(tmp_path, {f"wavs/{seconds}.wav": files["wavs"], f"codes/{seconds}.npy": files["codes"]})
-    dataset = GenericDataset(tmp_path, ["wavs", "codes"], crop=0.5, crop_with=["codes"])
-    list(DirectLoader(dataset, batch_tokens=1000, num_workers=0))
-    said = [str(each.message).split()[0] for each in recwarn if "last axis of 'codes'" in str(each.message)]
-    assert said == ([] if is_time_last else ["Tokens", "crop_with"])
+def with_codes(root, shapes, **options):
+    """A dataset with a clip of each number of seconds in ``shapes``, whose codes are cropped with it."""
+    for number, (seconds, shape) in enumerate(shapes):
+        is_dict = isinstance(shape, dict)
+        codes = {name: torch.zeros(each) for name, each in shape.items()} if is_dict else torch.zeros(shape)
+        sound = audio(noise(round(1000 * seconds)), rate=1000)
+        write(root, {f"wavs/{number:02}.wav": sound, f"codes/{number:02}.pt": pt(codes)})
+    return GenericDataset(root, ["wavs", "codes"], crop=0.5, crop_with=["codes"], **options)
+
+
+@pytest.mark.parametrize("on_error", ["fail", "skip"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(1, (52, 8)), (5, (252, 8))],
+        [(10, (500, 8)), (11, (550, 8))],
+        [(2, (100, 1)), (1, (50, 1))],
+        [(1, (80, 3000)), (2, (80, 3000))],
+        [(2, (40,)), (4, (21,))],
+        [(5, {"codes": (8, 250), "speaker": (192,)}), (9, {"codes": (8, 450), "speaker": (192,)})],
+    ],
+    ids=["time first", "similar lengths", "one codebook", "padded", "phonemes", "an embedding beside the codes"],
+)
+def test_an_axis_that_is_not_time_is_refused_and_never_skipped(tmp_path, shapes, on_error):
+    loader = DirectLoader(with_codes(tmp_path, shapes, on_error=on_error), 2, num_workers=0)
+    with pytest.raises(DataError, match=r"last axis of 'codes'.*'01'.*'00'.*with time last"):
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(1, (8, 52)), (2, (8, 102)), (30, (8, 1502)), (0.1, (8, 20))],
+        [(2, (4, 100)), (2.01, (8, 100)), (3, (2, 150))],
+        [(1.1, (2,)), (1.4, (2,)), (7, (14,))],
+    ],
+    ids=["start and end tokens", "codebooks that vary", "a low rate"],
+)
+def test_ordinary_codes_are_cropped(tmp_path, shapes):
+    for sample, (seconds, shape) in zip(with_codes(tmp_path, shapes), shapes, strict=True):
+        assert sample["codes"].shape == (*shape[:-1], round(shape[-1] * min(1, 0.5 / seconds)))
+
+
+def test_one_clip_whose_codes_do_not_fit_is_named_and_can_be_skipped(tmp_path):
+    shapes = [(1 + n / 10, (50 + 5 * n,)) for n in range(20)]
+    shapes[18] = (4, (50,))
+    with pytest.raises(DataError, match="Cannot load 18: crop_with cannot line up 'codes'"):
+        list(with_codes(tmp_path, shapes))
+    with pytest.warns(UserWarning, match="cannot line up"):
+        samples = list(with_codes(tmp_path, shapes, on_error="skip"))
+    assert [row for row, sample in enumerate(samples) if sample is None] == [18]

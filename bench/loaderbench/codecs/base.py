@@ -1,13 +1,15 @@
 """What a codec is. docs/architecture.md tells how to add one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from loaderbench.codecs.options import Options
-from loaderbench.codecs.tensors import to_tensor
+from loaderbench.codecs.tensors import tensor_dtype, to_tensor
 from loaderbench.errors import DataError, Refused, UsageError, describe_briefly, unreadable
 
 
@@ -18,6 +20,24 @@ class Encoded(NamedTuple):
     name: str
     is_on_disk: bool = False  # its name is a path on a local disk, so that reading it again costs little
     is_unicode: bool = False  # as all text in a store is, whatever the encoding of the files that it was made from
+
+
+class Header(NamedTuple):
+    """What a recording's first bytes tell of it."""
+
+    seconds: float
+    rate: int
+    channels: int
+    format: str  # for people, such as "FLAC PCM_16"
+
+
+class Seekable(NamedTuple):
+    """A recording of which any window can be decoded without the rest."""
+
+    frames: int
+    rate: int
+    # Decodes the frames from the first number up to the second, or gives None if the whole file must be decoded.
+    read: Callable[[int, int], Any]
 
 
 def last_suffix(name: str) -> str:
@@ -44,9 +64,37 @@ class Codec(ABC):
         tuples. A codec that returns anything else must override ``finish``, ``compact`` and the record methods.
         """
 
+    def probe(self, file: Any) -> Header | None:
+        """The length and rate of an open binary file, or None where only decoding it tells."""
+        return None
+
+    def windows(self, file: Any, options: Options) -> Seekable | None:
+        """A decoder of windows of an open binary file, or None where ``decode`` must be given the whole."""
+        return None
+
+    def prepare(self, suffixes: Collection[str]) -> None:
+        """Load the compiled code that files with these suffixes need."""
+        return None
+
     def conform(self, value: Any, options: Options) -> Any:
         """Apply the options to a value from ``decode`` or from a store."""
+        if type(value) is np.ndarray:
+            tensor_dtype(value.dtype)  # refuses here, where the file can be named, what ``finish`` could not convert
         return value
+
+    def length(self, value: Any) -> float:
+        """A conformed value's length: an array's last axis, or the longest last axis in a container."""
+        if shape := getattr(value, "shape", None):
+            return int(shape[-1])
+        return max((leaf.shape[-1] for leaf in tree_leaves(value) if getattr(leaf, "ndim", 0)), default=0)
+
+    def rate(self, value: Any) -> int:
+        """A conformed value's steps a second, or 0 where its file does not tell."""
+        return 0
+
+    def count(self, annotation: str, value: Any) -> None:
+        """Note in the current tally whatever the delivered values of one annotation should have in common."""
+        return None
 
     def finish(self, value: Any) -> Any:
         """Make the last copy, so that the sample owns its value."""

@@ -43,6 +43,10 @@ class ImageCodec(Codec):
         planes = b"".join(plane.tobytes() for plane in _plain(image).split())
         return np.frombuffer(planes, np.uint8).reshape(-1, image.height, image.width)
 
+    def count(self, annotation: str, value: Any) -> None:
+        channels = current.tally.files.image_channels
+        channels[annotation] = channels.get(annotation, 0) | 1 << len(value)
+
     def encode(self, value: Any) -> Encoded:
         from PIL import Image
 

@@ -39,7 +39,7 @@ def layout_named(name: str) -> type[Catalog]:
 
 
 def is_streamed(root: str | os.PathLike[str]) -> bool:
-    """What ``Catalog.streamed`` will be, without indexing."""
+    """Whether ``root`` is a store that is read as a stream, found out without indexing it."""
     manifest = manifests.read(remote.absolute(root))
     return manifest is not None and lookup(manifest.backend).streamed
 
@@ -53,11 +53,11 @@ def _corpus(request: Request, tick: Tick) -> Catalog | None:
 
 
 def _any_layout(request: Request, tick: Tick) -> Catalog:
-    """A store; else the annotation folders that were named; else a corpus."""
+    """Open the root as a store, or else as the annotation folders that were named, or else as a corpus."""
     if store := StoreCatalog.open(request, tick):
         return store
     if not request.annotations or finding.names_files(request.root):
-        return _corpus(request, tick) or FolderCatalog.open(request, tick)  # which says what is wrong
+        return _corpus(request, tick) or FolderCatalog.open(request, tick)  # the folders' error says what is wrong
     try:
         return FolderCatalog.open(request, tick)
     except NoFolder as no_folder:
@@ -117,7 +117,7 @@ def open_catalog(
     warn: Callable[[str], object] = lambda message: None,
     reading: Reading = _AS_USUAL,
 ) -> Catalog:
-    """With an ``index`` file, the catalog in it if that is still right; otherwise a new one, which is saved there."""
+    """The catalog of a dataset. One that is saved in ``index`` is used if it is current, and is replaced if not."""
     if missing not in ("drop", "fail", "keep"):
         raise ValueError(f"missing must be 'drop', 'fail' or 'keep', not {missing!r}")
     if reading.rebase is not None and not all(reading.rebase.partition("=")):
@@ -137,16 +137,16 @@ def open_catalog(
 
 
 def with_durations(catalog: Catalog, measured: Array) -> Catalog:
-    """With the ``measured`` seconds of the samples whose length it did not know."""
+    """A copy of the catalog that has the ``measured`` seconds wherever the catalog states no duration above 0."""
     known = measured if catalog.durations is None else catalog.durations.array
-    return replace(catalog, durations=Buffer(np.where(np.isnan(known), measured, known)))
+    return replace(catalog, durations=Buffer(np.where(known > 0, known, measured)))
 
 
 def keep_durations(catalog: Catalog, measured: Array, index: str | os.PathLike[str]) -> None:
-    """Add them to the catalog's saved index, unless that has been replaced by another since."""
+    """Save the durations of ``with_durations`` in the catalog's index, unless another index has replaced that."""
     try:
         saved, request = read_index(Path(index), layout_named)
         if saved.keys == catalog.keys and saved.root == catalog.root and saved.leading == catalog.leading:
-            write_index(Path(index), with_durations(saved, measured), request)
+            write_index(Path(index), replace(saved, durations=with_durations(catalog, measured).durations), request)
     except (DataError, DamagedIndex, OSError) as error:
         warnings.warn(f"The lengths are not kept in {printable(index)} ({describe(error)}).", stacklevel=2)

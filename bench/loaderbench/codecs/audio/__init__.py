@@ -1,15 +1,17 @@
 """Audio files to float32. The content decides the format."""
 
 import io
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import soundfile
 import torch
 
-from loaderbench.codecs.audio import ffmpeg, flac, library, wav
+from loaderbench.codecs.audio import ffmpeg, flac, library, mp3, seekable, wav
+from loaderbench.codecs.audio.header import read_header
 from loaderbench.codecs.audio.sound import Sound, narrowed, resampled, to_float, with_channels
-from loaderbench.codecs.base import Codec, Encoded
+from loaderbench.codecs.base import Codec, Encoded, Header, Seekable
 from loaderbench.codecs.options import Options
 from loaderbench.errors import Refused
 from loaderbench.observer import current, lap
@@ -51,6 +53,21 @@ class AudioCodec(Codec):
         current.tally.files.library += 1
         return sound
 
+    def probe(self, file: Any) -> Header | None:
+        try:
+            return read_header(file)
+        except Exception:  # decoding the file will say what is wrong
+            return None
+
+    def windows(self, file: Any, options: Options) -> Seekable | None:
+        return seekable.in_file(file, options)
+
+    def prepare(self, suffixes: Collection[str]) -> None:
+        if ".flac" in suffixes:
+            flac.load_kernel()
+        if ".mp3" in suffixes:
+            mp3.load_kernel()
+
     def conform(self, value: Sound, options: Options) -> Sound:
         tally = current.tally
         tally.files.rates[value.rate] = tally.files.rates.get(value.rate, 0) + 1
@@ -61,6 +78,16 @@ class AudioCodec(Codec):
             value = resampled(value, options.sample_rate, options)
             lap("resample")
         return value
+
+    def length(self, value: Sound) -> float:
+        """A sound's length is in seconds."""
+        return float(value.samples.shape[-1] / value.rate)
+
+    def rate(self, value: Sound) -> int:
+        return value.rate
+
+    def count(self, annotation: str, value: Sound) -> None:
+        current.tally.delivered_rates.add((annotation, value.rate))
 
     def finish(self, value: Sound) -> torch.Tensor:
         samples = to_float(value.samples)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from loaderbench.codecs.audio.extent import JOINED, after_tags, before_tags
-from loaderbench.codecs.audio.sound import FLOAT_BYTES, Header, Sound
+from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.codecs.base import Header
 from loaderbench.columns import Array
 from loaderbench.errors import Refused, UsageError, check_size
 

@@ -6,7 +6,7 @@ from typing import Any
 import soundfile
 
 from loaderbench.codecs.audio import ffmpeg, wav
-from loaderbench.codecs.audio.sound import Header
+from loaderbench.codecs.base import Header
 
 _HEAD_BYTES = 4096
 _UNKNOWN_LENGTH = 2**63 - 1

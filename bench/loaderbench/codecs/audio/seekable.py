@@ -1,8 +1,7 @@
 """Recordings of which any stretch can be had without decoding the rest."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +9,12 @@ from loaderbench.codecs.audio import flac, wav
 from loaderbench.codecs.audio.header import read_header
 from loaderbench.codecs.audio.segment import Segment, seek_and_read
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.codecs.base import Seekable
 from loaderbench.codecs.options import Options
 from loaderbench.errors import check_size
 from loaderbench.observer import current
 
 _SMALL_FLAC_BYTES = 2**18  # about 15 s of speech
-
-
-class Seekable(NamedTuple):
-    frames: int
-    rate: int
-    # The frames from the first up to the second number. None if it turns out that the whole must be decoded.
-    read: Callable[[int, int], Sound | None]
 
 
 def in_memory(sound: Sound) -> Seekable:

@@ -27,13 +27,6 @@ class Sound(NamedTuple):
         return self.samples.nbytes
 
 
-class Header(NamedTuple):
-    seconds: float
-    rate: int
-    channels: int
-    format: str  # for people, such as "FLAC PCM_16"
-
-
 def to_float(samples: Array) -> Array:
     if samples.dtype == np.int16:
         samples = samples.astype(np.float32)

@@ -2,41 +2,46 @@
 
 import io
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.file_reader import Unread
 from loaderbench.catalog.reader import Fields, Mapped, Reader
 from loaderbench.codecs.audio import seekable
-from loaderbench.codecs.audio.seekable import Seekable
 from loaderbench.codecs.audio.segment import SLACK_SECONDS, as_asked, span_of
 from loaderbench.codecs.audio.sound import Sound, resampled, resampled_length, with_channels
-from loaderbench.codecs.base import Encoded
+from loaderbench.codecs.base import Encoded, Seekable
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
-from loaderbench.errors import Refused, UsageError, printable, suggestion, unreadable
+from loaderbench.errors import DataError, Refused, UsageError, printable, suggestion, unreadable
 from loaderbench.io.ranged import RangedFile
 from loaderbench.observer import current, enter, lap, observing
 
 _MARGIN_SAMPLES = 512  # at the lower rate, on each side of a window that is resampled: more than soxr's filter reaches
 _ODD_STEPS, _RATE_SPREAD = 2, 1.25  # allowed for start and end tokens, and for trimmed silence
+_CLIPS_TO_TRUST = 16  # once so many clips agree on an array's rate, a clip that differs is itself at fault
+
+
+class UntimedField(DataError):
+    """The last axis of a field in ``crop_with`` is not time. No sample is to blame, so none is skipped for it."""
 
 
 @dataclass(frozen=True)
 class Crop:
+    """The seconds of a window, and the fields that are cut together with the leading sound."""
+
     seconds: float
     together_with: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, seconds: float | None, together_with: Sequence[str] | str, catalog: Catalog) -> Self | None:
-        """From the user's arguments."""
+        """The crop that a user's arguments ask for, or None if they ask for none."""
         names = (together_with,) if isinstance(together_with, str) else tuple(together_with)
         if seconds is None:
             if names:
@@ -62,7 +67,7 @@ class _Span(NamedTuple):
     rate: int
 
     def of_array(self, array: Any) -> Any:
-        """Its last axis is taken to last as long as the sound."""
+        """The window's part of an array whose last axis lasts as long as the sound."""
         if not _has_time(array):
             return array
         steps = array.shape[-1]
@@ -80,8 +85,42 @@ def _has_time(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0 and value.shape[-1] > 0
 
 
+class _TimeAxis:
+    """Checks, clip by clip, that the last axis of an array in ``crop_with`` has a steady number of steps a second."""
+
+    def __init__(self, name: str, key: str, shape: tuple[int, ...], seconds: float) -> None:
+        self._name, self._first = name, (key, shape, seconds)
+        self._least, self._most = 0.0, math.inf  # the steps a second that fit all clips so far
+        self._clips, self._has_varied = 0, False
+
+    def check(self, key: str, shape: tuple[int, ...], seconds: float) -> None:
+        first_key, first_shape, first_seconds = self._first
+        steps, longer = shape[-1], seconds - first_seconds
+        least = max(self._least, (steps - _ODD_STEPS) / seconds)
+        most = min(self._most, (steps + _ODD_STEPS) / seconds * _RATE_SPREAD)
+        has_varied = self._has_varied or steps != first_shape[-1]
+        # A last axis of a few codebooks fits many rates, but then another axis gives it away by following the audio.
+        other_is_time = (
+            not has_varied and abs(longer) > SLACK_SECONDS and (math.prod(shape) - math.prod(first_shape)) * longer > 0
+        )
+        if least <= most and not other_is_time:
+            self._least, self._most, self._has_varied, self._clips = least, most, has_varied, self._clips + 1
+            return
+        found = f"{list(shape)} for {seconds:.3g} s of audio"
+        first = f"{list(first_shape)} for {first_seconds:.3g} s in '{first_key}'"
+        if self._has_varied and self._clips >= _CLIPS_TO_TRUST:
+            raise unreadable(key, printable(f"crop_with cannot line up {self._name}, which is {found}, but {first}"))
+        raise UntimedField(
+            printable(
+                f"crop_with cuts the last axis of {self._name}, but that axis does not keep pace with the audio: "
+                f"the shape is {found} in '{key}', and {first}. If time is another axis, save the arrays with time "
+                "last. Otherwise leave the field out of crop_with, and keep arrays without time in another field."
+            )
+        )
+
+
 def _stretch_of(recording: Seekable, unread: Unread, options: Options) -> Seekable | None:
-    """The part of a file that its manifest asks for. None where the usual reading must decide, or say what is wrong."""
+    """The part of a file that its manifest asks for, or None where reading it whole must decide, or refuse it."""
     segment, rate = unread.segment, recording.rate
     first, end = span_of(segment, rate, recording.frames)
     if first >= recording.frames or end > recording.frames + SLACK_SECONDS * rate or segment.rate not in (0, rate):
@@ -97,13 +136,13 @@ def _stretch_of(recording: Seekable, unread: Unread, options: Options) -> Seekab
 
 
 class CroppingReader(Reader):
-    """Wraps a reader. A window equals that slice of the whole sample, resampled or not."""
+    """A reader of windows. A window equals that slice of the whole sample, resampled or not."""
 
     def __init__(self, reader: Reader, catalog: Catalog, options: Options, crop: Crop) -> None:
         self._reader, self._catalog, self._options, self._crop = reader, catalog, options, crop
         self._as_stored = replace(options, sample_rate=None, channels="keep")
         self.concurrent = reader.concurrent
-        self._step_rates: dict[str, tuple[float, float]] = {}  # the steps a second that fit all of a field so far
+        self._time_axes: dict[str, _TimeAxis] = {}  # by field, and by place in a field that holds several arrays
 
     def expect(self, rows: Array) -> None:
         self._reader.expect(rows)
@@ -115,11 +154,11 @@ class CroppingReader(Reader):
         self._reader.close()
 
     def read(self, row: int, key: str) -> Fields:
-        """A DataLoader seeds torch's generator in each of its workers."""
+        """Read a window that torch's generator places. A DataLoader seeds that generator in each of its workers."""
         return self.read_at(row, key, torch.rand((), dtype=torch.float64).item())
 
     def read_at(self, row: int, key: str, place: float) -> Fields:
-        """``place`` runs from 0 for the first window up to 1 for the last."""
+        """Read the window at ``place``, which runs from 0 for the first window up to 1 for the last."""
         fields, leading = self._reader.read_for_window(row, key), self._catalog.leading
         if leading not in fields:
             return fields
@@ -138,25 +177,17 @@ class CroppingReader(Reader):
             elif isinstance(value, Sound):
                 fields[name] = span.of_sound(self._conformed(value))
             else:
-                self._check_that_it_is_timed(name, value, span.frames / span.rate)
+                self._check_that_it_is_timed(name, value, key, span.frames / span.rate)
                 fields[name] = tree_map(span.of_array, value)
         return fields
 
-    def _check_that_it_is_timed(self, name: str, value: Any, seconds: float) -> None:
-        """An axis of time has about as many steps a second in every clip."""
-        steps = max((leaf.shape[-1] for leaf in tree_leaves(value) if _has_time(leaf)), default=0)
-        least, most = self._step_rates.get(name, (0.0, math.inf))
-        if not steps or least > most:  # it has been said already
-            return
-        least = max(least, (steps - _ODD_STEPS) / seconds)
-        most = min(most, (steps + _ODD_STEPS) / seconds * _RATE_SPREAD)
-        self._step_rates[name] = least, most
-        if least > most:
-            warnings.warn(
-                f"crop_with cuts the last axis of '{name}', but that does not grow with the audio. "
-                "If time is another axis, save the arrays with it last.",
-                stacklevel=2,
-            )
+    def _check_that_it_is_timed(self, name: str, value: Any, key: str, seconds: float) -> None:
+        for path, array in [((), value)] if _has_time(value) else tree_flatten_with_path(value)[0]:
+            if _has_time(array):
+                place, clip = f"'{name}'{keystr(path)}", (key, tuple(array.shape), seconds)
+                if place not in self._time_axes:
+                    self._time_axes[place] = _TimeAxis(place, *clip)
+                self._time_axes[place].check(*clip)
 
     def _decoded(self, name: str, stored: Any, key: str) -> Any:
         if type(stored) is not Encoded:
@@ -170,7 +201,7 @@ class CroppingReader(Reader):
         return Sound(value.samples[0], value.rate) if isinstance(value, Sound) and len(value.samples) == 1 else value
 
     def _fewest_steps(self, others: Fields, key: str) -> int | None:
-        """Those of the coarsest array. A window starts on one of them, so that it and the sound start together."""
+        """The steps of the coarsest array. A window starts on a step, so that array and sound start together."""
         steps = []
         for name, value in others.items():
             if isinstance(value, str):
@@ -186,15 +217,16 @@ class CroppingReader(Reader):
             current.tally.bytes_read += size
             current.tally.bytes_used += size
             return sound, span
+        codec = self._catalog.codecs[self._catalog.leading]
         if type(stored) is Unread:
             with RangedFile(stored.path, {}) as file:
-                recording = seekable.in_file(file, self._options)
+                recording = codec.windows(file, self._options)
                 recording = recording and _stretch_of(recording, stored, self._options)
                 if recording and (found := self._cut(recording, place, steps, is_in_file=True)):
                     return found
             stored = stored.whole()
         elif type(stored) is Encoded:
-            recording = seekable.in_file(io.BytesIO(stored.content), self._options)
+            recording = codec.windows(io.BytesIO(stored.content), self._options)
             if recording and (found := self._cut(recording, place, steps, is_in_file=True)):
                 return found
         whole = self._decoded(self._catalog.leading, stored, key)
@@ -209,7 +241,7 @@ class CroppingReader(Reader):
         rate = self._options.sample_rate or recording.rate
         frames = resampled_length(recording.frames, recording.rate, rate)
         count = max(1, round(self._crop.seconds * rate))
-        if frames <= count:  # it stays whole, and a whole file is decoded with all the usual checks
+        if frames <= count:  # the clip stays whole, and a whole file is decoded with all the usual checks
             sound = None if is_in_file else recording.read(0, recording.frames)
             return sound and (sound, _Span(0, frames, frames, rate))
         steps = steps or frames
@@ -222,7 +254,7 @@ class CroppingReader(Reader):
         return sound and (sound, span)
 
     def _resampled_window(self, recording: Seekable, span: _Span) -> Sound | None:
-        """It is read with margins, from a moment at which both rates have a sample."""
+        """Read and resample a window with margins, from a moment at which both rates have a sample."""
         common = math.gcd(recording.rate, span.rate)
         period, new_period = recording.rate // common, span.rate // common
         margin = math.ceil(_MARGIN_SAMPLES * max(1, span.rate / recording.rate))

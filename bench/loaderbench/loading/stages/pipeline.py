@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils._pytree import tree_leaves
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
-from loaderbench.codecs.audio import flac, mp3
 from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
 from loaderbench.loading.order.plan import Plan
-from loaderbench.loading.stages.crop import Crop, CroppingReader
+from loaderbench.loading.stages.crop import Crop, CroppingReader, UntimedField
 from loaderbench.observer import Observer, current, observing
 
 Sample = dict[str, Any]
@@ -31,13 +29,6 @@ class StoreOptions(NamedTuple):
     cache_bytes: int = DEFAULT_CACHE_BYTES  # in each worker
     keep_shards_together: bool = True  # False shuffles across shards, to show what that costs
     check_samples: bool = False
-
-
-def token_count(value: Any) -> int:
-    """The last axis of an array, or the longest among those in a container."""
-    if shape := getattr(value, "shape", None):
-        return int(shape[-1])
-    return max((leaf.shape[-1] for leaf in tree_leaves(value) if getattr(leaf, "ndim", 0)), default=0)
 
 
 def _transformed(sample: Sample, transform: Transform) -> Any:
@@ -63,8 +54,8 @@ class Pipeline(NamedTuple):
     stores: StoreOptions = StoreOptions()
     crop: Crop | None = None
     with_rates: bool = False
-    index_file: str | None = None  # the file in which its catalog is saved
-    observer: Observer | None = None  # of the samples that ``one`` and ``each`` deliver
+    index_file: str | None = None  # the file in which the catalog is saved
+    observer: Observer | None = None  # hears of the samples that ``one`` and ``each`` deliver
 
     def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
@@ -75,25 +66,20 @@ class Pipeline(NamedTuple):
         return Plan(samples=len(catalog), blocks=blocks, buffer=buffer)
 
     def reader(self, workers: int = 1) -> Reader:
-        """For one of a rank's ``workers``."""
+        """A reader for one of a rank's ``workers``."""
         cache_bytes, _, check_samples = self.stores
         limit, decoder = self.options.max_sample_bytes, self.options.decoder
         reader = self.catalog.reader(ReadOptions(limit, cache_bytes, workers, check_samples, decoder))
         return CroppingReader(reader, self.catalog, self.options, self.crop) if self.crop else reader
 
     def prepare(self) -> None:
-        """Load the compiled decoders that it may need, so that forked workers do not each load their own."""
+        """Load the compiled decoders that the files may need, so that forked workers do not each load their own."""
         catalog = self.catalog
-        if (
-            not catalog.audio
-            or catalog.decoded
-            or (self.options.decoder == "stock" and not (catalog.shared_files or self.crop))
-        ):
+        if catalog.decoded or (self.options.decoder == "stock" and not (catalog.shared_files or self.crop)):
             return
-        suffixes = set(map(last_suffix, catalog.some_files())) if catalog.has_paths else {".flac", ".mp3"}
-        for suffix, codec in ((".flac", flac), (".mp3", mp3)):
-            if suffix in suffixes:
-                codec.load_kernel()
+        suffixes = set(map(last_suffix, catalog.some_files())) if catalog.has_paths else None
+        for codec in catalog.codecs.values():
+            codec.prepare(suffixes or codec.suffixes)
 
     def load(
         self, reader: Reader, rows: list[int], seed: Callable[[int], object] | None = None, finish: bool = True
@@ -117,9 +103,9 @@ class Pipeline(NamedTuple):
                     tally.read_seconds += time.perf_counter() - began
                     if timer:
                         timer.lap("read")
-                sample = self._decoded(key, fields, finish)
+                sample, length = self._decoded(key, fields, finish)
             except DataError as error:
-                if self.on_error == "fail" or isinstance(error, StorageError):
+                if self.on_error == "fail" or isinstance(error, StorageError | UntimedField):
                     raise
                 tally.audio_seconds = audio_seconds
                 tally.unreadable.append(error.cause)
@@ -127,6 +113,8 @@ class Pipeline(NamedTuple):
             finally:
                 if timer:
                     timer.enter("")
+            if length > tally.longest:
+                tally.longest = length
             if self.transform:
                 if seed:
                     seed(at)
@@ -137,31 +125,29 @@ class Pipeline(NamedTuple):
         tally.samples += len(samples)
         return samples
 
-    def _decoded(self, key: str, fields: Fields, finish: bool) -> Sample:
+    def _decoded(self, key: str, fields: Fields, finish: bool) -> tuple[Sample, float]:
+        """The sample, and the length of its timed field."""
         sample: Sample = {"key": key}
-        rates, tally, timer = {}, current.tally, current.timer
-        for name, codec in self.catalog.codecs.items():
+        catalog, timer, length = self.catalog, current.timer, 0.0
+        rates = dict.fromkeys(catalog.audio, 0) if self.with_rates else None
+        for name, codec in catalog.codecs.items():
             if timer:
                 timer.enter(name)
-            audio_seconds = tally.audio_seconds
-            if name not in fields:
-                sample[name] = codec.empty()
-            elif codec.kind == "audio":
-                sound = codec.load(fields[name], self.options, key, finish=False)
-                sample[name], rates[name] = codec.finish(sound) if finish else sound, sound.rate
-                tally.delivered_rates.add((name, sound.rate))
+            if name in fields:
+                value = codec.load(fields[name], self.options, key, finish=False)
+                codec.count(name, value)
+                if name == catalog.timed_field:
+                    length = codec.length(value)
+                if rates and name in rates:
+                    rates[name] = codec.rate(value)
+                sample[name] = codec.finish(value) if finish else value
             else:
-                sample[name] = codec.load(fields[name], self.options, key, finish)
-            if name == self.catalog.timed_field:
-                length = tally.audio_seconds - audio_seconds if codec.kind == "audio" else token_count(sample[name])
-                tally.longest = max(tally.longest, length)
-            if codec.kind == "image" and name in fields:
-                tally.files.image_channels[name] = tally.files.image_channels.get(name, 0) | 1 << len(sample[name])
+                sample[name] = codec.empty()
             if timer:
                 timer.lap("decode")
-        if self.with_rates:
-            sample[RATES] = {name: rates.get(name, 0) for name in self.catalog.audio}
-        return sample
+        if rates is not None:
+            sample[RATES] = rates
+        return sample, length
 
     def one(self, reader: Reader, row: int) -> list[Any]:
         """The sample in ``row`` as a list, which is empty if the sample was skipped. The observer gets its counts."""
