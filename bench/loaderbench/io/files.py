@@ -48,20 +48,21 @@ def check_file_size(size: int, limit: int) -> None:
 def read_sample(path: str, limit: int, descriptor: int | None = None) -> bytes:
     """Read a sample's file, unless it must decode to more than ``limit`` bytes.
 
-    It makes four system calls, half of what ``open().read()`` does. A ``descriptor`` that is given is closed.
+    Reading takes four system calls, half as many as ``open().read()``. A ``descriptor`` that is given is closed.
     """
     try:
-        if remote.is_url(path):
+        if path[:1] != "/" and remote.is_url(path):
             return remote.read(path, limit=2 * limit + _HEADER_BYTES)
         if descriptor is None:
             descriptor = os.open(path, os.O_RDONLY)
         try:
-            size = os.fstat(descriptor).st_size
-            check_file_size(size, limit)
+            # Seeking costs less than fstat, but puts the end of a folder at any number.
+            if (size := os.lseek(descriptor, 0, os.SEEK_END)) > limit:
+                check_file_size(size := os.fstat(descriptor).st_size, limit)
             if timer := current.timer:
                 timer.lap("open")
-            content = os.read(descriptor, size)
-            while len(content) < size and (more := os.read(descriptor, size - len(content))):
+            content = os.pread(descriptor, size, 0)
+            while len(content) < size and (more := os.pread(descriptor, size - len(content), len(content))):
                 content += more
             return content
         finally:
@@ -75,12 +76,12 @@ def read_sample(path: str, limit: int, descriptor: int | None = None) -> bytes:
 
 
 def read_bytes(path: str) -> bytes:
-    """A local file or an object; OSError if it is not there."""
+    """Read a local file or an object, and raise OSError if it is not there."""
     return remote.read(path) if remote.is_url(path) else Path(path).read_bytes()
 
 
 def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
-    """A local file or a pipe. One that is over the limit is Refused, a file without being read."""
+    """Read a local file or a pipe. More than ``limit`` bytes are Refused, in a file without reading it."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > limit or len(content := file.read(size + 1 if size else limit + 1)) > limit:
@@ -91,7 +92,7 @@ def read_at_most(path: str | os.PathLike[str], limit: int) -> bytes:
 def library_input(path: str, size: int, request_bytes: int) -> str | BinaryIO:
     """What to give a library that reads a file in parts: the path, or for a URL a seekable file object.
 
-    That asks the server for at least ``request_bytes`` at a time.
+    The file object asks the server for at least ``request_bytes`` at a time.
     """
     return io.BufferedReader(remote.RangeReader(path, size), request_bytes) if remote.is_url(path) else path
 
@@ -105,7 +106,7 @@ def _local_stamp(path: str) -> tuple[int, str] | None:
 
 
 def stamps(paths: list[str]) -> list[Stamp | None]:
-    """None for a file that is not there."""
+    """The stamp of each file, or None for a file that is not there."""
     urls = list(filter(remote.is_url, paths))
     objects = dict(zip(urls, remote.stamps(urls), strict=True)) if urls else {}
     found = (objects[path] if path in objects else _local_stamp(path) for path in paths)
