@@ -33,13 +33,9 @@ def headers(catalog: Catalog, rows: Array, as_read: bool = False) -> Iterator[He
     codec = catalog.codecs[name]
 
     def header(row: int) -> Header | None:
-        key, path = catalog.keys[row], None
-        if (
-            not as_read
-            and catalog.has_paths
-            and (path := catalog.paths(row, key).get(name))
-            and catalog.is_whole_file(row)
-        ):
+        key = catalog.keys[row]
+        path = catalog.paths(row, key).get(name) if catalog.has_paths else None
+        if path and not as_read and catalog.is_whole_file(row):
             with RangedFile(path, {}) as file:
                 if found := codec.probe(file):
                     return found

@@ -18,8 +18,8 @@ class Encoded(NamedTuple):
 
     content: bytes
     name: str
-    is_on_disk: bool = False  # its name is a path on a local disk, so that reading it again costs little
-    is_unicode: bool = False  # as all text in a store is, whatever the encoding of the files that it was made from
+    is_on_disk: bool = False  # the name is a path on a local disk, so that reading the file again costs little
+    is_unicode: bool = False  # all text in a store is Unicode, whatever the encoding of its source files
 
 
 class Header(NamedTuple):
@@ -45,7 +45,7 @@ def last_suffix(name: str) -> str:
 
 
 def _blamed(error: Exception, stored: Any, key: str) -> DataError:
-    """On a damaged file the libraries raise errors of nearly any type."""
+    """The DataError that names a damaged file, on which the libraries raise errors of nearly any type."""
     cause = error if isinstance(error, Refused) else f"it is damaged ({describe_briefly(error)})"
     return unreadable(stored.name if type(stored) is Encoded else key, cause)
 
@@ -60,7 +60,7 @@ class Codec(ABC):
     def decode(self, file: Encoded, options: Options) -> Any:
         """What the file holds. Raise Refused with the cause if it cannot be used.
 
-        That is a string, a NumPy array, which may be a view of the file's bytes, or tensors in dicts, lists and
+        The value is a string, a NumPy array, which may be a view of the file's bytes, or tensors in dicts, lists and
         tuples. A codec that returns anything else must override ``finish``, ``compact`` and the record methods.
         """
 
@@ -115,7 +115,7 @@ class Codec(ABC):
         except Exception as error:
             raise _blamed(error, stored, key) from error
 
-    # How it is stored.
+    # How values are stored.
 
     def is_changed_by(self, value: Any, options: Options) -> bool:
         """Whether a conversion with these options must store the conformed value, and not the original file."""

@@ -13,7 +13,7 @@ from loaderbench.observer import current
 
 
 def _plain(image: Any) -> Any:
-    """As grey or RGB, with its alpha if it has one."""
+    """An image as grey or RGB, with its alpha if it has one."""
     if image.mode in ("L", "LA", "RGB", "RGBA"):
         return image
     if image.mode == "1":

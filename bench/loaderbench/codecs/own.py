@@ -10,7 +10,7 @@ from loaderbench.observer import current
 
 
 class OwnCodec(Codec):
-    """Its suffixes and functions differ from dataset to dataset, so they are in the options."""
+    """The user's suffixes and decoders differ from dataset to dataset, so they are in the options."""
 
     kind = "custom"
     suffixes = ()

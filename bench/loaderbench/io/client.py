@@ -63,7 +63,7 @@ class Client:
     tls_advice = "If the server's certificate is your own, name it in SSL_CERT_FILE or REQUESTS_CA_BUNDLE."
 
     def __init__(self, url: str, parent: "Client | None") -> None:
-        """``url`` is any on the server. ``parent`` is the client that the parent process had for it."""
+        """``url`` is any URL on the server, and ``parent`` is the parent process's client for that server."""
         self._url, self._lock = url, threading.Lock()
         self._shared: Any = None
 
@@ -74,7 +74,7 @@ class Client:
 
     @property
     def lists_recursively(self) -> bool:
-        """Not with fsspec's general ``find``, which leaves out any folder that it fails to list."""
+        """Whether the file system has its own ``find``. fsspec's leaves out any folder that it fails to list."""
         from fsspec import AbstractFileSystem
         from fsspec.asyn import AsyncFileSystem
 
@@ -127,7 +127,7 @@ class Client:
         return result.result(_CALL_SECONDS + size / _LEAST_BYTES_PER_S)
 
     def get(self, url: str, span: Span | None, limit: int | None) -> bytes:
-        """A file, or a ``span`` of it, which the file's end may cut short. One over ``limit`` is Refused."""
+        """A file, or a ``span`` of it, which the file's end may cut short. A file over ``limit`` is Refused."""
         with self._system() as system, timed():
             content = self._read(system, self._path(url), span, limit)
         if span and len(content) > span[1] - span[0]:
@@ -144,7 +144,7 @@ class Client:
         is_general = type(system).cat_file is AbstractFileSystem.cat_file and not system.async_impl
         if is_general or type(system).cat_file.__qualname__ == "ArrowFSWrapper.cat_file":
             return self._read_opened(system, path, span, limit)
-        start, end = span or ((None, None) if limit is None else (0, limit + 1))  # which saves asking for the size
+        start, end = span or ((None, None) if limit is None else (0, limit + 1))  # no need to ask for the size
         try:
             size = span[1] - span[0] if span else None
             return bytes(self._in_time(lambda: system.cat_file(path, start=start, end=end), size))
@@ -203,7 +203,7 @@ class Client:
             system.makedirs(parent := path.rpartition("/")[0], exist_ok=True)
         except Exception:
             system.invalidate_cache()
-            if not system.isdir(parent):  # as it is if another connection has just made it
+            if not system.isdir(parent):  # another connection may just have made the folder
                 raise
 
     def upload(self, file: Path, url: str) -> None:

@@ -122,7 +122,7 @@ def _request(url: str, send: Callable[[Client], T]) -> T:
 
 
 def read(url: str, span: Span | None = None, limit: int | None = None) -> bytes:
-    """An object, or the ``span`` of its bytes. One over ``limit`` is Refused, with no more than that fetched."""
+    """An object, or the ``span`` of its bytes. An object over ``limit`` is Refused, with no more fetched."""
     if span and span[0] >= span[1]:
         return b""
     return _request(url, lambda client: client.get(url, span, limit))

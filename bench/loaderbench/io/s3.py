@@ -23,11 +23,11 @@ _AWS_ORIGIN = re.compile(r"https://s3([.-][a-z0-9-]+)?\.amazonaws\.com")
 
 
 class LostCredentials(Exception):
-    """There were some, and fetching them again found none."""
+    """Credentials were found earlier, and fetching them again found none."""
 
 
 class S3(Client):
-    """All buckets. From the parent process's client, the endpoint, the regions and the credentials are taken over."""
+    """The client of all buckets. It takes over the parent process's endpoint, regions and credentials."""
 
     has_timeouts = True
     server_advice = "Check that the server is up, and that AWS_ENDPOINT_URL names it."
@@ -51,13 +51,13 @@ class S3(Client):
         return s3fs.S3FileSystem
 
     def _open(self, **defaults: Any) -> Any:
-        """With the libraries' own retries off, so that ours are the only ones and can be counted."""
+        """Open s3fs with the libraries' own retries off, so that ours are the only ones and can be counted."""
         settings = {
             "retries": {"total_max_attempts": 1},
             "connect_timeout": CONNECT_SECONDS,
             "read_timeout": READ_SECONDS,
         }
-        region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # which botocore does not read
+        region = {"region_name": name} if (name := os.environ.get("AWS_REGION")) else {}  # botocore ignores that one
         system = self._class()(
             skip_instance_cache=True, use_listings_cache=False, config_kwargs=settings, client_kwargs=region
         )
@@ -218,13 +218,13 @@ class Getter:
                 check_size(response.length_remaining or 0, limit)
             return response, response.read()
         except BaseException:
-            response.close()  # its connection has unread bytes
+            response.close()  # the response's connection has unread bytes
             raise
         finally:
             response.release_conn()
 
     def get(self, path: str, span: tuple[int, int] | None, limit: int | None) -> bytes | None:
-        """None leaves the request to s3fs."""
+        """An object or a span of it, or None to leave the request to s3fs."""
         bucket = path.partition("/")[0]
         region = self._regions.get(bucket, self._settings.region)
         response, content = self._send(path, region, span, limit)

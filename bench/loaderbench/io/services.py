@@ -22,7 +22,7 @@ class Google(Client):
     )
 
     def _open(self, **defaults: Any) -> Any:
-        self._class()  # which says what to install
+        self._class()  # raises an error that says what to install
         from aiohttp import ClientTimeout
 
         system = super()._open(requests_timeout=ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=READ_SECONDS))

@@ -11,7 +11,7 @@ from loaderbench.errors import Refused, check_size
 from loaderbench.io.client import READ_SECONDS, Client, Entry, Page, Span, timed
 from loaderbench.io.failures import failure_of
 
-_CONNECTIONS = 4  # of one process; servers allow few
+_CONNECTIONS = 4  # for each process, since servers allow few
 
 
 class Sessions(Client):
@@ -80,7 +80,7 @@ class Ftp(Sessions):
         try:
             connection = system.ftp.transfercmd(f"RETR {path}", start or None)
         except ftplib.error_perm as error:
-            raise (PermissionError() if str(error).startswith("550") else error) from None  # it has a size
+            raise (PermissionError() if str(error).startswith("550") else error) from None  # the file has a size
         with connection, connection.makefile("rb") as stream:
             content: bytes = stream.read(wanted + (start + wanted == size))  # at the file's end, let the server close
         with contextlib.suppress(ftplib.error_temp):  # FTP has no end of a range, so the transfer was broken off
@@ -99,7 +99,7 @@ class Ftp(Sessions):
 
     def page(self, url: str, recursive: bool, token: str) -> Page:
         with self._system() as system:
-            system.ftp.cwd(self._path(url))  # of a missing folder, some servers give an empty listing
+            system.ftp.cwd(self._path(url))  # some servers give an empty listing of a missing folder
             try:
                 found = list(system.ftp.mlsd())
             except ftplib.error_perm:  # the server lacks the command

@@ -10,7 +10,7 @@ _CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def decode_text(content: bytes, encoding: str | None = None) -> str:
-    """Without an ``encoding`` it is UTF-8, unless its first bytes show it to be UTF-16 or UTF-32."""
+    """Decode text. Without an ``encoding`` it is UTF-8, unless its first bytes show UTF-16 or UTF-32."""
     try:
         text = content.decode(encoding or json.detect_encoding(content))
     except UnicodeError:

@@ -6,8 +6,8 @@ from loaderbench.errors import UsageError
 
 _START = re.compile(r"([A-Za-z][\w+.-]*)://([^/]*)")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
-_BUCKETS = ("s3", "s3a", "gs", "gcs")  # which have no port and no query, and whose names may hold any character
-_NO_USERS = (*_BUCKETS, "http", "https", "hf")  # so whatever stands before an "@" is a key or a token
+_BUCKETS = ("s3", "s3a", "gs", "gcs")  # buckets have no port and no query, and names may hold any character
+_NO_USERS = (*_BUCKETS, "http", "https", "hf")  # in these schemes, what stands before an "@" is a key or a token
 _SECRET = (
     "A URL must not hold credentials or a query, since results record it. "
     "Give them in the storage's own settings, which docs/clusters.md lists."

@@ -31,7 +31,7 @@ from loaderbench.io.failures import BadStatus, WrongAnswer
 _MOST_REDIRECTS = 10
 _PIECE_BYTES = 2**20
 _DRAINED_BYTES = 2**14  # an unwanted body up to this size is read, which costs less than a new connection
-_NO_HEAD = (400, 403, 405, 501)  # as servers answer that allow only GET
+_NO_HEAD = (400, 403, 405, 501)  # the answers to HEAD of servers that allow only GET
 _LINK = re.compile(r"""(?i)<a\s(?:[^>]*?\s)?href=(?:"([^"]*)"|'([^']*)'|([^\s>]+))""")
 _ESCAPE = re.compile("%(?=[0-9A-Fa-f]{2})")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")

@@ -35,7 +35,7 @@ def _decoded_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
 
 @functools.lru_cache(4096)
 def _plain_layout(header: bytes) -> tuple[np.dtype[Any], tuple[int, ...], int, int] | None:
-    """The dtype, the shape, and the stored and decoded sizes."""
+    """The dtype, shape, stored size and decoded size that a plain npy header states, or None for another header."""
     found = header[:8] == MAGIC + b"\1\0" and _HEADER.fullmatch(header, _PREAMBLE_BYTES)
     if not found or (dtype := _PLAIN.get(found[1])) is None:
         return None

@@ -67,7 +67,7 @@ def _extent(value: Any, known: dict[int, _Extent], depth: int = 0) -> _Extent:
 
 
 def tidy(value: Any) -> Any:
-    """Detached, contiguous tensors in plain containers."""
+    """A value with its tensors detached and contiguous, in plain containers."""
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         if isinstance(value, torch.Tensor):
             return value.detach().resolve_conj().resolve_neg().contiguous()

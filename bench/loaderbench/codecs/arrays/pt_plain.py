@@ -26,14 +26,14 @@ _PICKLE = re.compile(
     rb"ccollections\nOrderedDict\nq.\)Rq.tq.Rq.\." % (_INT, _TUPLE, _TUPLE),
     re.DOTALL,
 )
-_LONGEST_PICKLE = 512  # that of one tensor is under 300 bytes, and each one seen is cached
+_LONGEST_PICKLE = 512  # one tensor's pickle is under 300 bytes, and each pickle seen is cached
 _HARMLESS_FLAGS = 0x808  # names are UTF-8; sizes also follow the data
 # The zip format's records: its two endings, an entry of its directory, and the header before a member.
 _END = struct.Struct("<4s4xHHIIH")
 _END64 = struct.Struct("<4sQ4xQQQQQ4sIQI")
 _ENTRY = struct.Struct("<4s4xHH8xIIHHHH2xII")
 _LOCAL = struct.Struct("<4s22xHH")
-_ATTRIBUTES, _FOLDER = re.compile(rb"PK\x01\x02.{34}(.)", re.DOTALL), 0x10  # their first byte in an entry
+_ATTRIBUTES, _FOLDER = re.compile(rb"PK\x01\x02.{34}(.)", re.DOTALL), 0x10  # an entry's first attribute byte
 _FIXED = {b"byteorder": b"little", b"version": b"3\n", b".format_version": b"1", b".storage_alignment": b"64"}
 _KNOWN = {*_FIXED, b"data.pkl", b"data/0", b".data/serialization_id"}
 

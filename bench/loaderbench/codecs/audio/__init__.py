@@ -18,7 +18,7 @@ from loaderbench.observer import current, lap
 
 
 class AudioCodec(Codec):
-    """Its values are Sounds until ``finish``. Stores keep them at their own rate and channels."""
+    """Audio values are Sounds until ``finish``. Stores keep sounds at their own rate and channels."""
 
     kind = "audio"
     suffixes = (

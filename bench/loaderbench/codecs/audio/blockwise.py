@@ -14,16 +14,16 @@ import torch
 
 from loaderbench.columns import Array
 
-# In samples at the lower rate. soxr's filter reaches about 100 to each side.
+# The margin is in samples at the lower rate. soxr's filter reaches about 100 to each side.
 _BLOCK, _MARGIN = 2048, 128
-_BLOCKS_AT_ONCE = 32  # which stay in the CPU's cache
+_BLOCKS_AT_ONCE = 32  # so many blocks stay in the CPU's cache
 _LEAST_BLOCKS = 4  # a shorter sound is as quick in soxr
-_MOST_PERIOD, _MOST_RATIO = 640, 3  # these hold the usual rates, from 22,050 against 32,000 Hz to 44,100 against 16,000
+_MOST_PERIOD, _MOST_RATIO = 640, 3  # enough for the usual rates: 22,050 to 32,000 Hz, and 44,100 to 16,000
 _TOLERANCE = 1e-5  # on noise at full scale
 
 
 class Blockwise(NamedTuple):
-    """Each pair is of the input and of the output."""
+    """A resampler for one pair of rates. Each pair of numbers is for the input and for the output."""
 
     rates: tuple[int, int]
     block: tuple[int, int]
@@ -35,7 +35,7 @@ class Blockwise(NamedTuple):
         return length >= _LEAST_BLOCKS * self.block[0]
 
     def resample(self, samples: Array, scale: float, out: Array) -> None:
-        """``samples`` times ``scale`` into ``out``, whose length is theirs at the new rate."""
+        """Resample ``samples`` times ``scale`` into ``out``, which has their length at the new rate."""
         (block, new_block), (margin, new_margin) = self.block, self.margin
         hop, new_hop = block - 2 * margin, new_block - 2 * new_margin
         count, response = -(-len(out) // new_hop), self.response * np.float32(scale)
@@ -70,7 +70,7 @@ def _guard_forks() -> None:
 
 @functools.lru_cache(32)
 def between(rate: int, target: int) -> Blockwise | None:
-    """None where soxr is faster, as at whole ratios, or where a trial does not give its values."""
+    """A resampler for two rates, or None where soxr is faster, as at whole ratios, or gives other values."""
     common = math.gcd(rate, target)
     down, up = rate // common, target // common
     shorter = min(down, up)

@@ -52,7 +52,7 @@ def is_not_sound(tail: bytes) -> bool:
 
 
 def is_recording(tail: bytes) -> bool:
-    """Whether they begin as a file of any audio format does."""
+    """Whether some bytes begin as a file of any audio format does."""
     return bool(_RECORDING.match(tail))
 
 
@@ -66,7 +66,7 @@ def _sphere_size(content: bytes) -> int | None:
 
 
 def _caf_size(content: bytes) -> int | None:
-    """The end of its last chunk. Each has a name and a size of 8 bytes, which is -1 if it runs to the file's end."""
+    """The end of a CAF file's last chunk. A chunk has a name and an 8-byte size, which is -1 for all the rest."""
     at = 8
     while at + 12 <= len(content) and content[at : at + 4].isalpha() and content[at : at + 4] != b"caff":
         if (size := int.from_bytes(content[at + 4 : at + 12], signed=True)) < 0:
@@ -117,7 +117,7 @@ def _ogg_is_cut_short(content: bytes) -> bool:
 
 
 def is_cut_short(content: bytes) -> bool:
-    """For any container but WAV, FLAC and MP3. It is refused if there is sound that would be left out."""
+    """Whether a file that is no WAV, FLAC or MP3 lacks its end. A file with sound past its end is refused."""
     if content[:4] == b"OggS":
         return _ogg_is_cut_short(content)
     if (size := _stated_size(content)) is None:

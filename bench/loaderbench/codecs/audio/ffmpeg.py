@@ -20,12 +20,12 @@ _FORMATS = {
     "nistsphere": re.compile(rb"NIST_1A.{0,1000}shorten", re.DOTALL),
 }
 _ANY_FORMAT = re.compile(b"|".join(each.pattern for each in _FORMATS.values()), re.DOTALL)
-_SLACK_SECONDS = 0.15  # of an encoder's delay and padding, which a container may count in its length
+_SLACK_SECONDS = 0.15  # a container may count an encoder's delay and padding in its length
 _MOST_BOXES = 100_000
 
 
 def format_of(content: bytes) -> str | None:
-    """FFmpeg's name for it, if it is one of ours. The first kilobytes after any tags are enough."""
+    """FFmpeg's name for a file's format, if we use FFmpeg for it. The first kilobytes after any tags are enough."""
     start = after_tags(content)
     if not _ANY_FORMAT.match(content, start):
         return None
@@ -52,7 +52,7 @@ def _stated_seconds(container: Any) -> float | None:
 
 
 def header(file: Any, format: str) -> Header | None:
-    """None where only decoding tells the length."""
+    """The header of a file's first sound track, or None where only decoding tells the length."""
     with _open(file, format) as container:
         stream, seconds = container.streams.audio[0], _stated_seconds(container)
         if seconds is None or format == "aac":  # whose length FFmpeg guesses from the first frames
@@ -76,7 +76,7 @@ def _is_joined(content: bytes, format: str) -> bool:
 
 
 def _as_float(frame: Any) -> Array:
-    """``[C, T]``"""
+    """A decoded frame's samples as float32 ``[C, T]``."""
     samples: Array = frame.to_ndarray()
     if not frame.format.is_planar:
         samples = samples.reshape(-1, frame.layout.nb_channels).T
@@ -104,7 +104,7 @@ def decode(content: bytes, format: str, limit: int) -> tuple[Sound, bool]:
     samples, ((rate, channels),) = np.concatenate(blocks, axis=1), shapes
     if not np.isfinite(samples).all():
         raise Refused("it holds samples that are NaN or infinite")
-    if format == "aac":  # it states no length, but all of it should be frames
+    if format == "aac":  # raw AAC states no length, but all of it should be frames
         short = packed < before_tags(content) - after_tags(content)
     else:
         short = stated is not None and samples.shape[1] / rate < stated - _SLACK_SECONDS

@@ -14,7 +14,7 @@ _FLAC_FIELDS = slice(18, 26)  # 20 bits of rate, 8 of channels and depth, and 36
 
 
 def read_header(file: Any) -> Header | None:
-    """From a seekable file. None where the header does not tell, or cannot be trusted to."""
+    """A seekable file's header, or None where that does not tell the length, or cannot be trusted to."""
     head = file.read(_HEAD_BYTES)
     file.seek(0)
     if format := ffmpeg.format_of(head):
@@ -34,7 +34,7 @@ def read_header(file: Any) -> Header | None:
 
 
 def stated_seconds(content: bytes) -> float | None:
-    """It runs for every sample of some manifests, so the two usual formats are read here."""
+    """The seconds in a file's header. Some manifests ask for every sample, so WAV and FLAC are parsed here."""
     if wav.is_simplest(content) and (bytes_a_second := int.from_bytes(content[28:32], "little")):
         return (len(content) - 44) / bytes_a_second
     if content.startswith(b"fLaC") and (fields := int.from_bytes(content[_FLAC_FIELDS])) >> 44:

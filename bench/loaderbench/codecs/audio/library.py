@@ -69,7 +69,7 @@ def _refuse_if_long(file: io.BytesIO, limit: int) -> None:
 def _read(
     file: io.BytesIO, options: Options, stated_frames: int | None = None, same: bytes | int | None = None
 ) -> Sound:
-    """``same`` is the path or the descriptor of a file with the same content, to be read in its place."""
+    """Decode with the library. ``same`` is the path or descriptor of a file to read in place of equal content."""
     with _Reader(file if same is None else same, options.max_sample_bytes) as reader:
         frames = reader.frames if stated_frames is None else stated_frames
         if frames * reader.channels * FLOAT_BYTES > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
@@ -84,7 +84,7 @@ def _read(
 
 
 def _possible_ends(flac: bytes) -> range:
-    """Where its last frame may end. Tags and padding look like damage, but the frame's checksum may be zeros too."""
+    """Where a FLAC's last frame may end. Tags and padding look like damage, but a checksum may be zeros too."""
     end = extent.before_tags(flac)
     unpadded = len(flac[:end].rstrip(b"\0"))
     return range(min(unpadded + _FLAC_CHECKSUM_BYTES, end), unpadded - 1, -1)
@@ -114,7 +114,7 @@ def _read_flac(content: bytes, options: Options) -> tuple[Sound, bool]:
 
 
 def _read_mp3(content: bytes, options: Options) -> tuple[Sound, bool]:
-    """Or whatever else starts like none of the containers."""
+    """Decode an MP3, or any other file that starts like none of the containers."""
     is_fast = options.decoder == "fast"
     if (frames := mp3.frames_of(content, is_fast)) is None:
         return _read(io.BytesIO(content), options), False

@@ -25,7 +25,7 @@ _KBITS = {
 }
 _RATES = {3: (44100, 48000, 32000, 0), 2: (22050, 24000, 16000, 0), 0: (11025, 12000, 8000, 0)}
 _LARGEST_FRAME = 1441
-_MOST_JUNK = 65536  # as far as mpg123 looks for a frame
+_MOST_JUNK = 65536  # mpg123 looks this far for a frame
 
 
 @functools.lru_cache(1024)
@@ -42,7 +42,7 @@ def _frame(head: bytes) -> tuple[int, tuple[int, bool]]:
 
 @functools.cache
 def _sizes() -> Array:
-    """For the kernel. The second byte of any header starts with three ones."""
+    """The kernel's table of frame sizes. The second byte of any header starts with three ones."""
     sizes = np.zeros(2**16, np.int64)
     sizes[0xE000:] = [_frame.__wrapped__(b"\xff" + bits.to_bytes(2) + b"\0")[0] for bits in range(0xE000, 2**16)]
     return sizes
@@ -73,7 +73,7 @@ def _next_run(content: bytes, at: int, end: int) -> int | None:
 
 
 class _Longer(io.BytesIO):
-    """Overstates its length, so that the decoder's guess is never short of the truth."""
+    """A file that overstates its length, so that the decoder's guess is never short of the truth."""
 
     def __init__(self, content: bytes, length: int) -> None:
         super().__init__(content)
@@ -116,7 +116,7 @@ class Frames(NamedTuple):
     """A file that libsndfile decodes to its end."""
 
     content: bytearray
-    length: int  # as the decoder is told it, which may be more than the truth
+    length: int  # the decoder is told this length, which may be more than the truth
     damaged: bool  # some frames are lost
 
     def file(self) -> io.BytesIO:
@@ -125,7 +125,7 @@ class Frames(NamedTuple):
 
 
 def frames_of(content: bytes, is_compiled: bool) -> Frames | None:
-    """None if it is no MP3."""
+    """A file's frames, ready for libsndfile, or None if the file is no MP3."""
     start = after_tags(content)
     if (at := _next_run(content, start, start + _MOST_JUNK)) is None:
         return None
@@ -137,7 +137,7 @@ def frames_of(content: bytes, is_compiled: bool) -> Frames | None:
         return Frames(frames, max(len(frames), count * (first_size + 1)) + 2 * ID3V1_BYTES, damaged)
     field = slice(xing + 8 - at, xing + 12 - at)
     damaged |= int.from_bytes(frames[field]) > count  # encoders differ on whether the Xing frame counts
-    frames[field] = (count - 1).to_bytes(4)  # it holds no sound
+    frames[field] = (count - 1).to_bytes(4)  # the first frame holds no sound
     return Frames(frames, len(frames), damaged)
 
 
@@ -149,7 +149,7 @@ def _callbacks() -> Any:
 
 
 def read_plain(frames: Frames, limit: int) -> Sound | None:
-    """By libsndfile, with no Python between it and the bytes. None if it is too long or there is an error."""
+    """Decode frames by libsndfile with no Python callbacks. Returns None if they are too long, or on an error."""
     if not load_kernel():
         return None
     file, info = load_kernel().in_memory(frames.content, frames.length), _ffi.new("SF_INFO*")

@@ -14,7 +14,7 @@ from loaderbench.codecs.audio.extent import ID3V1_BYTES
 from loaderbench.columns import Array
 from loaderbench.system.compiling import callback, entry
 
-_FORMAT_BITS = 0x180C  # of a header's second and third byte: its version and its rate
+_FORMAT_BITS = 0x180C  # the version and the rate, in a header's second and third byte
 
 # A file in memory, for sf_open_virtual, is these three numbers and then its bytes. Its length may be overstated.
 _POSITION, _SIZE, _LENGTH = range(3)

@@ -54,7 +54,7 @@ def _read_in_memory(whole: flac.InMemory, first: int, end: int) -> Sound | None:
 
 
 def in_file(file: Any, options: Options) -> Seekable | None:
-    """None for a file whose header cannot be relied on."""
+    """A decoder of an open file's windows, or None if the file's header cannot be relied on."""
     if stream := flac.stream_of(file):
         is_small = (
             stream.end <= _SMALL_FLAC_BYTES
@@ -69,6 +69,6 @@ def in_file(file: Any, options: Options) -> Seekable | None:
     if options.decoder == "fast" and (plain := _plain_wav(file, options)):
         return plain
     file.seek(0)
-    if (header := read_header(file)) is None or header.format == "MP3":  # its decoder complains aloud of each seek
+    if (header := read_header(file)) is None or header.format == "MP3":  # mpg123 complains aloud of each seek
         return None
     return Seekable(round(header.seconds * header.rate), header.rate, partial(_read, file, header.rate, options))

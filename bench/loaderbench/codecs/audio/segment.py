@@ -98,7 +98,7 @@ def cut(whole: Sound, segment: Segment) -> Sound:
 
 
 def as_asked(sound: Sound, segment: Segment, options: Options) -> Sound:
-    """With the segment's channel and rate."""
+    """A sound with the channel and the rate that its segment asks for."""
     if segment.channel == MIXED:
         sound = with_channels(sound, "mono")
     elif segment.channel != ALL_CHANNELS:

@@ -17,7 +17,7 @@ _MOST_RATE_CHANGE = 256  # no recording is this far from a model's rate, so its 
 
 
 class Sound(NamedTuple):
-    """``[T]`` or ``[C, T]``: float32, or int16 that is still to be multiplied by PCM16_SCALE."""
+    """Samples ``[T]`` or ``[C, T]`` and their rate. They are float32, or int16 yet to be scaled by PCM16_SCALE."""
 
     samples: Array
     rate: int
@@ -35,7 +35,7 @@ def to_float(samples: Array) -> Array:
 
 
 def narrowed(sound: Sound) -> Sound:
-    """As int16, where that loses nothing."""
+    """A sound as int16 where that loses nothing, and otherwise as it is."""
     if sound.samples.dtype == np.int16 or not np.all(np.abs(sound.samples) <= 1):
         return sound
     scaled = sound.samples / PCM16_SCALE
@@ -79,7 +79,7 @@ def resampled(sound: Sound, target: int, options: Options) -> Sound:
 
 
 def by_soxr(sound: Sound, target: int) -> Sound:
-    """librosa's very values."""
+    """Resample with soxr, which gives exactly librosa's values."""
     samples, length = to_float(sound.samples), resampled_length(sound.samples.shape[-1], sound.rate, target)
     result = np.zeros((*samples.shape[:-1], length), np.float32)
     for source, out in zip(np.atleast_2d(samples), np.atleast_2d(result), strict=True):

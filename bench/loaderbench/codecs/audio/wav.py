@@ -22,7 +22,7 @@ _GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _FORMAT = struct.Struct("<HHIIHH")
 _HARMLESS = (b"LIST", b"JUNK", b"PAD ", b"FLLR", b"bext", b"iXML", b"id3 ", b"ID3 ")
 _MORE_SOUND = (b"RIFF", b"RIFX", b"RF64", b"data")
-_HEAD_BYTES = 4096  # which hold the chunks before the data, or those after it, in nearly every file
+_HEAD_BYTES = 4096  # enough for the chunks before the data, or those after it, in nearly every file
 _MOST_CHUNKS = 1000  # before the data; real files have a handful
 _FORMAT_SIZES = (16, 18, 40)  # plain, with an empty extension, and extensible
 _MOST_CHANNELS = 8  # 7.1 surround; more is rare enough to leave to the library
@@ -30,7 +30,7 @@ _MOST_CHANNELS = 8  # 7.1 surround; more is rare enough to leave to the library
 
 class DataChunk(NamedTuple):
     start: int
-    size: int  # as the header has it
+    size: int  # the size that the header states
     size_field: struct.Struct
     size_offset: int
     format: bytes  # the body of the one "fmt " chunk; empty unless every chunk before the data is an ordinary one
@@ -95,7 +95,7 @@ def _sound_goes_on(content: bytes, start: int, size: int) -> bool:
 
 
 def is_simplest(content: bytes) -> bool:
-    """Whether it is a header of 44 bytes and then the samples that this states, as nearly every file is."""
+    """Whether a file is a header of 44 bytes and then the samples that this states, as nearly every WAV is."""
     size = int.from_bytes(content[40:44], "little")
     return content[8:20] == b"WAVEfmt \x10\0\0\0" and content[36:40] == b"data" and size == len(content) - 44
 
@@ -173,7 +173,7 @@ def read_plain(content: bytes, limit: int) -> Sound | None:
 
 
 def sound_of(samples: Array, channels: int, rate: int) -> Sound | None:
-    """From frames as they lie in a file. None if some are not finite."""
+    """A sound from frames as they lie in a file, or None if some samples are not finite."""
     if samples.itemsize == 4:
         is_integer = samples.dtype.kind == "i"
         samples = samples.astype(np.float32)

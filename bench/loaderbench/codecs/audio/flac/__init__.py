@@ -38,7 +38,7 @@ class Stream(NamedTuple):
 
 
 def stream_of(file: Any) -> Stream | None:
-    """From the metadata of a seekable file."""
+    """The stream that a seekable file's metadata describes, or None if our decoder cannot read the file."""
     file.seek(0)
     if len(info := file.read(_INFO_BYTES)) < _INFO_BYTES or not info.startswith(_START) or not load_kernel():
         return None
@@ -116,7 +116,7 @@ def _probe(file: Any, stream: Stream, wanted: int, start: int, size: int) -> _Ma
 
 
 def is_out_of_order(file: Any) -> bool:
-    """Whether a few frames show that it is cut short, or is several recordings, in which a seek could land anywhere."""
+    """Whether a few frames show a file to be cut short or several recordings, where a seek could land anywhere."""
     if (stream := stream_of(file)) is None:
         return False
     size = stream.most_frame_bytes + _MOST_HEADER_BYTES
@@ -132,7 +132,7 @@ def is_out_of_order(file: Any) -> bool:
 def _seek(file: Any, stream: Stream, wanted: int) -> int | None:
     """The byte at which a frame starts, by interpolating between the frames that are known on either side."""
     below, above = _Mark(stream.start, 0), _Mark(stream.end, stream.frames)
-    size = stream.most_frame_bytes + _MOST_HEADER_BYTES  # which holds a header wherever it starts
+    size = stream.most_frame_bytes + _MOST_HEADER_BYTES  # any stretch of this size holds a header
     for _ in range(_MOST_PROBES):
         if below.frame == wanted:
             return below.byte

@@ -31,11 +31,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 FAILED = -1
 
 _DEPTH = 16  # bits a sample
-_SYNC = 0xFFF8  # of a stream whose blocks have one size
+_SYNC = 0xFFF8  # starts each frame of a stream whose blocks have one size
 _LEFT_SIDE, _SIDE_RIGHT, _MID_SIDE = 8, 9, 10  # ways to code two channels
 _MOST_ORDER = 32
 _RESIDUAL_BITS = 30  # with more, adding the prediction could overflow
-_VALID_BITS = 57  # of what ``peek`` gives
+_VALID_BITS = 57  # ``peek`` gives at least so many bits
 _STRETCH = 128  # bytes that are searched at once
 _RATES = np.array([0, 88200, 176400, 192000, 8000, 16000, 22050, 24000, 32000, 44100, 48000, 96000])
 _FIXED_WEIGHTS = np.array([[0, 0, 0, 0], [1, 0, 0, 0], [2, -1, 0, 0], [3, -3, 1, 0], [4, -6, 4, -1]])
@@ -55,14 +55,14 @@ _CRC8, _CRC16 = _crc_tables(0x07, 8)[0].copy(), _crc_tables(0x8005, 16)
 
 
 def _compiled(function: F) -> F:
-    """For compiled callers only, which spares compiling a wrapper. It allocates nothing, so it counts no references."""
+    """Compile a function for compiled callers only, with no wrapper. It must not allocate: it counts no references."""
     compiled: F = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, error_model="numpy")(function)
     return compiled
 
 
 @_compiled
 def _place(row: int, lane: int) -> Any:
-    """In a flat array of rows of lanes. It is unsigned, so that numba adds no code for negative indices."""
+    """An index into a flat array of rows of lanes, unsigned so that numba adds no code for negative indices."""
     return uint64(row * LANES + lane)
 
 
@@ -140,7 +140,7 @@ def _unfolded(value: int) -> int:
 
 @_compiled
 def _rice(data: Array, bit: int, width: int, samples: Array, lane: int, row: int, end: int) -> int:
-    """One partition's residuals, still folded, into the rows before ``end``. Gives the bit after them."""
+    """Read one partition's residuals, still folded, into the rows before ``end``, and return the next bit."""
     fixed_bits = 4 * (width + 1)
     while row < end:
         while row + 4 <= end:  # four codes usually fit one word, which saves waiting for three more to be loaded
@@ -149,7 +149,7 @@ def _rice(data: Array, bit: int, width: int, samples: Array, lane: int, row: int
                 value, word, zeros = _next_rice(word, width)
                 samples[place + uint64(ahead * LANES)] = value
                 used += zeros
-            if used > _VALID_BITS:  # they did not fit, and will be written again
+            if used > _VALID_BITS:  # the codes did not fit, and will be written again
                 break
             row, bit = row + 4, bit + used
         if row == end:
@@ -191,7 +191,7 @@ def _residuals(data: Array, bit: int, order: int, size: int, samples: Array, lan
 
 @_compiled
 def _predict_alone(samples: Array, lane: int, end: int, weights: Array, order: int, shift: int) -> bool:
-    """In 64 bits. False if a sample is too large for any stream of ours."""
+    """Predict one lane in 64 bits. Returns False if a sample is too large for any stream of ours."""
     for row in range(order, end):
         total = 0
         for back in range(order):
@@ -205,7 +205,7 @@ def _predict_alone(samples: Array, lane: int, end: int, weights: Array, order: i
 
 @_compiled
 def _predict_together(samples: Array, end: int, weights: Array, shifts: Array, folded: Array) -> None:
-    """All lanes, from the row at which ``_subframe`` stopped. Weights that are zero in every lane are left out."""
+    """Predict all lanes from the row where ``_subframe`` stopped, leaving out weights that are zero in all."""
     is_usual = True
     for place in range(USUAL_ORDER * LANES, VECTOR_ORDER * LANES):
         is_usual &= weights[place] == 0
@@ -272,7 +272,7 @@ def _depth(coding: int, channel: int) -> int:
 
 @_compiled
 def _deliver(by_lane: Array, lane: int, coding: int, wasted: Array, out: Array, start: int, size: int) -> bool:
-    """A frame from its lanes into ``out``. False if a sample is out of range: 32 bits may not have held its sum."""
+    """Copy a frame from its lanes into ``out``. Returns False for a sample out of range: its sum may overflow."""
     excess, half, first = 0, 1 << (_DEPTH - 1), out[0, start : start + size]
     if len(out) == 1:
         scale = wasted[lane]
