@@ -1,8 +1,7 @@
 """Recordings of which any stretch can be had without decoding the rest."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,18 +9,12 @@ from loaderbench.codecs.audio import flac, wav
 from loaderbench.codecs.audio.header import read_header
 from loaderbench.codecs.audio.segment import Segment, seek_and_read
 from loaderbench.codecs.audio.sound import FLOAT_BYTES, Sound
+from loaderbench.codecs.base import Seekable
 from loaderbench.codecs.options import Options
 from loaderbench.errors import check_size
 from loaderbench.observer import current
 
 _SMALL_FLAC_BYTES = 2**18  # about 15 s of speech
-
-
-class Seekable(NamedTuple):
-    frames: int
-    rate: int
-    # The frames from the first up to the second number. None if it turns out that the whole must be decoded.
-    read: Callable[[int, int], Sound | None]
 
 
 def in_memory(sound: Sound) -> Seekable:
@@ -61,7 +54,7 @@ def _read_in_memory(whole: flac.InMemory, first: int, end: int) -> Sound | None:
 
 
 def in_file(file: Any, options: Options) -> Seekable | None:
-    """None for a file whose header cannot be relied on."""
+    """A decoder of an open file's windows, or None if the file's header cannot be relied on."""
     if stream := flac.stream_of(file):
         is_small = (
             stream.end <= _SMALL_FLAC_BYTES
@@ -76,6 +69,6 @@ def in_file(file: Any, options: Options) -> Seekable | None:
     if options.decoder == "fast" and (plain := _plain_wav(file, options)):
         return plain
     file.seek(0)
-    if (header := read_header(file)) is None or header.format == "MP3":  # its decoder complains aloud of each seek
+    if (header := read_header(file)) is None or header.format == "MP3":  # mpg123 complains aloud of each seek
         return None
     return Seekable(round(header.seconds * header.rate), header.rate, partial(_read, file, header.rate, options))
