@@ -7,7 +7,7 @@ from nvidia.dali import Pipeline, fn, types
 from torch.utils.dlpack import from_dlpack
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 _BATCHES_A_TASK = 16  # a task takes milliseconds to schedule
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:

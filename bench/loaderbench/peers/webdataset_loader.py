@@ -8,8 +8,8 @@ import webdataset as wds
 
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 _SHARDS = 16  # it splits by shard, so their number should divide by the ranks and workers
 

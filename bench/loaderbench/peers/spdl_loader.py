@@ -12,8 +12,8 @@ from spdl.pipeline import PipelineBuilder
 from loaderbench.codecs.audio.sound import to_float
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 def _decoded(path: str, rate: int | None) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 class _Samples(Dataset[common.Record]):

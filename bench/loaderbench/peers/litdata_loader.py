@@ -9,8 +9,8 @@ from litdata.streaming.cache import Cache
 
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 def _decode(item: dict[str, Any], rate: int | None) -> common.Record:

@@ -6,7 +6,7 @@ from typing import Any
 import grain
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:

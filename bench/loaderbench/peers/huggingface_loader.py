@@ -11,8 +11,8 @@ import datasets
 from torch.utils.data import DataLoader
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 def _decode(columns: dict[str, list[Any]], rate: int | None) -> dict[str, list[Any]]:

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.errors import UsageError
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 class _Batches(Dataset[Any]):

@@ -7,7 +7,7 @@ from typing import Any
 import torchdata.nodes as tn
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 
 def build(case: Case, rank: int, world_size: int) -> common.Epochs:
