@@ -11,7 +11,7 @@ from loaderbench.cli import main
 from loaderbench.cli.options import OPTIONS
 from loaderbench.cli.workload import read_workload
 from loaderbench.harness.runner.sweep import expand
-from loaderbench.reports.document import Table
+from loaderbench.reports.document import ReportTable
 from loaderbench.reports.terminal import render
 
 
@@ -104,7 +104,7 @@ def test_help_fits_a_screen_and_help_all_has_every_option(capsys, monkeypatch):
 
 
 def test_a_narrow_terminal_cuts_no_figure_and_obeys_no_name():
-    text = render([Table("T\x1b", ["case", "a\nb", "c"], [["\x1b[2J[b]", "1,234,567", "7,654,321"]])], width=24)
+    text = render([ReportTable("T\x1b", ["case", "a\nb", "c"], [["\x1b[2J[b]", "1,234,567", "7,654,321"]])], width=24)
     assert max(map(len, text.splitlines())) <= 24 and "1,234,567" in text and "7,654,321" in text
     assert r"\x1b[2J[b]" in text and "\x1b" not in text
 

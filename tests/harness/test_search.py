@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 import pytest
 
-from loaderbench.harness.studies.search import Goal, Score, Search, Setting
+from loaderbench.harness.studies.search import Goal, Score, Search, WorkerSetting
 
 PROBE_SECONDS = 0.5
 
@@ -43,13 +43,13 @@ def up_to(cores):
 @pytest.mark.parametrize("cores", [2, 3, 4, 6, 8, 12, 16])
 def test_it_finds_the_knee_of_a_curve_that_levels_off(cores):
     machine = Machine(up_to(cores))
-    assert machine.finalists[0] == Setting(cores, 1, False) and not machine.search.cut_short
+    assert machine.finalists[0] == WorkerSetting(cores, 1, False) and not machine.search.cut_short
     assert max(machine.workers_tried) < 8 * cores
 
 
 def test_no_workers_win_where_handing_over_costs_more_than_loading():
     machine = Machine(lambda setting: 300 if setting.workers else 1000)
-    assert machine.finalists == [Setting(0, 2, False)] and machine.workers_tried == [0, 1, 2, 4]
+    assert machine.finalists == [WorkerSetting(0, 2, False)] and machine.workers_tried == [0, 1, 2, 4]
 
 
 def test_it_climbs_to_the_most_workers_allowed_and_no_further():
@@ -67,7 +67,7 @@ def test_deeper_prefetch_and_pinning_are_kept_only_where_they_pay():
         return up_to(4)(setting) * (1.3 if setting.prefetch == 4 else 1) * (gain if setting.pinned else 1)
 
     for gain in (1, 1.5):
-        assert Machine(curve, pinned=True).finalists[0] == Setting(4, 4, gain > 1)
+        assert Machine(curve, pinned=True).finalists[0] == WorkerSetting(4, 4, gain > 1)
 
 
 def test_a_setting_that_fails_ends_the_climb_and_is_never_picked():

@@ -20,7 +20,7 @@ from helpers import BOTH, ROOT, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset
 from loaderbench.cli import main
 from loaderbench.harness.watch import gpu, hooks, recorder, safety
-from loaderbench.harness.watch.record import Record
+from loaderbench.harness.watch.record import LoaderRecord
 from loaderbench.harness.watch.timeline import Timeline
 from loaderbench.results.storage import save_result
 from loaderbench.results.waiting import conclude
@@ -183,7 +183,7 @@ def test_what_it_keeps_is_bounded(watch):
 
 
 def test_if_watching_fails_the_batches_go_on_with_one_warning(watch, monkeypatch, capsys):
-    monkeypatch.setattr(Record, "_count", lambda *_: 1 / 0)
+    monkeypatch.setattr(LoaderRecord, "_count", lambda *_: 1 / 0)
     loader = watch(DataLoader(torch.arange(8), 2))
     assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [list(range(8))] * 2
     assert capsys.readouterr().err.count("watching has stopped (ZeroDivisionError") == 1

@@ -15,7 +15,7 @@ from loaderbench import load_result
 from loaderbench.cli import main
 from loaderbench.harness.case import changed
 from loaderbench.reports import snippets, terminal
-from loaderbench.reports.document import Bars, Verdict
+from loaderbench.reports.document import BarChart, Verdict
 from loaderbench.reports.report import document
 from loaderbench.results.summary import summarize
 
@@ -90,7 +90,7 @@ def test_the_simplest_of_the_tied_backends_is_chosen_for_each_cache_state(backen
     (convert,) = commands_in(text)
     assert convert[-4:] == ["--backend", "memmap", "--to", "NEW_FOLDER"] and main(convert) == 0
     assert "lmdb warm is not detectably faster, and memmap is simpler" in text and len(pasted(text)[0]["dataset"]) == 40
-    bars = next(block for block in document(result) if isinstance(block, Bars)).bars
+    bars = next(block for block in document(result) if isinstance(block, BarChart)).bars
     assert [name for name, _ in bars][:4] == ["lmdb warm", "lmdb cold", "memmap warm", "memmap cold"]
 
 

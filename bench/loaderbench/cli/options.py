@@ -14,7 +14,7 @@ from loaderbench.errors import UsageError, suggestion
 from loaderbench.harness.case import Case
 
 
-class Option(NamedTuple):
+class CaseOption(NamedTuple):
     name: str
     annotation: Any
     kind: inspect.Type
@@ -55,10 +55,12 @@ class Option(NamedTuple):
             raise UsageError(f"{where} cannot be {reprlib.repr(value)}. {cause}") from None
 
 
-def _option(field: msgspec.structs.FieldInfo) -> Option:
+def _option(field: msgspec.structs.FieldInfo) -> CaseOption:
     kind: Any = inspect.type_info(field.type)
     kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
-    return Option(field.name, field.type, kind.type, field.default, kind.extra_json_schema["description"], **kind.extra)
+    return CaseOption(
+        field.name, field.type, kind.type, field.default, kind.extra_json_schema["description"], **kind.extra
+    )
 
 
 OPTIONS = {field.name: _option(field) for field in msgspec.structs.fields(Case)}

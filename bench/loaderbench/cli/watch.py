@@ -15,7 +15,7 @@ from loaderbench.cli import complain
 from loaderbench.cli.study import writable
 from loaderbench.errors import UsageError
 from loaderbench.harness.measure.launch import speaks_for_host
-from loaderbench.harness.watch.settings import Settings, default_output
+from loaderbench.harness.watch.settings import WatchSettings, default_output
 
 USAGE = "[options] (SCRIPT | -m MODULE) [ARGS ...]"
 _STEPS_BEFORE_REPLAY = 100
@@ -44,7 +44,7 @@ def execute(parsed: argparse.Namespace) -> int:
     steps = parsed.steps or (_STEPS_BEFORE_REPLAY if parsed.replay else None)
     if parsed.replay and speaks_for_host():
         complain(f"--replay changes the training after {steps} batches, and then stops the script.")
-    settings = Settings(os.path.abspath(writable(parsed.output or default_output())), steps, parsed.replay)
+    settings = WatchSettings(os.path.abspath(writable(parsed.output or default_output())), steps, parsed.replay)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and a new program would inherit so
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *["-m"] * parsed.is_module, *words], settings.environment())

@@ -17,7 +17,7 @@ _MOST_BYTES = 256 * 2**10
 _MOST_DEPTH = 2  # options, whose values may be lists
 
 
-class _Loader(yaml.BaseLoader):
+class _WorkloadParser(yaml.BaseLoader):
     """Leaves every value as text for its option to read, so that a folder "2024" or "no" stays a name."""
 
     _depth = 0
@@ -49,7 +49,7 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         text = decode_text(read_at_most(path, _MOST_BYTES))
         # Text pasted from a web page may have a no-break space after a key.
-        content = yaml.load(text.replace(":\N{NO-BREAK SPACE}", ": "), _Loader)
+        content = yaml.load(text.replace(":\N{NO-BREAK SPACE}", ": "), _WorkloadParser)
     except OSError as error:
         raise UsageError(f"Cannot read the workload {path}: {error.strerror}.") from None
     except Refused as error:

@@ -26,10 +26,10 @@ from loaderbench.loading.order.plan import Plan
 from loaderbench.loading.stages.collate import autocollate
 from loaderbench.stores.convert import Conversion
 
-Record = dict[str, Any]
+Fields = dict[str, Any]
 
 
-def records(case: Case) -> list[Record]:
+def records(case: Case) -> list[Fields]:
     """The key and the paths of each sample."""
     only_folders = "The peers read annotation folders only, named with -a: no manifest, shards or store."
     if not case.has_dataset:
@@ -67,15 +67,15 @@ def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
     return (content or Path(name).read_bytes()).decode().strip()
 
 
-def load(record: Record, rate: int | None) -> Record:
+def load(record: Fields, rate: int | None) -> Fields:
     return {name: value if name == "key" else decoded(value, rate) for name, value in record.items()}
 
 
-def load_batch(batch: Sequence[Record], rate: int | None) -> Any:
+def load_batch(batch: Sequence[Fields], rate: int | None) -> Any:
     return autocollate([load(record, rate) for record in batch])
 
 
-def sounds_and_arrays(records: list[Record], peer: str) -> tuple[list[str], list[str]]:
+def sounds_and_arrays(records: list[Fields], peer: str) -> tuple[list[str], list[str]]:
     """The annotations of each kind, for a peer that reads no others."""
     paths = {name: path for name, path in records[0].items() if name != "key"}
     if others := [name for name, path in paths.items() if not is_audio(path) and last_suffix(path) != ".npy"]:
@@ -94,7 +94,7 @@ def worker_options(case: Case) -> dict[str, Any]:
     return {"num_workers": case.num_workers, "prefetch_factor": case.prefetch_factor, "persistent_workers": True}
 
 
-class Epochs:
+class EpochIterable:
     """An iterable from a function of the epoch. ``files`` tells the runner what to warm or evict."""
 
     def __init__(self, batches: Callable[[int], Iterator[Any]], files: list[str] | None = None) -> None:

@@ -10,7 +10,7 @@ from loaderbench.harness.case import Case
 from loaderbench.peers import common
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     """Its reader cannot be given an order for each epoch, so it shuffles this rank's files itself."""
     records = common.records(case)[rank::world_size]
     sounds, arrays = common.sounds_and_arrays(records, "dali")
@@ -48,4 +48,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
                 "shapes": dict(zip(names, shapes, strict=True)),
             }
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

@@ -9,7 +9,7 @@ from loaderbench.harness.case import Case
 from loaderbench.peers import common
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), case.num_workers or 0
 
     def batches(epoch: int) -> Iterator[Any]:
@@ -17,4 +17,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         dataset = dataset.batch(case.batch_size, batch_fn=lambda batch: common.load_batch(batch, case.sample_rate))
         yield from dataset.to_iter_dataset(grain.ReadOptions(threads, threads * case.prefetch_factor))
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

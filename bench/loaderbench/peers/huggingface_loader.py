@@ -44,4 +44,4 @@ def build(case: Case, rank: int, world_size: int) -> Any:
             DataLoader(dataset, case.batch_size, sampler=rows, collate_fn=autocollate, **common.worker_options(case))
         )
 
-    return common.Epochs(batches, common.files_in(folder))
+    return common.EpochIterable(batches, common.files_in(folder))

@@ -12,7 +12,7 @@ from loaderbench.loading.stages.collate import autocollate
 from loaderbench.peers import common
 
 
-class _Batches(Dataset[Any]):
+class _CutDataset(Dataset[Any]):
     def __init__(self, audio: str, rate: int | None) -> None:
         self._audio, self._rate = audio, rate
 
@@ -39,5 +39,5 @@ def build(case: Case, rank: int, world_size: int) -> Any:
         CutSet.from_cuts(cuts), max_cuts=case.batch_size, shuffle=case.shuffle, seed=case.seed, world_size=1, rank=0
     )
     return DataLoader(
-        _Batches(audio, case.sample_rate), sampler=sampler, batch_size=None, **common.worker_options(case)
+        _CutDataset(audio, case.sample_rate), sampler=sampler, batch_size=None, **common.worker_options(case)
     )

@@ -13,7 +13,7 @@ from loaderbench.loading.stages.collate import autocollate
 from loaderbench.peers import common
 
 
-def _decode(item: dict[str, Any], rate: int | None) -> common.Record:
+def _decode(item: dict[str, Any], rate: int | None) -> common.Fields:
     return {name: v if name == "key" else common.decoded(v["suffix"], rate, v["bytes"]) for name, v in item.items()}
 
 
@@ -42,4 +42,4 @@ def build(case: Case, rank: int, world_size: int) -> Any:
             )
         )
 
-    return common.Epochs(batches, common.files_in(folder))
+    return common.EpochIterable(batches, common.files_in(folder))

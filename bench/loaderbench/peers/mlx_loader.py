@@ -11,7 +11,7 @@ from loaderbench.harness.case import Case
 from loaderbench.peers import common
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), max(case.num_workers or 0, 1)
     sounds, arrays = common.sounds_and_arrays(records, "mlx")
     items = [
@@ -40,4 +40,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         stream = buffer.batch(case.batch_size).to_stream().prefetch(threads * case.prefetch_factor, threads)
         return map(as_ours, stream)
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

@@ -10,7 +10,7 @@ from loaderbench.harness.case import Case
 from loaderbench.peers import common
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), case.num_workers or 0
 
     load = partial(common.load_batch, rate=case.sample_rate)
@@ -20,4 +20,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         node = tn.Batcher(node, case.batch_size, drop_last=False)
         yield from tn.Loader(tn.ParallelMapper(node, load, num_workers=threads, method="thread"))
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

@@ -11,8 +11,8 @@ from loaderbench.loading.stages.collate import autocollate
 from loaderbench.peers import common
 
 
-class _Samples(Dataset[common.Record]):
-    def __init__(self, records: list[common.Record], rate: int | None) -> None:
+class _PlainDataset(Dataset[common.Fields]):
+    def __init__(self, records: list[common.Fields], rate: int | None) -> None:
         self._records, self._rate = records, rate
 
     def __len__(self) -> int:
@@ -23,10 +23,10 @@ class _Samples(Dataset[common.Record]):
             return torch.from_numpy(librosa.load(path, sr=self._rate)[0])
         return common.decoded(path, None)
 
-    def __getitem__(self, row: int) -> common.Record:
+    def __getitem__(self, row: int) -> common.Fields:
         return {name: value if name == "key" else self._load(value) for name, value in self._records[row].items()}
 
 
 def build(case: Case, rank: int, world_size: int) -> Any:
-    dataset = _Samples(common.records(case)[rank::world_size], case.sample_rate)
+    dataset = _PlainDataset(common.records(case)[rank::world_size], case.sample_rate)
     return DataLoader(dataset, case.batch_size, case.shuffle, collate_fn=autocollate, **common.worker_options(case))

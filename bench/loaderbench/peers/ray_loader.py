@@ -31,7 +31,7 @@ def _started_ray() -> Any:
     return ray
 
 
-def _flat(records: list[common.Record], rate: int | None, block: dict[str, Any]) -> dict[str, Any]:
+def _flat(records: list[common.Fields], rate: int | None, block: dict[str, Any]) -> dict[str, Any]:
     """A batch as one row of flat arrays, which Arrow passes without a copy."""
     batch = tree_map_only(
         torch.Tensor, torch.Tensor.numpy, common.load_batch([records[row] for row in block["item"]], rate)
@@ -42,7 +42,7 @@ def _flat(records: list[common.Record], rate: int | None, block: dict[str, Any])
     return {name: np.asarray(value)[None] for name, value in row.items()}
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records = common.records(case)
     sounds, arrays = common.sounds_and_arrays(records, "ray")
     ray = _started_ray()
@@ -60,4 +60,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
             values = {name: torch.tensor(row[name][0]) for name in shapes}  # its own arrays are read-only
             yield {"key": [records[number]["key"] for number in row["rows"][0]], **values, "shapes": shapes}
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

@@ -30,10 +30,10 @@ def _decoded(path: str, rate: int | None) -> Any:
     return common.resampled(mono, spdl.io.parse_wav(content).sample_rate if rate else 1, rate)
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), max(case.num_workers or 0, 1)
 
-    def load(batch: list[common.Record]) -> Any:
+    def load(batch: list[common.Fields]) -> Any:
         """A whole batch in each task: fewer stages cost less, as SPDL's best practices say."""
         return autocollate(
             [{name: v if name == "key" else _decoded(v, case.sample_rate) for name, v in r.items()} for r in batch]
@@ -51,4 +51,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         with pipeline.auto_stop():
             yield from pipeline.get_iterator(timeout=case.timeout)
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

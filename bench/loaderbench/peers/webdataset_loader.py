@@ -14,7 +14,7 @@ from loaderbench.peers import common
 _SHARDS = 16  # it splits by shard, so their number should divide by the ranks and workers
 
 
-def _decode(sample: dict[str, Any], names: list[str], rate: int | None) -> common.Record:
+def _decode(sample: dict[str, Any], names: list[str], rate: int | None) -> common.Fields:
     files = {member.partition(".")[0]: (member, content) for member, content in sample.items()}
     fields = {name: common.decoded(files[str(n)][0], rate, files[str(n)][1]) for n, name in enumerate(names)}
     return {"key": sample["key.txt"].decode(), **fields}
@@ -44,4 +44,4 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     loader = wds.WebLoader(
         dataset.batched(case.batch_size, autocollate), batch_size=None, **common.worker_options(case)
     )
-    return common.Epochs(lambda epoch: iter(loader), shards)
+    return common.EpochIterable(lambda epoch: iter(loader), shards)

@@ -3,9 +3,9 @@
 import os
 
 from loaderbench.reports import units
-from loaderbench.reports.document import Bars, Block, Point, tabulate
+from loaderbench.reports.document import BarChart, Block, Point, tabulate
 from loaderbench.results import costs
-from loaderbench.results.costs import Part
+from loaderbench.results.costs import BatchCost
 from loaderbench.results.schema import Diagnosis, Remedy
 from loaderbench.results.watched import RankWatch
 
@@ -64,10 +64,10 @@ def breakdown(rank: RankWatch, of_what: str = "") -> list[Block]:
     def time(seconds: float) -> str:
         return units.duration(seconds) if seconds > total / 1000 else units.NONE
 
-    def place(part: Part) -> str:
+    def place(part: BatchCost) -> str:
         return f"{short(part.site.file)}:{part.site.line}" if part.site else ""
 
-    def name(part: Part) -> str:
+    def name(part: BatchCost) -> str:
         has_workers = any(each.in_workers for each in stages)
         return "the loader itself" if part.stage == "receive" and not has_workers else _STAGES[part.stage]
 
@@ -83,6 +83,6 @@ def breakdown(rank: RankWatch, of_what: str = "") -> list[Block]:
         tabulate(
             f"What a batch takes{of_what}", stages, where | times | {"no CPU free": lambda part: time(part.queued)}
         ),
-        *([Bars("What a batch takes", "ms", bars)] if bars else []),
+        *([BarChart("What a batch takes", "ms", bars)] if bars else []),
         tabulate("The costliest functions, with the library calls that they make", functions, what | times),
     ]

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import snippets, tables, units
-from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
+from loaderbench.reports.document import Block, Code, LineChart, Notes, Point, ReportTable, Verdict, tabulate
 from loaderbench.reports.freshness import forget_history
 from loaderbench.reports.notes import notes
 from loaderbench.results.capacity import LOADING_CPU_SHARE, Capacity, Ending
@@ -139,7 +139,7 @@ def _verdict(found: Capacity, result: Result, case: Case) -> Verdict:
     return Verdict([*parts, *(part for way in ways for part in way), *_doubts(found, result, case)])
 
 
-def _needs(found: Capacity) -> Table:
+def _needs(found: Capacity) -> ReportTable:
     need, job, at_least = found.need, found.job, "" if found.ending == "flat" else "at least "
 
     def row(name: str, rate: str, cost: float, scale: float = 1) -> list[str]:
@@ -158,7 +158,7 @@ def _needs(found: Capacity) -> Table:
         ["the same with room for training", "", units.number(need.cpus_per_gpu), units.number(job.cpus_per_gpu)],
     ]
     title = f"What {units.counted(job.gpus, 'GPU')} on {units.counted(job.nodes, 'node')} need"
-    return Table(title, ["what", "a sample", "the job needs", "there is"], rows)
+    return ReportTable(title, ["what", "a sample", "the job needs", "there is"], rows)
 
 
 def _curve(found: Capacity) -> list[Block]:
@@ -181,11 +181,11 @@ def _curve(found: Capacity) -> list[Block]:
         series["the job needs"] = [Point(load.readers, found.need.samples_per_s) for load in found.curve]
     return [
         table,
-        Lines("The storage's rate against readers", "concurrent readers", "samples/s", series, doubling=True),
+        LineChart("The storage's rate against readers", "concurrent readers", "samples/s", series, doubling=True),
     ]
 
 
-def _other_backends(found: Capacity) -> Table:
+def _other_backends(found: Capacity) -> ReportTable:
     return tabulate(
         "What the job would need of other backends, all projected",
         found.other_backends,

@@ -3,17 +3,17 @@
 from collections import defaultdict
 
 from loaderbench.harness.case import Case, changed
-from loaderbench.reports.document import Bars, Block, Lines, Point
+from loaderbench.reports.document import BarChart, Block, LineChart, Point
 from loaderbench.reports.labels import labels
-from loaderbench.reports.tables import Row
+from loaderbench.reports.tables import CaseRow
 
 
-def _point(x: float, row: Row) -> Point:
+def _point(x: float, row: CaseRow) -> Point:
     summary = row.case.summary
     return Point(x, summary.samples_per_s, summary.samples_per_s_ci95) if summary else Point(x, 0)
 
 
-def against_workers(rows: list[Row]) -> list[Block]:
+def against_workers(rows: list[CaseRow]) -> list[Block]:
     groups = defaultdict(list)
     for row in filter(lambda row: row.case.summary, rows):
         groups[changed(row.case.config, num_workers=0)].append(_point(row.case.config.num_workers or 0, row))
@@ -22,30 +22,30 @@ def against_workers(rows: list[Row]) -> list[Block]:
     series = dict(
         zip(labels(list(groups)), (sorted(points, key=lambda p: p.x) for points in groups.values()), strict=True)
     )
-    return [Lines("Throughput against workers", "workers a rank", "samples/s", series)]
+    return [LineChart("Throughput against workers", "workers a rank", "samples/s", series)]
 
 
-def _waits(row: Row) -> Lines:
+def _waits(row: CaseRow) -> LineChart:
     series = {
         f"rank {run.rank}": [Point(time, wait * 1e3) for time, wait in run.wait_timeline]
         for run in row.case.timed[-1].ranks
         if run.wait_timeline
     }
-    return Lines(f"Batch waits: {row.label}", "seconds into the last epoch", "longest wait, ms", series, small=True)
+    return LineChart(f"Batch waits: {row.label}", "seconds into the last epoch", "longest wait, ms", series, small=True)
 
 
-def waits(rows: list[Row]) -> list[Block]:
+def waits(rows: list[CaseRow]) -> list[Block]:
     return [chart for row in rows if row.case.summary and (chart := _waits(row)).series]
 
 
-def _but_for_the_cache(row: Row) -> Case:
+def _but_for_the_cache(row: CaseRow) -> Case:
     """A warm row and its cold one may each have been given another engine and other workers."""
     config = changed(row.case.config, cache="auto")
     config = changed(config, num_workers=None) if row.case.worker_probes else config
     return changed(config, engine="torch") if row.case.engine_probes else config
 
 
-def throughput_bars(rows: list[Row]) -> list[Block]:
+def throughput_bars(rows: list[CaseRow]) -> list[Block]:
     """The fastest first, with each cold row beside its warm one."""
     groups = defaultdict(list)
     for row in filter(lambda row: row.case.summary, rows):
@@ -59,4 +59,4 @@ def throughput_bars(rows: list[Row]) -> list[Block]:
         [(row.label, _point(0, row)) for row in ordered],
         [row.label for row in ordered if row.case.cache == "cold"],
     )
-    return [Bars("Throughput with 95% intervals", "samples/s", bars, cold)] if bars else []
+    return [BarChart("Throughput with 95% intervals", "samples/s", bars, cold)] if bars else []

@@ -8,7 +8,7 @@ from loaderbench.harness.case import Case
 from loaderbench.reports import units
 from loaderbench.reports.document import Block, Notes, Verdict, tabulate
 from loaderbench.reports.labels import engines_are_chosen, workers_are_swept
-from loaderbench.reports.tables import Row, rows_of
+from loaderbench.reports.tables import CaseRow, rows_of
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Result
 from loaderbench.results.summary import rates
@@ -22,7 +22,7 @@ class Named(NamedTuple):
 class Pair(NamedTuple):
     """A case of the baseline, and its match in another result."""
 
-    before: Row
+    before: CaseRow
     after: CaseResult | None
     name: str
 
@@ -45,10 +45,10 @@ def _swept(result: Result) -> set[str]:
     return {name for name in names if len({getattr(case.config, name) for case in result.cases}) > 1}
 
 
-def _compared(result: Result) -> list[Row]:
+def _compared(result: Result) -> list[CaseRow]:
     """Of tune, only the setting that it recommends."""
     advice = result.recommendation
-    return [Row("recommended", result.cases[advice.case])] if advice else rows_of(result)
+    return [CaseRow("recommended", result.cases[advice.case])] if advice else rows_of(result)
 
 
 def pairs(baseline: Named, other: Named) -> list[Pair]:

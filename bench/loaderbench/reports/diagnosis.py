@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.breakdown import breakdown, finding, next_step, short
 from loaderbench.reports.charts import throughput_bars
-from loaderbench.reports.document import Bars, Block, Code, Notes, Point, Table, Verdict, tabulate
+from loaderbench.reports.document import BarChart, Block, Code, Notes, Point, ReportTable, Verdict, tabulate
 from loaderbench.reports.freshness import to_settle, what_training_sees
 from loaderbench.reports.notes import notes
 from loaderbench.results import stats
@@ -30,16 +30,16 @@ def _name(stage: Stage) -> str:
     return f"{_NAMES.get(stage.name, stage.name)} {stage.annotation}".strip()
 
 
-def _costs(found: Diagnosis) -> Table:
+def _costs(found: Diagnosis) -> ReportTable:
     total, inside = found.seconds_in_process, found.stages_in_process
     rows = [[_name(stage), units.duration(stage.seconds), units.percent(stage.seconds / total)] for stage in inside]
     rows.append(["sum", units.duration(total), "100%"])
     rows.append(["measured without workers", units.duration(found.measured_seconds), ""])
     rows += [[_name(stage), units.duration(stage.seconds), units.NONE] for stage in found.stages if stage not in inside]
-    return Table("What a sample costs", ["stage", "time", "share"], rows)
+    return ReportTable("What a sample costs", ["stage", "time", "share"], rows)
 
 
-def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
+def _stalls(found: Diagnosis, runs: list[tables.CaseRow]) -> ReportTable:
     given = runs[0].case
     ceiling = found.ceiling_samples_per_s and (given.config.ranks or 1) / found.ceiling_samples_per_s
     measured = {
@@ -59,7 +59,7 @@ def _stalls(found: Diagnosis, runs: list[tables.Row]) -> Table:
         ["preparing samples (warm - no loading)", time(found.preparation_stall_seconds, "warm", "ceiling")],
         ["fetching them (cold - warm)", time(found.fetch_stall_seconds, "cold", "warm")],
     ]
-    return Table("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
+    return ReportTable("Where a batch's time goes", ["part", "time"], [row for row in rows if row[1] != units.NONE])
 
 
 def _doubts(found: Diagnosis) -> Iterator[str]:
@@ -82,7 +82,7 @@ def _effect(remedy: Remedy, result: Result) -> str:
     return "helps" if low > 1 else "slower" if high < 1 else "none detectable"
 
 
-def _remedies(found: Diagnosis, result: Result) -> Table:
+def _remedies(found: Diagnosis, result: Result) -> ReportTable:
     return tabulate(
         "Remedies, measured" + ("" if all(remedy.measured for remedy in found.remedies) else " or projected"),
         found.remedies,
@@ -130,7 +130,7 @@ def _next_step(found: Diagnosis, result: Result, given: CaseResult) -> list[str 
     return [f"{sentence}use {best.how}." if best.how.startswith("--") else f"{sentence}{best.how}."]
 
 
-def _verdict(found: Diagnosis, result: Result, rows: list[tables.Row], given: CaseResult) -> Verdict:
+def _verdict(found: Diagnosis, result: Result, rows: list[tables.CaseRow], given: CaseResult) -> Verdict:
     about = [row for row in rows if row.case.role in ("given", "remedy")]
     parts = [_conclusion(found, given), *what_training_sees(about[:1], result), *_next_step(found, result, given)]
     # A copy that lost although it was just written would not do better cold.
@@ -144,7 +144,7 @@ def _may_win(copy: CaseResult, given: CaseResult) -> bool:
     return snippets.is_repacked(copy) and copy.summary is not None and not beats(given, copy)
 
 
-def _of_users_loader(found: Diagnosis, loader: LoaderWatch, rows: list[tables.Row], result: Result) -> list[Block]:
+def _of_users_loader(found: Diagnosis, loader: LoaderWatch, rows: list[tables.CaseRow], result: Result) -> list[Block]:
     rank = slowest(loader)
     if found.bottleneck == "none":
         parts = [f"Bottleneck: none. The step waits {units.percent(lost_share(rank))} of the time."]
@@ -165,7 +165,7 @@ def _of_users_loader(found: Diagnosis, loader: LoaderWatch, rows: list[tables.Ro
 
 def diagnosis(result: Result) -> list[Block]:
     found = result.diagnosis
-    rows = [tables.Row("no loading" if case.role == "ceiling" else case.stage, case) for case in result.cases]
+    rows = [tables.CaseRow("no loading" if case.role == "ceiling" else case.stage, case) for case in result.cases]
     if found is None:
         return [tables.throughput(rows), Notes(notes(rows, result))]
     if result.watch:
@@ -178,7 +178,7 @@ def diagnosis(result: Result) -> list[Block]:
         tables.throughput(runs),
         _stalls(found, runs),
         _costs(found),
-        Bars("What a sample costs", "ms", bars),
+        BarChart("What a sample costs", "ms", bars),
         _remedies(found, result),
         *throughput_bars(shown),
         Notes([*notes(shown, result), *_doubts(found)]),

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     title: str
     headers: list[str]  # a line break marks where a narrow view may wrap
     rows: list[list[str]]
@@ -48,7 +48,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Bars:
+class BarChart:
     title: str
     unit: str
     bars: list[tuple[str, Point]]
@@ -56,7 +56,7 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Lines:
+class LineChart:
     title: str
     x: str
     y: str
@@ -65,13 +65,13 @@ class Lines:
     doubling: bool = False  # each x is twice the one before
 
 
-Block = Table | Notes | Heading | Code | Verdict | Bars | Lines | str  # only HTML draws the charts
+Block = ReportTable | Notes | Heading | Code | Verdict | BarChart | LineChart | str  # only HTML draws the charts
 
 
 def tabulate(
     title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]], optional: Sequence[str] = ()
-) -> Table:
+) -> ReportTable:
     """A row for each item. A column with nothing in it is left out."""
     cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
     cells = {header: column for header, column in cells.items() if any(cell != NONE for cell in column)}
-    return Table(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)], optional)
+    return ReportTable(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)], optional)

@@ -6,7 +6,7 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import snippets, units
 from loaderbench.reports.document import Code
-from loaderbench.reports.tables import Row
+from loaderbench.reports.tables import CaseRow
 from loaderbench.results.schema import JUST_WRITTEN_HOURS, CaseResult, DatasetInfo, Result
 from loaderbench.results.summary import fits_in_memory, gain_of_reading_again, is_cold_in_name_only
 
@@ -17,7 +17,7 @@ def _dataset_info(case: CaseResult, result: Result) -> DatasetInfo | None:
     return next((each for each in result.datasets if each.data == case.config.data), None)
 
 
-def what_training_sees(rows: list[Row], result: Result) -> list[str | Code]:
+def what_training_sees(rows: list[CaseRow], result: Result) -> list[str | Code]:
     """A paragraph for the first of ``rows`` that read its samples faster the second time, if any did."""
     for row in rows:
         if (gain := gain_of_reading_again(row.case)) and (dataset := _dataset_info(row.case, result)):
@@ -86,7 +86,7 @@ def _remedy(case: CaseResult, result: Result) -> list[str | Code]:
     return [f"To settle it, measure the dataset again{when}:", _rerun(config)]
 
 
-def to_settle(rows: list[Row], result: Result) -> list[str | Code]:
+def to_settle(rows: list[CaseRow], result: Result) -> list[str | Code]:
     """Say which rows give no cold speed, and how to get that: for the fastest as it is, and for the fastest copy."""
     doubtful = [row for row in rows if is_cold_in_name_only(row.case)]
     doubtful.sort(key=lambda row: -row.case.summary.samples_per_s if row.case.summary else 0)

@@ -3,7 +3,7 @@
 import html
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Bars, Block, Code, Heading, Lines, Notes, Table, Verdict
+from loaderbench.reports.document import BarChart, Block, Code, Heading, LineChart, Notes, ReportTable, Verdict
 from loaderbench.reports.plots import svg
 
 _HEAD = """<!doctype html>
@@ -39,7 +39,7 @@ def _tag(name: str, text: str, separator: str | None = None) -> str:
     return f"<{name}>{(separator or '').join(html.escape(printable(line)) for line in lines)}</{name}>"
 
 
-def _table(table: Table) -> str:
+def _table(table: ReportTable) -> str:
     head = "".join(_tag("th", header, " <br>") for header in table.headers)
     body = "".join(f"<tr>{''.join(_tag('td', cell) for cell in row)}</tr>\n" for row in table.rows)
     grid = f"<table><thead><tr>{head}</tr></thead>\n<tbody>{body}</tbody></table>"
@@ -47,7 +47,7 @@ def _table(table: Table) -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Table):
+    if isinstance(block, ReportTable):
         return _table(block)
     if isinstance(block, Notes):
         return f"<ul>{''.join(_tag('li', line) for line in block.lines)}</ul>"
@@ -57,8 +57,8 @@ def _block(block: Block) -> str:
         return _tag("pre", "\n".join(map(printable, block.lines)), "\n")
     if isinstance(block, Verdict):
         return f'<section class="verdict">{"".join(map(_block, block.parts))}</section>'
-    if isinstance(block, Bars | Lines):
-        size = "small" if isinstance(block, Lines) and block.small else "large"
+    if isinstance(block, BarChart | LineChart):
+        size = "small" if isinstance(block, LineChart) and block.small else "large"
         return f'<figure class="{size}">{_tag("figcaption", block.title)}{svg(block)}</figure>'
     return _tag("p", block)
 

@@ -9,7 +9,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import snippets, units
-from loaderbench.reports.document import Block, Code, Notes, Table, Verdict
+from loaderbench.reports.document import Block, Code, Notes, ReportTable, Verdict
 
 _EDGES = (0, 0.5, 1, 2, 3, 5, 10, 15, 20, 30, 60, 300, 1800, np.inf)  # of the histogram, in seconds
 _BAR_WIDTH = 40
@@ -29,7 +29,7 @@ class Inspection:
     bad: list[str] | None = None  # if every sample was decoded
 
 
-def _histogram(seconds: Array, title: str) -> Table:
+def _histogram(seconds: Array, title: str) -> ReportTable:
     counts = np.histogram(seconds, _EDGES)[0]
     first, last = np.flatnonzero(counts)[[0, -1]]
     rows = [
@@ -40,7 +40,7 @@ def _histogram(seconds: Array, title: str) -> Table:
         ]
         for at in range(first, last + 1)
     ]
-    return Table(title, ["seconds", "samples", ""], rows)
+    return ReportTable(title, ["seconds", "samples", ""], rows)
 
 
 def _hours(seconds: float) -> str:
@@ -79,7 +79,7 @@ def inspection(found: Inspection, case: Case) -> list[Block]:
         for sample in found.first
         for at, pair in enumerate(list(sample.items())[1:])
     ]
-    blocks: list[Block] = [Table("The first samples", ["key", "field", "value"], rows)]
+    blocks: list[Block] = [ReportTable("The first samples", ["key", "field", "value"], rows)]
     if len(found.seconds):
         of = "" if found.has_all_seconds else f" of {len(found.seconds):,} samples, evenly spread"
         blocks.append(_histogram(found.seconds, f"Durations{of}"))
@@ -93,7 +93,7 @@ def inspection(found: Inspection, case: Case) -> list[Block]:
     ]
     if shares:
         title = f"The sound of {units.counted(found.looked_at, 'sample')}, in {found.sound}"
-        blocks.append(Table(title, ["property", "values"], shares))
+        blocks.append(ReportTable(title, ["property", "values"], shares))
     if found.bad:
         blocks.append(Code(found.bad))
     if len(found.properties.get("rate", ())) > 1:

@@ -3,7 +3,7 @@
 import re
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Block, Code, Heading, Notes, Table, Verdict
+from loaderbench.reports.document import Block, Code, Heading, Notes, ReportTable, Verdict
 
 
 def _text(text: str) -> str:
@@ -11,7 +11,7 @@ def _text(text: str) -> str:
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
-def _table(table: Table) -> str:
+def _table(table: ReportTable) -> str:
     lines = [[_text(header.replace("\n", " ")) for header in table.headers]]
     lines.append(["---", *["---:"] * (len(table.headers) - 1)])
     lines += [list(map(_text, row)) for row in table.rows]
@@ -19,7 +19,7 @@ def _table(table: Table) -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Table):
+    if isinstance(block, ReportTable):
         return _table(block)
     if isinstance(block, Notes):
         return "\n".join(f"- {_text(line)}" for line in block.lines)

@@ -3,13 +3,13 @@
 from statistics import fmean
 
 from loaderbench.reports import units
-from loaderbench.reports.document import Block, Lines, Notes, Point, Table, Verdict
+from loaderbench.reports.document import Block, LineChart, Notes, Point, ReportTable, Verdict
 from loaderbench.results.schema import MemoryStudy
 
 _TELLING_BYTES = 2**20
 
 
-def _processes(study: MemoryStudy) -> Table:
+def _processes(study: MemoryStudy) -> ReportTable:
     rows = []
     for index in study.indexes:
         for rank, (start, *_, end) in enumerate(index.ranks):
@@ -19,12 +19,12 @@ def _processes(study: MemoryStudy) -> Table:
                 process = f"rank {rank} {name}" if len(index.ranks) > 1 else name
                 rows.append([index.name, process, *(f"{size / 1e6:,.1f}" for size in sizes)])
     headers = ["index", "process", "PSS\nstart", "PSS\nend", "USS\nstart", "USS\nend", "USS\ngrowth"]
-    return Table(
+    return ReportTable(
         f"Memory over one shuffled epoch of {study.samples:,} samples, MB ({study.start_method})", headers, rows
     )
 
 
-def _curve(study: MemoryStudy, measure: str) -> Lines:
+def _curve(study: MemoryStudy, measure: str) -> LineChart:
     series = {}
     for index in study.indexes:
         samples = index.ranks[0]
@@ -32,7 +32,7 @@ def _curve(study: MemoryStudy, measure: str) -> Lines:
         series[f"{index.name}, a worker"] = [
             Point(100 * s.share, fmean(getattr(worker, measure) for worker in s.workers) / 1e6) for s in samples
         ]
-    return Lines(f"{measure.upper()} over the epoch", "% of the epoch", "MB", series)
+    return LineChart(f"{measure.upper()} over the epoch", "% of the epoch", "MB", series)
 
 
 def _verdict(study: MemoryStudy) -> Verdict:

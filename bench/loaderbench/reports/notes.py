@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from loaderbench.errors import some
 from loaderbench.reports import units
 from loaderbench.reports.labels import workers_are_swept
-from loaderbench.reports.tables import Row, baseline_of, cache_groups, ratio
+from loaderbench.reports.tables import CaseRow, baseline_of, cache_groups, ratio
 from loaderbench.results.schema import CaseResult, Result, Summary
 from loaderbench.results.summary import COLD_BELOW, UTILIZATION_MARK, is_noisy
 from loaderbench.tally import REPAIRED
@@ -19,7 +19,7 @@ _UNEQUAL_SIZE = 1.1  # the bytes of a sample in one row over those in another
 _LEAST_SHARDS, _SHARDS_A_READER = 4, 2  # with fewer, start-up and shared shards decide the figure
 
 
-def wins_for_want_of_a_step(best: Row, rows: list[Row]) -> bool:
+def wins_for_want_of_a_step(best: CaseRow, rows: list[CaseRow]) -> bool:
     """Whether the fastest row has no workers where others were tried, and no step that they would overlap."""
     config = best.case.config
     tried = any(best.case.worker_probes) or workers_are_swept([row.case.config for row in rows])
@@ -128,7 +128,7 @@ def _about_the_machine(case: CaseResult, summary: Summary, result: Result) -> It
         yield f"Utilization is under {UTILIZATION_MARK:.0%}: the device would wait for data."
 
 
-def _about_the_draws(rows: list[Row]) -> Iterator[str]:
+def _about_the_draws(rows: list[CaseRow]) -> Iterator[str]:
     sizes = defaultdict(list)
     for config, runs in ((row.case.config, row.case.timed) for row in rows if row.case.timed[0].draw is not None):
         used = sum(run.bytes_used for epoch in runs for run in epoch.ranks)
@@ -141,7 +141,7 @@ def _about_the_draws(rows: list[Row]) -> Iterator[str]:
             )
 
 
-def naming(group: list[Row], rows: list[Row]) -> str:
+def naming(group: list[CaseRow], rows: list[CaseRow]) -> str:
     """The fewest words that pick ``group`` out of ``rows``: "lmdb" for "lmdb warm" and "lmdb cold"."""
     if len(group) == len(rows):
         return ""
@@ -153,7 +153,7 @@ def naming(group: list[Row], rows: list[Row]) -> str:
     return some([row.label for row in group], 4)
 
 
-def notes(rows: list[Row], result: Result) -> list[str]:
+def notes(rows: list[CaseRow], result: Result) -> list[str]:
     """Each remark once, with the rows that it is about."""
     about = defaultdict(list)
     measured = [row for row in rows if row.case.summary]

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Bars, Lines, Point
+from loaderbench.reports.document import BarChart, LineChart, Point
 
 _STYLE: Any = {
     "svg.fonttype": "none",  # text stays text, which the browser draws in any script
@@ -34,7 +34,7 @@ def _errors(points: list[Point]) -> list[list[float]]:
     return [[abs(point.interval[side] - point.y) if point.interval else 0 for point in points] for side in (0, 1)]
 
 
-def _bars(chart: Bars) -> Figure:
+def _bars(chart: BarChart) -> Figure:
     figure = Figure((9, 0.7 + 0.27 * len(chart.bars)), layout="constrained")
     axes, points = figure.add_subplot(), [point for _, point in chart.bars]
     colours = ["#b9c4d0" if name in chart.pale else "#6c9bd2" for name, _ in chart.bars]
@@ -46,7 +46,7 @@ def _bars(chart: Bars) -> Figure:
     return figure
 
 
-def _lines(chart: Lines) -> Figure:
+def _lines(chart: LineChart) -> Figure:
     figure = Figure((4.4, 2.2) if chart.small else (9, 3.4), layout="constrained")
     axes = figure.add_subplot()
     drawn: list[Any] = [
@@ -74,10 +74,10 @@ def _lines(chart: Lines) -> Figure:
     return figure
 
 
-def svg(chart: Bars | Lines) -> str:
+def svg(chart: BarChart | LineChart) -> str:
     text = io.StringIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # matplotlib only measures the text
-        figure = _bars(chart) if isinstance(chart, Bars) else _lines(chart)
+        figure = _bars(chart) if isinstance(chart, BarChart) else _lines(chart)
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -8,7 +8,7 @@ from loaderbench.reports import charts, tables, units
 from loaderbench.reports.capacity import capacity
 from loaderbench.reports.compare import Named, comparison
 from loaderbench.reports.diagnosis import diagnosis
-from loaderbench.reports.document import Block, Heading, Notes, Table, Verdict
+from loaderbench.reports.document import Block, Heading, Notes, ReportTable, Verdict
 from loaderbench.reports.memory import memory
 from loaderbench.reports.notes import notes
 from loaderbench.reports.tuning import tuning
@@ -94,7 +94,8 @@ def _blocks(result: Result, wide: bool) -> list[Block]:
 def document(result: Result, wide: bool = False) -> list[Block]:
     """With ``wide``, it has more tables, and no column may be left out."""
     return [
-        replace(block, optional=()) if wide and isinstance(block, Table) else block for block in _blocks(result, wide)
+        replace(block, optional=()) if wide and isinstance(block, ReportTable) else block
+        for block in _blocks(result, wide)
     ]
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from loaderbench.errors import some
 from loaderbench.harness.case import Case, changed
 from loaderbench.reports import units
-from loaderbench.reports.document import Table, tabulate
+from loaderbench.reports.document import ReportTable, tabulate
 from loaderbench.reports.labels import engines_are_chosen, labels, workers_are_swept
 from loaderbench.reports.units import NONE
 from loaderbench.results import stats
@@ -15,32 +15,32 @@ from loaderbench.results.schema import CaseResult, Epoch, RankSummary, Result, R
 from loaderbench.results.summary import COLD_BELOW, epoch_rate, gain_of_reading_again, is_cold_in_name_only, rates
 
 
-class Row(NamedTuple):
+class CaseRow(NamedTuple):
     label: str
     case: CaseResult
 
 
-def rows_of(result: Result, role: Role | None = None) -> list[Row]:
+def rows_of(result: Result, role: Role | None = None) -> list[CaseRow]:
     """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
     cases = [case for case in result.cases if role in (None, case.role)]
     several = len({case.config.data for case in cases}) > 1
     return [
-        Row(f"{label} (copy)" if several and case.storage and case.storage.copy else label, case)
+        CaseRow(f"{label} (copy)" if several and case.storage and case.storage.copy else label, case)
         for label, case in zip(labels([case.config for case in cases]), cases, strict=True)
     ]
 
 
-def ratio(row: Row, baseline: Row) -> stats.Estimate:
+def ratio(row: CaseRow, baseline: CaseRow) -> stats.Estimate:
     return stats.ratio(
         rates(row.case), rates(baseline.case), paired=row.case.config.ranks == baseline.case.config.ranks
     )
 
 
-def figure(cell: Callable[[Summary], str]) -> Callable[[Row], str]:
+def figure(cell: Callable[[Summary], str]) -> Callable[[CaseRow], str]:
     return lambda row: cell(row.case.summary) if row.case.summary else NONE
 
 
-def _cache(row: Row) -> str:
+def _cache(row: CaseRow) -> str:
     if (summary := row.case.summary) is None:
         return NONE
     share = summary.resident_share
@@ -56,7 +56,7 @@ def _epoch(summary: Summary) -> str:
     return f"~{units.duration(summary.epoch_seconds)}" if summary.projected else units.duration(summary.epoch_seconds)
 
 
-def cache_groups(rows: list[Row]) -> list[list[Row]]:
+def cache_groups(rows: list[CaseRow]) -> list[list[CaseRow]]:
     """The rows of each cache state; or all together, if the cache is all that they differ in."""
     states = list(dict.fromkeys(row.case.config.cache for row in rows))
     if len(states) in (1, len(rows)) or any(row.case.role == "other cache" for row in rows):
@@ -64,14 +64,14 @@ def cache_groups(rows: list[Row]) -> list[list[Row]]:
     return [[row for row in rows if row.case.config.cache == state] for state in states]
 
 
-def baseline_of(row: Row, rows: list[Row]) -> Row:
+def baseline_of(row: CaseRow, rows: list[CaseRow]) -> CaseRow:
     """The first measured row with the same cache state. ``row`` must be measured."""
     group = next(group for group in cache_groups(rows) if any(other is row for other in group))
     return next(other for other in group if other.case.summary)
 
 
-def throughput(rows: list[Row], title: str = "Throughput") -> Table:
-    def versus_first(row: Row) -> str:
+def throughput(rows: list[CaseRow], title: str = "Throughput") -> ReportTable:
+    def versus_first(row: CaseRow) -> str:
         if not row.case.summary:
             return NONE
         first = baseline_of(row, rows)
@@ -82,7 +82,7 @@ def throughput(rows: list[Row], title: str = "Throughput") -> Table:
 
     shows_engines = engines_are_chosen([row.case.config for row in rows]) and rows[0].case.role == "compared"
 
-    def workers(row: Row) -> str:
+    def workers(row: CaseRow) -> str:
         return NONE if "workers=" in row.label else str(row.case.config.num_workers)
 
     has_contrast = any(gain_of_reading_again(row.case) for row in rows)
@@ -132,7 +132,7 @@ def _spread(values: list[float | None], style: str) -> str:
     return "-".join(dict.fromkeys(style.format(pick(known)) for pick in (min, max))) if known else NONE
 
 
-def _mixing(rows: list[Row]) -> str:
+def _mixing(rows: list[CaseRow]) -> str:
     """Where there is only one shard or folder to draw on, the kind of shuffle says all that is known."""
     if not (found := [row.case.mixing for row in rows if row.case.mixing]):
         return "as true" if all(row.case.storage and row.case.storage.shuffle == "global" for row in rows) else NONE
@@ -140,9 +140,9 @@ def _mixing(rows: list[Row]) -> str:
     return f"{drawn} / {true} {found[0].unit}"
 
 
-def storage(rows: list[Row]) -> Table:
+def storage(rows: list[CaseRow]) -> ReportTable:
     """A row for each backend of each dataset. What differs between its cases is given as a range."""
-    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[CaseRow]] = defaultdict(list)
     for row in filter(lambda row: row.case.storage, rows):
         groups[row.case.config.data, row.case.config.backend].append(row)
     several = len({data for data, _ in groups}) > 1
@@ -150,10 +150,10 @@ def storage(rows: list[Row]) -> Table:
         labels([Case(data=data, backend=backend) for data, backend in groups]) if several else [b for _, b in groups]
     )
 
-    def stored(cell: Callable[[Storage], str]) -> Callable[[tuple[str, list[Row]]], str]:
+    def stored(cell: Callable[[Storage], str]) -> Callable[[tuple[str, list[CaseRow]]], str]:
         return lambda item: ", ".join(dict.fromkeys(cell(row.case.storage) for row in item[1] if row.case.storage))
 
-    def measured(value: Callable[[Summary], float | None], style: str) -> Callable[[tuple[str, list[Row]]], str]:
+    def measured(value: Callable[[Summary], float | None], style: str) -> Callable[[tuple[str, list[CaseRow]]], str]:
         return lambda item: _spread([value(row.case.summary) for row in item[1] if row.case.summary], style)
 
     return tabulate(
@@ -176,7 +176,7 @@ def storage(rows: list[Row]) -> Table:
     )
 
 
-def ranks(rows: list[Row], result: Result) -> Table:
+def ranks(rows: list[CaseRow], result: Result) -> ReportTable:
     machines = result.environment.ranks
     items = [(row.label, rank) for row in rows if row.case.summary for rank in row.case.summary.ranks]
     return tabulate(
@@ -198,7 +198,7 @@ def ranks(rows: list[Row], result: Result) -> Table:
     )
 
 
-def hosts(rows: list[Row], result: Result) -> Table:
+def hosts(rows: list[CaseRow], result: Result) -> ReportTable:
     machines = result.environment.ranks
     groups: dict[tuple[str, str], list[RankSummary]] = defaultdict(list)
     for row in rows:
@@ -219,16 +219,16 @@ def hosts(rows: list[Row], result: Result) -> Table:
     )
 
 
-def scaling(rows: list[Row]) -> Table:
+def scaling(rows: list[CaseRow]) -> ReportTable:
     """Each row against the same case on the fewest ranks."""
-    groups: dict[Case, list[Row]] = defaultdict(list)
+    groups: dict[Case, list[CaseRow]] = defaultdict(list)
     swept = workers_are_swept([row.case.config for row in rows])
     for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):
         config = row.case.config  # the default number of workers falls as the ranks grow
         config = changed(config, engine="torch") if row.case.engine_probes else config
         groups[changed(config, ranks=None, num_workers=config.num_workers if swept else None)].append(row)
 
-    def efficiency(row: Row, base: Row) -> str:
+    def efficiency(row: CaseRow, base: CaseRow) -> str:
         speedup, interval = ratio(row, base)
         growth = (row.case.config.ranks or 1) / (base.case.config.ranks or 1)
         if interval is None or row is base:
@@ -248,7 +248,7 @@ def scaling(rows: list[Row]) -> Table:
     )
 
 
-def decoding(rows: list[Row]) -> Table:
+def decoding(rows: list[CaseRow]) -> ReportTable:
     return tabulate(
         "Files decoded in an epoch",
         rows,

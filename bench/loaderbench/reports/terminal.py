@@ -13,14 +13,14 @@ from rich.console import Console
 from rich.text import Text
 
 from loaderbench.errors import printable
-from loaderbench.reports.document import Block, Code, Heading, Notes, Table, Verdict
+from loaderbench.reports.document import Block, Code, Heading, Notes, ReportTable, Verdict
 
 UNLIMITED_WIDTH = 10_000
 _TABLE_WIDTH = 100
 _LEAST_FOLDED_WIDTH = 16
 
 
-class _Column(NamedTuple):
+class _TextColumn(NamedTuple):
     header: str
     cells: list[str]
 
@@ -33,11 +33,11 @@ class _Column(NamedTuple):
         return any(re.match(r"~?-?\d", cell) for cell in self.cells)
 
 
-def _fits(columns: list[_Column], gap: int, width: int) -> bool:
+def _fits(columns: list[_TextColumn], gap: int, width: int) -> bool:
     return sum(column.width + gap for column in columns) - gap <= width
 
 
-def _grid(columns: list[_Column], gap: int) -> str:
+def _grid(columns: list[_TextColumn], gap: int) -> str:
     grid = rich.table.Table(box=None, pad_edge=False, padding=(0, gap, 0, 0))
     for column in columns:
         grid.add_column(Text(column.header), justify="right" if grid.columns and column.has_figures else "left")
@@ -49,14 +49,16 @@ def _grid(columns: list[_Column], gap: int) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _narrowed(columns: list[_Column], optional: Sequence[str], width: int) -> list[_Column]:
+def _narrowed(columns: list[_TextColumn], optional: Sequence[str], width: int) -> list[_TextColumn]:
     """Leave out optional columns, and then fold long texts, until the table fits. No figure is folded."""
     for header in optional:
         if not _fits(columns, 1, width):
             columns = [column for column in columns if column.header != header]
     for limit in range(width, _LEAST_FOLDED_WIDTH - 1, -1):
         if sum(min(column.width, limit) + 1 for column in columns) - 1 <= width:
-            return [_Column(header, ["\n".join(_lines(cell, limit)) for cell in cells]) for header, cells in columns]
+            return [
+                _TextColumn(header, ["\n".join(_lines(cell, limit)) for cell in cells]) for header, cells in columns
+            ]
     return columns
 
 
@@ -64,12 +66,13 @@ def _lines(cell: str, width: int) -> list[str]:
     return [cell] if cell_len(cell) <= width else [line.plain for line in Text(cell).wrap(Console(), width)]
 
 
-def _table(table: Table, width: int) -> str:
+def _table(table: ReportTable, width: int) -> str:
     """A table that is still too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
     if not table.headers:
         return ""
     columns = [
-        _Column(header, list(map(printable, cells))) for header, *cells in zip(table.headers, *table.rows, strict=True)
+        _TextColumn(header, list(map(printable, cells)))
+        for header, *cells in zip(table.headers, *table.rows, strict=True)
     ]
     first, *others = _narrowed(columns, table.optional, min(width, _TABLE_WIDTH))
     parts = [[first]]
@@ -100,7 +103,7 @@ def render(blocks: list[Block], width: int | None = None) -> str:
 
     parts = []
     for block in (part for each in blocks for part in (each.parts if isinstance(each, Verdict) else [each])):
-        if isinstance(block, Table):
+        if isinstance(block, ReportTable):
             parts.append(_table(block, width))
         elif isinstance(block, Notes):
             parts.append("\n".join(wrapped(line, "- ") for line in block.lines))

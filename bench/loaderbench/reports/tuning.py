@@ -6,7 +6,7 @@ from loaderbench.errors import some
 from loaderbench.harness.case import Case
 from loaderbench.reports import snippets, tables, units
 from loaderbench.reports.charts import against_workers, throughput_bars, waits
-from loaderbench.reports.document import Block, Code, Notes, Table, Verdict, tabulate
+from loaderbench.reports.document import Block, Code, Notes, ReportTable, Verdict, tabulate
 from loaderbench.reports.freshness import to_settle, what_training_sees
 from loaderbench.reports.notes import NO_STEP, notes
 from loaderbench.results import stats
@@ -40,7 +40,7 @@ def _search(cases: list[CaseResult]) -> Block:
     )
 
 
-def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[Table, Code]:
+def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[ReportTable, Code]:
     machines, runs = result.environment.ranks, [run for epoch in case.epochs for run in epoch.ranks]
     soft, shm = min(each.open_files_soft for each in machines), min(each.shm_bytes or 0 for each in machines)
     worst = case.limits or Limits(open_files=0, shm_bytes=0)
@@ -62,7 +62,7 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[T
     lines = [f"ulimit -n {advice.open_files}", f"docker run --shm-size={advice.shm_bytes // 2**20}m ..."]
     enough = [soft >= advice.open_files, shm >= advice.shm_bytes]
     return (
-        Table("Limits, for loading alone", headers, rows),
+        ReportTable("Limits, for loading alone", headers, rows),
         Code([f"# {line}   (you have enough)" if fine else line for line, fine in zip(lines, enough, strict=True)]),
     )
 

@@ -6,7 +6,7 @@ from loaderbench.reports.document import Code, Verdict
 from loaderbench.reports.freshness import to_settle, what_training_sees
 from loaderbench.reports.labels import engines_are_chosen
 from loaderbench.reports.notes import wins_for_want_of_a_step
-from loaderbench.reports.tables import Row, cache_groups, ratio
+from loaderbench.reports.tables import CaseRow, cache_groups, ratio
 from loaderbench.results.schema import Result
 from loaderbench.results.summary import UTILIZATION_MARK, beats, is_cold_in_name_only, is_noisy
 
@@ -19,24 +19,24 @@ _POORLY_MIXED = 0.5  # of the shards that a true shuffle's batch draws on
 _MEASURE_MORE = "Next, run it on a quieter machine, or with more --epochs."
 
 
-def _speed(row: Row) -> float:
+def _speed(row: CaseRow) -> float:
     return row.case.summary.samples_per_s if row.case.summary else 0
 
 
-def _ranked(rows: list[Row]) -> list[Row]:
+def _ranked(rows: list[CaseRow]) -> list[CaseRow]:
     return sorted((row for row in rows if row.case.summary), key=_speed, reverse=True)
 
 
-def _beats(row: Row, other: Row) -> bool:
+def _beats(row: CaseRow, other: CaseRow) -> bool:
     return beats(row.case, other.case, _SURE, _LEAST_LEAD)
 
 
-def _are_read_alike(rows: list[Row]) -> bool:
+def _are_read_alike(rows: list[CaseRow]) -> bool:
     """A row that may have come from a cache cannot be ranked against one that did not."""
     return len({is_cold_in_name_only(row.case) for row in rows if row.case.cache == "cold"}) < 2
 
 
-def _winner(rows: list[Row]) -> str | None:
+def _winner(rows: list[CaseRow]) -> str | None:
     """Which row wins, by how much, or that the leaders cannot be told apart."""
     if len(ranked := _ranked(rows)) < 2:
         return None
@@ -65,19 +65,19 @@ def _winner(rows: list[Row]) -> str | None:
     return f"{how}{best.label} wins: {units.times(lead)} as fast as {second.label}{also}."
 
 
-def verdicts(rows: list[Row]) -> list[str]:
+def verdicts(rows: list[CaseRow]) -> list[str]:
     """The cache is not the user's choice, so where other things are compared, each state has its own winner."""
     return [sentence for group in cache_groups(rows) if (sentence := _winner(group))]
 
 
-def _simplicity(row: Row) -> int:
+def _simplicity(row: CaseRow) -> int:
     backend = row.case.config.backend
     if not snippets.is_repacked(row.case):
         return -1
     return _SIMPLEST_FIRST.index(backend) if backend in _SIMPLEST_FIRST else len(_SIMPLEST_FIRST)
 
 
-def _backend_choice(rows: list[Row]) -> tuple[str, Row | None]:
+def _backend_choice(rows: list[CaseRow]) -> tuple[str, CaseRow | None]:
     """The simplest backend among those tied with the fastest; None where the rows give no grounds for a choice."""
     best, *others = ranked = _ranked(rows)
     if any(is_cold_in_name_only(row.case) for row in ranked):
@@ -116,7 +116,7 @@ def _backend_choice(rows: list[Row]) -> tuple[str, Row | None]:
     return sentence, choice
 
 
-def _backends(rows: list[Row]) -> list[str | Code]:
+def _backends(rows: list[CaseRow]) -> list[str | Code]:
     """Where the user swept engines or decoders too, each backend counts with its fastest."""
     groups = [group for group in cache_groups(rows) if _ranked(group)]
     parts: list[str | Code] = []
@@ -145,7 +145,7 @@ def _backends(rows: list[Row]) -> list[str | Code]:
     return [*parts, *_next_step(choices[0], rows)]
 
 
-def _next_step(best: Row, rows: list[Row]) -> list[str | Code]:
+def _next_step(best: CaseRow, rows: list[CaseRow]) -> list[str | Code]:
     case, utilization = best.case.config, best.case.summary.utilization if best.case.summary else None
     if case.is_users_loader and not case.loader:  # from loaderbench.benchmark
         if utilization is None:
@@ -163,7 +163,7 @@ def _next_step(best: Row, rows: list[Row]) -> list[str | Code]:
     return [advice, snippets.command("tune", case)]
 
 
-def _advice(rows: list[Row], seen: list[str | Code]) -> list[str | Code]:
+def _advice(rows: list[CaseRow], seen: list[str | Code]) -> list[str | Code]:
     """``seen`` says whether training will see first reads. It stands between the finding and the next step."""
     ranked, first = _ranked(rows), next(row for row in rows if row.case.summary)
     best, compares_backends = ranked[0], len({row.case.config.backend for row in ranked}) > 1
@@ -181,7 +181,7 @@ def _advice(rows: list[Row], seen: list[str | Code]) -> list[str | Code]:
     return [*found, *_next_step(best, rows)]
 
 
-def verdict(rows: list[Row], result: Result) -> Verdict:
+def verdict(rows: list[CaseRow], result: Result) -> Verdict:
     if not (ranked := _ranked(rows)):
         return Verdict(["Nothing could be measured. The notes say why, and what to change."])
     return Verdict([*_advice(rows, what_training_sees(ranked, result)), *to_settle(rows, result)])

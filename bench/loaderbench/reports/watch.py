@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from loaderbench.errors import some
 from loaderbench.reports import units
 from loaderbench.reports.breakdown import breakdown, finding, next_step, short
-from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
+from loaderbench.reports.document import Block, Code, LineChart, Notes, Point, ReportTable, Verdict, tabulate
 from loaderbench.results import costs
 from loaderbench.results.schema import Diagnosis, Result
 from loaderbench.results.waiting import loader_share, loop_seconds, lost_share, slowest
@@ -30,7 +30,7 @@ def loader_names(watch: Watch) -> list[str]:
     return names
 
 
-def _loops(watch: Watch, several_ranks: bool) -> Table:
+def _loops(watch: Watch, several_ranks: bool) -> ReportTable:
     rows = []
     for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
         worst = sorted(loader.ranks, key=lost_share)[-_RANKS_SHOWN:]
@@ -59,7 +59,7 @@ def _loops(watch: Watch, several_ranks: bool) -> Table:
     )
 
 
-def _timelines(watch: Watch) -> Iterator[Lines]:
+def _timelines(watch: Watch) -> Iterator[LineChart]:
     for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
         series = {
             f"rank {rank.rank}": [Point(when - watch.began, 100 * share) for when, share in rank.timeline]
@@ -67,21 +67,21 @@ def _timelines(watch: Watch) -> Iterator[Lines]:
             if rank.timeline
         }
         if series:
-            yield Lines(f"Waiting over time: {name}", "seconds since the launch", "% of the loop", series)
+            yield LineChart(f"Waiting over time: {name}", "seconds since the launch", "% of the loop", series)
 
 
-def _remedies(found: Diagnosis, loader: LoaderWatch) -> Table:
+def _remedies(found: Diagnosis, loader: LoaderWatch) -> ReportTable:
     rows = [[each.name, f"{units.number(each.gain)}x", "projected", short(each.how)] for each in found.remedies]
     rank = slowest(loader)
     if replayed := max(each.replayed_step_seconds or 0.0 for each in loader.ranks):
         gain = rank.period / replayed
         rows.insert(0, ["no loading at all", f"{units.number(gain)}x", "measured", "the ceiling, from --replay"])
-    return Table(
+    return ReportTable(
         "Remedies, by how much faster this loop would go", ["remedy", "gain", "basis", "how"] if rows else [], rows
     )
 
 
-def _limits(result: Result, watch: Watch) -> tuple[Table, list[str]]:
+def _limits(result: Result, watch: Watch) -> tuple[ReportTable, list[str]]:
     """The table, and a line to paste for each limit that is too low."""
     machines, used = result.environment.ranks, [rank.resources for loader in watch.loaders for rank in loader.ranks]
     on_a_host = max(Counter(machine.host for machine in machines).values())
@@ -103,7 +103,7 @@ def _limits(result: Result, watch: Watch) -> tuple[Table, list[str]]:
     lines = [f"ulimit -n {files}"] if files > file_limit else []
     if shm_limit is not None and _SHM_ROOM * shm > shm_limit:
         lines.append(f"docker run --shm-size={int(_SHM_ROOM * shm) // 2**20 + 1}m ...")
-    return Table("Limits", ["what", "seen", "worst case", "you have"], rows), lines
+    return ReportTable("Limits", ["what", "seen", "worst case", "you have"], rows), lines
 
 
 def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:

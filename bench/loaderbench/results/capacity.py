@@ -38,7 +38,7 @@ class SampleCost(Struct, kw_only=True):
     cpu_seconds: float
 
 
-class Need(Struct, kw_only=True):
+class JobNeed(Struct, kw_only=True):
     """The rates are those of the whole job."""
 
     samples_per_s: float
@@ -73,7 +73,7 @@ class Capacity(Struct, kw_only=True):
     limit: Limit  # what runs out first, if anything does before the job is fed
     gpus_fed: float  # by the storage
     gpus_fed_ci95: tuple[float, float] | None
-    need: Need
+    need: JobNeed
     job: TrainingJob
     cost: SampleCost
     ending: Ending  # unless it is "flat", gpus_fed is a lower bound
@@ -97,9 +97,9 @@ def cpus_per_gpu(cpu_seconds: float, samples_per_gpu: float) -> float:
     return cpu_seconds * samples_per_gpu / LOADING_CPU_SHARE
 
 
-def need_of(job: TrainingJob, cost: SampleCost, samples_per_gpu: float) -> Need:
+def need_of(job: TrainingJob, cost: SampleCost, samples_per_gpu: float) -> JobNeed:
     samples = job.gpus * samples_per_gpu
-    return Need(
+    return JobNeed(
         samples_per_s=samples,
         bytes_per_s=samples * cost.bytes,
         requests_per_s=samples * cost.requests,

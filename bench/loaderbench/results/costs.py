@@ -8,7 +8,7 @@ from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch, Site, Sp
 _SETTLED_SHARE = 0.25  # of the workers' batches that must be later ones, for their first ones to be left out
 
 
-class Part(NamedTuple):
+class BatchCost(NamedTuple):
     """Seconds a batch."""
 
     stage: str
@@ -38,7 +38,7 @@ def _of_workers(rank: RankWatch) -> Work:
     return both
 
 
-def _stages(work: Work, in_workers: bool) -> list[Part]:
+def _stages(work: Work, in_workers: bool) -> list[BatchCost]:
     # While the dataset waits for its own threads or programs to compute, it is not waiting for storage.
     blocked = work.spent("dataset").blocked + work.spent("collate").blocked
     helped = min(1.0, work.helper_cpu / blocked) if blocked else 0.0
@@ -46,24 +46,24 @@ def _stages(work: Work, in_workers: bool) -> list[Part]:
     for stage, spent in work.stages.items() if work.batches else ():
         moved = spent.blocked * helped if stage in MAKING else 0.0
         cpu, idle, queued = (total / work.batches for total in (spent.cpu + moved, spent.blocked - moved, spent.queued))
-        parts.append(Part(stage, in_workers, cpu, idle, queued))
+        parts.append(BatchCost(stage, in_workers, cpu, idle, queued))
     return parts
 
 
-def stages(rank: RankWatch) -> list[Part]:
+def stages(rank: RankWatch) -> list[BatchCost]:
     """Receiving is all that counts of "waiting": the rest of that is the workers' time, seen from outside."""
     main = [part for part in _stages(rank.main, False) if part.stage != "restart"]
     main = [part._replace(stage="receive", blocked=0.0) if part.stage == "waiting" else part for part in main]
     return main + _stages(_of_workers(rank), True)
 
 
-def in_the_way(loader: LoaderWatch, rank: RankWatch) -> list[Part]:
+def in_the_way(loader: LoaderWatch, rank: RankWatch) -> list[BatchCost]:
     """With workers, pinning has a thread of its own. A copy to a GPU blocks for as long as the step before it runs."""
     beside = {"pin": loader.num_workers > 0, "device": rank.gpu_steps > 0}
     return [part for part in stages(rank) if not beside.get(part.stage)]
 
 
-def functions(rank: RankWatch) -> list[Part]:
+def functions(rank: RankWatch) -> list[BatchCost]:
     """The costliest first. The stopwatch has the seconds of each stage, and the profiler how they divide."""
     parts = []
     for stage in stages(rank):
@@ -76,7 +76,7 @@ def functions(rank: RankWatch) -> list[Part]:
         for site in sites:
             cpu_share, blocked_share = site.cpu / cpu if cpu else 0, site.blocked / blocked if blocked else 0
             own = on_cpu * cpu_share + helped * blocked_share, stage.blocked * blocked_share
-            lines[site.function, site.file].append(Part(stage.stage, stage.in_workers, *own, site=site))
+            lines[site.function, site.file].append(BatchCost(stage.stage, stage.in_workers, *own, site=site))
         for found in lines.values():
             cpu, blocked = sum(each.cpu for each in found), sum(each.blocked for each in found)
             parts.append(max(found, key=lambda each: each.seconds)._replace(cpu=cpu, blocked=blocked))

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean
 
 from loaderbench.results import costs
-from loaderbench.results.costs import Part
+from loaderbench.results.costs import BatchCost
 from loaderbench.results.schema import Remedy
 from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch
 
@@ -19,11 +19,11 @@ _RECEIVING_SECONDS = 0.001  # for a loader that has no workers yet: about what a
 
 
 @dataclass(frozen=True)
-class _Rank:
+class _RankModel:
     """Seconds a batch."""
 
     rank: RankWatch
-    parts: list[Part]
+    parts: list[BatchCost]
     workers: int
     restart: float  # an epoch
 
@@ -32,14 +32,14 @@ class _Rank:
 
 
 @dataclass(frozen=True)
-class _Loop:
-    ranks: list[_Rank]
+class _LoopModel:
+    ranks: list[_RankModel]
     step: float  # on the host
     gpu_step: float
     step_cpu: float
     cpus: float  # of each rank
 
-    def _period_of(self, rank: _Rank) -> float:
+    def _period_of(self, rank: _RankModel) -> float:
         starts = rank.rank.stalls / rank.rank.waits  # of epochs, for each batch
         own, work = max(self.step + rank.seconds(False), self.gpu_step), rank.seconds(True)
         if not rank.workers:
@@ -53,37 +53,38 @@ class _Loop:
         cpu = self.step_cpu + fmean(sum(part.cpu for part in rank.parts) for rank in self.ranks)
         return max(cpu / self.cpus, *map(self._period_of, self.ranks))
 
-    def each(self, change: Callable[[_Rank], _Rank]) -> "_Loop":
+    def each(self, change: Callable[[_RankModel], _RankModel]) -> "_LoopModel":
         return replace(self, ranks=list(map(change, self.ranks)))
 
     def work(self) -> float:
         return max(rank.seconds(True) for rank in self.ranks)
 
 
-def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _Loop:
+def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _LoopModel:
     """The others' steps hold their wait for the slowest rank, so the shortest is the true one."""
     quickest = min(ranks, key=lambda rank: rank.step_seconds or 0)
     spent, steps = quickest.step_spent, quickest.steps
     gpu_step = min((rank.gpu_busy_seconds / rank.gpu_steps for rank in ranks if rank.gpu_steps), default=0.0)
 
     ranks_now = [
-        _Rank(each, costs.in_the_way(loader, each), loader.num_workers, costs.restart_seconds(each)) for each in ranks
+        _RankModel(each, costs.in_the_way(loader, each), loader.num_workers, costs.restart_seconds(each))
+        for each in ranks
     ]
     step = min(max(0.0, spent.wall - spent.queued) / steps, quickest.period * (1 - (loader.wait_share or 0)))
-    return _Loop(ranks_now, step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
+    return _LoopModel(ranks_now, step, gpu_step, min(spent.cpu / steps, step * cpus), cpus)
 
 
-def _with_workers(rank: _Rank, count: int) -> _Rank:
+def _with_workers(rank: _RankModel, count: int) -> _RankModel:
     if not count:
         kept = [part._replace(in_workers=False) for part in rank.parts if part.stage not in ("send", "receive")]
         return replace(rank, workers=0, restart=0.0, parts=kept)
     if rank.workers:
         return replace(rank, workers=count)
     parts = [part._replace(in_workers=part.stage in MAKING) for part in rank.parts]
-    return replace(rank, workers=count, parts=[*parts, Part("receive", False, _RECEIVING_SECONDS, 0)])
+    return replace(rank, workers=count, parts=[*parts, BatchCost("receive", False, _RECEIVING_SECONDS, 0)])
 
 
-def _without(rank: _Rank, function: str, file: str) -> _Rank:
+def _without(rank: _RankModel, function: str, file: str) -> _RankModel:
     own = [
         part
         for part in costs.functions(rank.rank)
@@ -92,7 +93,7 @@ def _without(rank: _Rank, function: str, file: str) -> _Rank:
     return replace(rank, parts=[*rank.parts, *(part._replace(cpu=-part.cpu, blocked=-part.blocked) for part in own)])
 
 
-def _changes(loader: LoaderWatch, slowest: RankWatch, now: _Loop) -> Iterator[tuple[str, str, _Loop]]:
+def _changes(loader: LoaderWatch, slowest: RankWatch, now: _LoopModel) -> Iterator[tuple[str, str, _LoopModel]]:
     """Each remedy's name, how to adopt it, and the loop after it."""
     sites = [part.site for part in costs.functions(slowest) if part.site and not part.site.is_loaderbenchs]
     for site in list({(site.function, site.file): site for site in reversed(sites)}.values())[::-1][:_FUNCTIONS_TRIED]:

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from loaderbench.results import costs, projection, stats
-from loaderbench.results.costs import Part
+from loaderbench.results.costs import BatchCost
 from loaderbench.results.schema import Bottleneck, Diagnosis, HotSpot, Result, Stage
 from loaderbench.results.summary import UTILIZATION_MARK
 from loaderbench.results.watched import LoaderWatch, RankWatch, Watch
@@ -88,7 +88,7 @@ def _summarize(loader: LoaderWatch, is_any_training: bool) -> None:
         loader.role = "validation" if is_any_training else ""
 
 
-def _by_cause(parts: list[Part]) -> dict[Bottleneck, float]:
+def _by_cause(parts: list[BatchCost]) -> dict[Bottleneck, float]:
     seconds: dict[Bottleneck, float] = defaultdict(float)
     for part in parts:
         if part.stage == "dataset":

@@ -14,13 +14,13 @@ import psutil
 _SHM_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ \S+ (\d+) +/dev/shm/(?:torch_|sem\.)", re.MULTILINE)
 
 
-class Footprint(NamedTuple):
+class MemoryFootprint(NamedTuple):
     pss: int  # each shared page is split among its users, where summed RSS would count it for each
     uss: int  # pages that no other process has
     heap: int  # the part of PSS that is neither files nor shared memory, and so not batches in flight
 
 
-def footprint(pid: int) -> Footprint | None:
+def footprint(pid: int) -> MemoryFootprint | None:
     """It takes milliseconds, so call it off the clock."""
     try:
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
@@ -30,7 +30,7 @@ def footprint(pid: int) -> Footprint | None:
     if not sizes:
         return None
     uss = sizes["Private_Clean:"] + sizes["Private_Dirty:"]
-    return Footprint(sizes["Pss:"], uss, sizes.get("Pss_Anon:", uss))
+    return MemoryFootprint(sizes["Pss:"], uss, sizes.get("Pss_Anon:", uss))
 
 
 def shm_in_use(pids: list[int]) -> int:

@@ -26,7 +26,7 @@ from loaderbench.stores import DEFAULT_SHARD_BYTES
 from loaderbench.system import machine
 
 
-class Data(NamedTuple):
+class IndexedDataset(NamedTuple):
     catalog: Catalog
     info: DatasetInfo
 
@@ -36,7 +36,7 @@ class Session:
         self.ranks, self.output = ranks, output
         self.console = Console(ranks.rank == 0)
         self.earlier: list[CaseResult] = []  # measured on this many ranks by the run that is being resumed
-        self._data: dict[tuple[object, ...], Data] = {}
+        self._data: dict[tuple[object, ...], IndexedDataset] = {}
         cpus = ranks.cpu_share()
         machines = ranks.gather(this_machine(ranks.rank, ranks.hosts[ranks.rank], ranks.device, cpus))
         self.machines = machines
@@ -78,13 +78,13 @@ class Session:
             pin_memory=case.pin_memory and self.ranks.device.type == "cuda",
         )
 
-    def data(self, case: Case) -> Data:
+    def data(self, case: Case) -> IndexedDataset:
         """The catalog of a case's dataset. Rank 0 lists the folders, once, for all."""
         key = (case.data, case.annotations, case.missing)
         if key not in self._data:
             warnings: list[str] = []
             catalog, info = catalog_for_all(self.ranks, self.console, case, warnings)
-            self._data[key] = Data(catalog, info)
+            self._data[key] = IndexedDataset(catalog, info)
             self.result.datasets = [*(each for each in self.result.datasets if each.data != info.data), info]
             for line in describe_dataset(info):
                 self.console.say(line)

@@ -13,11 +13,11 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.plugins import options_of
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.storage_curve import LOADS, Curve, StorageCurve
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results import capacity as model
 from loaderbench.results import stats
-from loaderbench.results.capacity import BackendNeed, Capacity, Need, SampleCost, TrainingJob
+from loaderbench.results.capacity import BackendNeed, Capacity, JobNeed, SampleCost, TrainingJob
 from loaderbench.results.schema import CaseResult
 from loaderbench.stores import BACKENDS, DEFAULT_SHARD_BYTES
 from loaderbench.stores.convert import Conversion
@@ -51,7 +51,7 @@ def _job(session: Session, case: Case, asked: Question) -> TrainingJob:
     )
 
 
-def _loader(runner: Runner, case: Case, budget: Budget) -> CaseResult:
+def _loader(runner: Runner, case: Case, budget: TimeBudget) -> CaseResult:
     """A short cold run, so that its CPU time includes the fetching."""
     record, began = runner.add(case, "probe", case.engine), budget.spent()
     for number in range(1, _CPU_EPOCHS + 1):
@@ -75,7 +75,7 @@ def _corpus_bytes(catalog: Catalog, size: int, scouts: Catalog, hours: float | N
     return hours * 3600 * scouts.footprint().bytes / float(seconds)
 
 
-def _other_backends(scouts: Catalog, case: Case, need: Need, sample: float, corpus: float) -> Iterator[BackendNeed]:
+def _other_backends(scouts: Catalog, case: Case, need: JobNeed, sample: float, corpus: float) -> Iterator[BackendNeed]:
     """``sample`` and ``corpus`` are bytes as stored now. Stores of arrays are sized by decoding a few samples."""
     options = options_of(changed(case, decoder="fast", sample_rate=None))
     as_arrays, as_files = (Conversion(scouts, name, options).estimated_bytes() for name in ("memmap", "lmdb"))
@@ -117,7 +117,7 @@ def capacity(session: Session, case: Case, asked: Question, seconds: float) -> N
         raise UsageError(
             "The manifest holds all its values itself, so there is no storage to load. Pick a file with -a."
         )
-    budget = Budget(session, seconds)
+    budget = TimeBudget(session, seconds)
     session.console.remark(
         f"This loads the storage as hard as it can for up to {seconds:g} s. If it is a shared server, others may "
         "notice. It only reads."

@@ -6,7 +6,7 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.studies import probing
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results.schema import CaseResult
 from loaderbench.results.summary import is_noisy
 
@@ -51,7 +51,7 @@ def _add_rows(runner: Runner, left_open: list[str]) -> list[CaseResult]:
 def compare(session: Session, cases: list[Case], named: Collection[str]) -> None:
     """``named`` are the options that the user gave. Unless ``epochs`` is one, noise and time decide how many run."""
     left_open = _left_open(session, cases, named)  # which indexes, before the budget starts
-    budget = Budget(session, _SECONDS_A_ROW * max(len(cases), _LEAST_ROWS))
+    budget = TimeBudget(session, _SECONDS_A_ROW * max(len(cases), _LEAST_ROWS))
     epochs = len(cases) * (cases[0].epochs + 1 + probing.EPOCHS_A_ROW * len(left_open))
     with Runner(session, cases, epochs, left_open) as runner:
         records = _add_rows(runner, left_open)

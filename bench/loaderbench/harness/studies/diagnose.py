@@ -12,8 +12,8 @@ from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.remedies import measure_within, measured_remedy
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Stage
@@ -124,7 +124,7 @@ def _add_remedies(
 
 def diagnose(session: Session, case: Case, seconds: float) -> None:
     catalog, cases = session.data(case).catalog, [case]
-    budget = Budget(session, seconds)
+    budget = TimeBudget(session, seconds)
     if not catalog.origin:
         repack.refuse_inside(repack.work_dir(case), catalog, "--work-dir")
         cases.append(changed(case, backend=_store_for(case)))  # which keeps the subset small enough to be copied

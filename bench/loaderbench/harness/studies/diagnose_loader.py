@@ -16,11 +16,11 @@ from loaderbench.harness.measure.consume import Consumer
 from loaderbench.harness.measure.loop import LoopSettings, time_epoch
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.remedies import measure_within, measured_remedy
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.harness.watch import hooks
 from loaderbench.harness.watch.recorder import Recorder
-from loaderbench.harness.watch.settings import Settings
+from loaderbench.harness.watch.settings import WatchSettings
 from loaderbench.harness.watch.watched import Watched
 from loaderbench.reports import units
 from loaderbench.results import merging, stats
@@ -50,7 +50,7 @@ def _epochs(job: Job, recorder: Recorder) -> Iterator[Any]:
 
 def _watched(session: Session, case: Case, seconds: float) -> Result:
     """On this rank."""
-    ranks, recorder = session.ranks, Recorder(Settings(None))
+    ranks, recorder = session.ranks, Recorder(WatchSettings(None))
     hooks.install()
     settings = LoopSettings(lead=_LEAST_BATCHES, max_seconds=seconds, step_time=case.step_time)
     try:
@@ -95,7 +95,7 @@ def _remedy(session: Session, record: CaseResult, given: CaseResult, how: str) -
 
 
 def diagnose_loader(session: Session, case: Case, seconds: float) -> None:
-    budget, ranks = Budget(session, seconds), session.ranks
+    budget, ranks = TimeBudget(session, seconds), session.ranks
     with Runner(session, [case]) as runner:
         asked = runner.cases[0]
         watching = partial(_watched, session, asked, _WATCHED_SHARE * seconds)

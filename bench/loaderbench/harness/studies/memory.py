@@ -66,7 +66,7 @@ class _Lookups(Dataset[int]):
         return sum(len(path) for row in rows.tolist() for path in self._entry(row).values())
 
 
-class _Stretch:
+class _StretchSampler:
     """The sampler: one stretch of the epoch at a time, so that workers are idle while they are measured."""
 
     batches: list[Array]
@@ -76,7 +76,7 @@ class _Stretch:
 
 
 def _epoch(session: Session, case: Case, entry: Callable[[int], dict[str, str]], rows: Array) -> list[MemorySample]:
-    workers, stretch = case.num_workers or 1, _Stretch()
+    workers, stretch = case.num_workers or 1, _StretchSampler()
     options = worker_options(changed(case, num_workers=workers, prefetch_factor=2, persistent_workers=True))
     loader = DataLoader(_Lookups(entry), batch_size=None, sampler=stretch, **options)
     samples, done = [], 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.runner.runner import Runner
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results.summary import rates
 
 EPOCHS_A_ROW = 8  # about as many as the probes of one row and engine take
@@ -23,7 +23,7 @@ class _Probe(NamedTuple):
     cpus: float = 0.0  # that a rank kept busy
 
 
-class Choice(NamedTuple):
+class ProbedCase(NamedTuple):
     """A case with its best settings, and the samples/s that decided them."""
 
     case: Case
@@ -62,7 +62,7 @@ def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
     most = max(min(_MOST_WORKERS, runner.most_workers(case)), 1)
     usual = min(default_workers(case.engine, cpus), most)
     first = _probe(runner, case, usual)
-    budget = Budget(runner.session, _PROBING_SECONDS)  # from here, since the first probe may have had to convert
+    budget = TimeBudget(runner.session, _PROBING_SECONDS)  # from here, since the first probe may have had to convert
     found, openers = {usual: first.rate}, [fewest, max(int(cpus), 1)]
     if 0 < first.cpus < _WAITING_BELOW * min(max(usual, 1), cpus):
         openers = [min(math.ceil(max(usual, 1) * cpus / first.cpus), _LONGEST_JUMP, most)]
@@ -90,7 +90,7 @@ def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
             found[workers] = _probe(runner, case, workers).rate
 
 
-def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> list[Choice]:
+def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> list[ProbedCase]:
     """The best for each case of what is ``left_open``: "num_workers", "engine" or both."""
     engines = {case: ["torch", "direct"] if "engine" in left_open else [case.engine] for case in cases}
     candidates = [changed(case, engine=engine) for case in cases for engine in engines[case]]
@@ -109,7 +109,7 @@ def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> 
         by_engine = {engine: max(probes[changed(case, engine=engine)].values()) for engine in engines[case]}
         best = changed(case, engine=max(by_engine, key=lambda engine: by_engine[engine]))
         choices.append(
-            Choice(
+            ProbedCase(
                 changed(best, num_workers=_fewest_near_best(probes[best])),
                 dict(sorted(probes[best].items())) if "num_workers" in left_open else {},
                 by_engine if "engine" in left_open else {},

@@ -4,7 +4,7 @@ import math
 
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results import stats
 from loaderbench.results.schema import CaseResult, Remedy
 from loaderbench.results.summary import epoch_rate, is_noisy, rates
@@ -22,13 +22,13 @@ def _least_promising(remedies: list[CaseResult]) -> list[CaseResult]:
     return sorted(others, key=lambda each: (each.obstacle != "copy", epoch_rate(each.epochs[0])))[:-1]
 
 
-def measure_within(budget: Budget, runner: Runner, records: list[CaseResult]) -> None:
+def measure_within(budget: TimeBudget, runner: Runner, records: list[CaseResult]) -> None:
     """The cases of ``diagnose``, side by side, with more epochs while they are noisy.
 
     When time is short it does fewer epochs, and then leaves out the least promising remedies.
     """
     planned = _PLANNED_SHARE * budget.seconds - (began := budget.spent())
-    fits = Budget(runner.session, planned).rounds(_LEAST_EPOCHS)
+    fits = TimeBudget(runner.session, planned).rounds(_LEAST_EPOCHS)
     remedies = [each for each in records if each.role == "remedy"]
 
     def has_time(number: int) -> bool:

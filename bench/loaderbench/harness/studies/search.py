@@ -25,7 +25,7 @@ class Goal(NamedTuple):
     needs_workers: bool = False  # without a step, none could win although training would then wait for every batch
 
 
-class Setting(NamedTuple):
+class WorkerSetting(NamedTuple):
     """They sort from cheap to dear."""
 
     workers: int
@@ -48,7 +48,7 @@ class Score(NamedTuple):
     workers_wanted: int = 1  # of a probe without workers: as many as what a sample cost there calls for
 
 
-def _good_enough(scores: dict[Setting, Score], utilization: float, luck: float = 0) -> list[Setting]:
+def _good_enough(scores: dict[WorkerSetting, Score], utilization: float, luck: float = 0) -> list[WorkerSetting]:
     """The settings that feed the step, or else those near the best rate, cheapest first.
 
     With ``luck``, also those that more probes may yet bring near the best.
@@ -62,16 +62,20 @@ def _good_enough(scores: dict[Setting, Score], utilization: float, luck: float =
 
 class Search:
     def __init__(
-        self, goal: Goal, probe_seconds: float, probe: Callable[[Setting], Score], seconds_left: Callable[[], float]
+        self,
+        goal: Goal,
+        probe_seconds: float,
+        probe: Callable[[WorkerSetting], Score],
+        seconds_left: Callable[[], float],
     ) -> None:
         """``probe`` times a setting once more, for ``probe_seconds`` and whatever its workers take to start."""
         self.goal, self.probe_seconds = goal, probe_seconds
         self._measure, self._seconds_left = probe, seconds_left
-        self.scores: dict[Setting, Score] = {}
+        self.scores: dict[WorkerSetting, Score] = {}
         self.cut_short = False  # the time ran out while more workers still helped
-        self._took: dict[Setting, float] = {}  # each one's last probe, from starting its workers to ending them
+        self._took: dict[WorkerSetting, float] = {}  # each one's last probe, from starting its workers to ending them
 
-    def run(self, prefetch: int, pinned: bool) -> list[Setting]:
+    def run(self, prefetch: int, pinned: bool) -> list[WorkerSetting]:
         """The finalists: first the pick, then the rivals that could turn out to deserve its place."""
         self._climb(prefetch, pinned)
         self._refine()
@@ -79,16 +83,16 @@ class Search:
             return []
         return list(dict.fromkeys([good[0], self.best(), self._good(_LUCK)[0]]))
 
-    def best(self) -> Setting:
+    def best(self) -> WorkerSetting:
         return max(self._eligible() or self.scores, key=lambda setting: self.scores[setting].rate)
 
-    def _eligible(self) -> dict[Setting, Score]:
+    def _eligible(self) -> dict[WorkerSetting, Score]:
         return {each: score for each, score in self.scores.items() if each.workers or not self.goal.needs_workers}
 
     def feeds_step(self, score: Score) -> bool:
         return score.utilization >= self.goal.utilization
 
-    def overhead(self, setting: Setting) -> float:
+    def overhead(self, setting: WorkerSetting) -> float:
         """What an epoch takes beyond its cap: starting the workers, and finishing what they have prefetched."""
         like = min(self._took, key=lambda other: abs(other.in_flight - setting.in_flight))
         # Workers start side by side, so a slow start is paid once however many they are.
@@ -96,19 +100,19 @@ class Search:
         more_forks = max(setting.workers - like.workers, 0) * _FORK_SECONDS
         return max(self._took[like] - self.probe_seconds, 0) + more_batches + more_forks
 
-    def seconds_to_confirm(self, settings: list[Setting]) -> float:
+    def seconds_to_confirm(self, settings: list[WorkerSetting]) -> float:
         return LEAST_ROUNDS * sum(self.overhead(setting) + self.probe_seconds for setting in settings)
 
-    def _good(self, luck: float = 0) -> list[Setting]:
+    def _good(self, luck: float = 0) -> list[WorkerSetting]:
         return _good_enough(self._eligible(), self.goal.utilization, luck)
 
-    def _reserve(self, setting: Setting, climbing: bool) -> float:
+    def _reserve(self, setting: WorkerSetting, climbing: bool) -> float:
         """The time that must be left after probing ``setting``."""
         if climbing:  # doubling the workers can double the rate, which is worth more than any check of rivals
             return self.seconds_to_confirm([setting])
         return max(self.seconds_to_confirm([self.best()] * 2), (1 - SEARCH_SHARE) * self.goal.budget)
 
-    def _probe(self, setting: Setting, climbing: bool = False) -> bool:
+    def _probe(self, setting: WorkerSetting, climbing: bool = False) -> bool:
         """Probe it once more if the budget allows. The first two always run: one point is nothing to advise from."""
         left = self._seconds_left()
         required = climbing and len(self.scores) < 2
@@ -126,7 +130,7 @@ class Search:
         workers = flat_steps = 0
         while True:
             before = max((score.rate for score in self._eligible().values()), default=0)
-            setting = Setting(workers, prefetch, pinned)
+            setting = WorkerSetting(workers, prefetch, pinned)
             if not self._probe(setting, climbing=True):
                 self.cut_short = not flat_steps
                 return
@@ -139,7 +143,7 @@ class Search:
                 return
             workers = min(2 * workers or max(score.workers_wanted, 1), self.goal.max_workers)
 
-    def _try_all(self, settings: Iterable[Setting]) -> None:
+    def _try_all(self, settings: Iterable[WorkerSetting]) -> None:
         for setting in settings:
             if setting not in self.scores:
                 self._probe(setting)
@@ -157,7 +161,7 @@ class Search:
             if self.scores[setting].probes >= probes or not self._probe(setting):
                 return
 
-    def _counts_between(self, pick: Setting, best: Setting) -> list[int]:
+    def _counts_between(self, pick: WorkerSetting, best: WorkerSetting) -> list[int]:
         """The middle of the gap below the pick, and of the gap above the best unless the pick feeds the step."""
         counts = sorted({setting.workers for setting in self.scores})
         fewer = max((count for count in counts if count < pick.workers), default=pick.workers)

@@ -14,7 +14,7 @@ from loaderbench.harness.measure.readers import Fetch, Fetched
 from loaderbench.harness.runner.fresh import FreshSamples
 from loaderbench.harness.runner.placement import requests_a_sample
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results.capacity import Ending, Load
 
 LOADS = 16  # about the number of loads in a curve, with its repeats
@@ -43,7 +43,7 @@ def _lacked_cpus(load: Load) -> bool:
 
 
 class StorageCurve:
-    def __init__(self, session: Session, case: Case, fresh: FreshSamples, budget: Budget) -> None:
+    def __init__(self, session: Session, case: Case, fresh: FreshSamples, budget: TimeBudget) -> None:
         self._session, self._case, self._fresh, self._budget = session, case, fresh, budget
         self._catalog, self._seconds = fresh.catalog, min(_LONGEST_LOAD, budget.seconds / _LOADS_IN_BUDGET)
         groups = self._catalog.groups

@@ -7,8 +7,8 @@ from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.measure import limits
 from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
-from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, Setting
+from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, WorkerSetting
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.loading.stages.assemble import load_kernel
 from loaderbench.results.schema import CaseResult, Recommendation
 from loaderbench.results.summary import beats, is_noisy
@@ -57,19 +57,19 @@ def _rivals(pick: CaseResult, finals: list[CaseResult], utilization: float) -> l
 
 
 class _Tuner:
-    def __init__(self, runner: Runner, goal: Goal, budget: Budget) -> None:
+    def __init__(self, runner: Runner, goal: Goal, budget: TimeBudget) -> None:
         self._runner, self._goal, self.seconds_left = runner, goal, budget.left
         self._longest = runner.cases[0].max_seconds or goal.budget  # of any epoch
         seconds = min(self._longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
         self._case = changed(runner.cases[0], max_seconds=seconds)
         self._search = Search(goal, seconds, self._probe, self.seconds_left)
-        self._probed: dict[Setting, CaseResult] = {}
+        self._probed: dict[WorkerSetting, CaseResult] = {}
 
-    def _case_for(self, setting: Setting, **changes: object) -> Case:
+    def _case_for(self, setting: WorkerSetting, **changes: object) -> Case:
         workers, prefetch, pinned = setting
         return changed(self._case, num_workers=workers, prefetch_factor=prefetch, pin_memory=pinned, **changes)
 
-    def _probe(self, setting: Setting) -> Score:
+    def _probe(self, setting: WorkerSetting) -> Score:
         """One more short epoch. It needs no warm-up: start-up is never timed."""
         spent = 1 - self.seconds_left() / self._goal.budget
         self._bar.set_postfix_str(f"workers={setting.workers} prefetch={setting.prefetch}", refresh=False)
@@ -96,13 +96,13 @@ class _Tuner:
             wanted = min(wanted, record.measured_samples // (record.batch_samples * ranks * _BATCHES_A_WORKER))
         return round(wanted)
 
-    def search(self) -> list[Setting]:
+    def search(self) -> list[WorkerSetting]:
         with self._runner.session.console.bar("Searching", 1, shape=BAR) as self._bar:
             finalists = self._search.run(self._case.prefetch_factor, self._case.pin_memory)
             self._bar.update(1 - self._bar.n)
         return finalists
 
-    def _direct_setting(self, finalists: list[Setting]) -> Setting | None:
+    def _direct_setting(self, finalists: list[WorkerSetting]) -> WorkerSetting | None:
         """For the direct engine beside the finalists, if there is time. It gets as many workers as they needed."""
         session, case, pick = self._runner.session, self._case, finalists[0]
         setting = pick._replace(workers=max(default_workers("direct", session.cpus), pick.workers))
@@ -111,7 +111,7 @@ class _Tuner:
         session.ranks.together("compiling", lambda: bool(load_kernel()))  # now, so that its time is known
         return setting if self._search.seconds_to_confirm([pick, setting]) <= self.seconds_left() else None
 
-    def confirm(self, finalists: list[Setting]) -> None:
+    def confirm(self, finalists: list[WorkerSetting]) -> None:
         """The search's own figures are biased, since it picked the luckiest. Fresh runs decide."""
         runner, search, case = self._runner, self._search, self._case
         direct = self._direct_setting(finalists)
@@ -121,7 +121,7 @@ class _Tuner:
         timed = left / (case.epochs + 1) - sum(map(search.overhead, settings))  # in each round of epochs
         seconds = min(max(round(_PLANNED_SHARE * timed / len(settings), 2), case.max_seconds), self._longest)
 
-        def add(setting: Setting, **changes: object) -> CaseResult:
+        def add(setting: WorkerSetting, **changes: object) -> CaseResult:
             return runner.add(self._case_for(setting, max_seconds=seconds, **changes), "confirm", "confirm")
 
         finals = [add(setting) for setting in sorted(settings[1:] if direct else settings)]
@@ -179,7 +179,7 @@ class _Tuner:
 def tune(session: Session, case: Case, budget: float, utilization: float, max_workers: int | None) -> None:
     if case.has_dataset:
         session.data(case)  # the budget starts after indexing
-    clock = Budget(session, budget)
+    clock = TimeBudget(session, budget)
     if max_workers is None:
         max_workers = max(_USUAL_MOST_WORKERS, int(2 * session.cpus))
     with Runner(session, [case], _PROBES) as runner:

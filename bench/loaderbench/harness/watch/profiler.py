@@ -44,7 +44,7 @@ def _function(code: CodeType) -> str:
     return name
 
 
-class Samples:
+class Profile:
     """What was found for one loader."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Profiler:
 
     def __init__(self, boundary: CodeType) -> None:
         self._boundary = boundary
-        self._target: tuple[Samples, str] | None = None
+        self._target: tuple[Profile, str] | None = None
         self._timer: ThreadTimer | None = None
         self._unsampled = 0.0  # CPU time in stages since the last sample, up to the last pause
         self._resumed = 0.0
@@ -81,7 +81,7 @@ class Profiler:
         watcher = (threading.get_ident(), clock)
         threading.Thread(target=self._look_for_blocks, args=watcher, name="loaderbench profiler", daemon=True).start()
 
-    def follow(self, target: tuple[Samples, str] | None, cpu_clock: float) -> None:
+    def follow(self, target: tuple[Profile, str] | None, cpu_clock: float) -> None:
         if self._timer and self._target is None and target is not None:
             self._resumed = cpu_clock
             self._timer.resume()

@@ -20,10 +20,10 @@ from loaderbench.harness.watch.profiler import GOLDEN_RATIO
 from loaderbench.harness.watch.replay import Replay
 from loaderbench.harness.watch.resources import ResourceWatch
 from loaderbench.harness.watch.safety import safe, say
-from loaderbench.harness.watch.settings import Settings
+from loaderbench.harness.watch.settings import WatchSettings
 from loaderbench.harness.watch.stopwatch import Stopwatch, queued_seconds, this_thread, timed
 from loaderbench.harness.watch.timeline import Timeline
-from loaderbench.harness.watch.worker import Report, WatchedTarget
+from loaderbench.harness.watch.worker import WatchedTarget, WorkerReport
 from loaderbench.loading.loader import DirectLoader
 from loaderbench.results import stats
 from loaderbench.results.watched import LoaderWatch, RankWatch
@@ -75,10 +75,10 @@ class _Others:
         return self.waits + self.steps if self.steps else 0.0
 
 
-class Record:
+class LoaderRecord:
     """``all_records`` are this process's, and ``address`` is where its workers report."""
 
-    def __init__(self, loader: Any, all_records: list["Record"], address: str, settings: Settings) -> None:
+    def __init__(self, loader: Any, all_records: list["LoaderRecord"], address: str, settings: WatchSettings) -> None:
         self.description, self.figures = description_of(loader), RankWatch()
         self._all, self._number, self._address, self._settings = all_records, len(all_records), address, settings
         self._stopwatch, self.pinning = Stopwatch(self), Stopwatch()
@@ -238,7 +238,7 @@ class Record:
 
     # For the recorder's thread.
 
-    def take_report(self, report: Report) -> None:
+    def take_report(self, report: WorkerReport) -> None:
         (self.figures.new_workers if report.is_first else self.figures.workers).add(report.work)
         self._fetches.extend((report.pid, *fetch) for fetch in report.fetches)
         self.resources.note_worker(report.pid)
@@ -256,7 +256,7 @@ class Record:
 class _Iterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """It passes for the loader's own iterator, whose class and attributes Lightning looks at."""
 
-    def __init__(self, iterator: Iterator[Any], record: Record, epoch: int, stage: str) -> None:
+    def __init__(self, iterator: Iterator[Any], record: LoaderRecord, epoch: int, stage: str) -> None:
         super().__init__(iterator)
         self._self_state = record, epoch, stage  # wrapt keeps names that start so on the proxy
 

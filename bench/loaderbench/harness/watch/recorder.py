@@ -24,10 +24,10 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from loaderbench.harness.measure.environment import environment, this_machine
 from loaderbench.harness.measure.launch import launched_ranks, srun_task
-from loaderbench.harness.watch.record import Record, description_of
+from loaderbench.harness.watch.record import LoaderRecord, description_of
 from loaderbench.harness.watch.safety import safe, say
-from loaderbench.harness.watch.settings import Settings
-from loaderbench.harness.watch.worker import MOST_REPORT_BYTES, Report
+from loaderbench.harness.watch.settings import WatchSettings
+from loaderbench.harness.watch.worker import MOST_REPORT_BYTES, WorkerReport
 from loaderbench.io.files import write_atomically
 from loaderbench.reports import trace
 from loaderbench.reports.report import document
@@ -110,8 +110,8 @@ def as_text(result: Result) -> str:
 
 
 class Recorder:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.records = settings, list[Record]()
+    def __init__(self, settings: WatchSettings) -> None:
+        self.settings, self.records = settings, list[LoaderRecord]()
         self._loaders: list[tuple[Callable[[], Any], tuple[object, ...]]] = []  # for each record
         self._rank, self._size, self._launch = *_rank_and_size(), _launch_name()
         self._is_second = os.environ.get(_RECORDING_RANK) == str(self._rank)
@@ -131,7 +131,7 @@ class Recorder:
         # Unlike atexit, this also runs at the end of a rank that multiprocessing forked.
         self._at_exit = multiprocessing.util.Finalize(None, self.finish, exitpriority=100)
 
-    def record_of(self, loader: Any) -> Record | None:
+    def record_of(self, loader: Any) -> LoaderRecord | None:
         if dist.is_available() and dist.is_initialized():
             self._rank, self._size, self._launch = *_rank_and_size(), _launch_name()
         likeness = _likeness(loader)
@@ -149,13 +149,13 @@ class Recorder:
                 say(f"Warning: only the first {_MOST_RECORDS} loaders are watched.")
             return None
         self._loaders.append((_reference(loader), likeness))
-        self.records.append(Record(loader, self.records, self._address, self.settings))
+        self.records.append(LoaderRecord(loader, self.records, self._address, self.settings))
         return self.records[-1]
 
     def _take_reports(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):
             while not self._is_finished:
-                report = msgspec.msgpack.decode(self._line.recv(MOST_REPORT_BYTES), type=Report)
+                report = msgspec.msgpack.decode(self._line.recv(MOST_REPORT_BYTES), type=WorkerReport)
                 self.records[report.loader].take_report(report)
 
     @safe
@@ -252,8 +252,8 @@ class Recorder:
 _recorders: dict[int, Recorder] = {}  # by pid, since a forked process needs its own
 
 
-def the_recorder(settings: Settings | None = None) -> Recorder:
+def the_recorder(settings: WatchSettings | None = None) -> Recorder:
     """The command's settings come first, then those of the first call."""
     if os.getpid() not in _recorders:
-        _recorders[os.getpid()] = Recorder(Settings.inherited() or settings or Settings(None))
+        _recorders[os.getpid()] = Recorder(WatchSettings.inherited() or settings or WatchSettings(None))
     return _recorders[os.getpid()]

@@ -14,7 +14,7 @@ def default_output() -> Path:
     return Path(f"results/watch-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.json")
 
 
-class Settings(NamedTuple):
+class WatchSettings(NamedTuple):
     output: str | None  # an absolute path, since the script may change its folder
     steps: int | None = None  # after which the script is stopped
     replay: bool = False

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from loaderbench.harness.watch.profiler import Profiler, Samples
+from loaderbench.harness.watch.profiler import Profile, Profiler
 from loaderbench.harness.watch.safety import safe
 from loaderbench.results.watched import MAKING, Spent, Work
 
@@ -53,7 +53,7 @@ class Stopwatch:
         self.reset()
 
     def reset(self) -> None:
-        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Samples()
+        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Profile()
 
     def work(self) -> Work:
         return Work(batches=self.batches, stages=self.stages.copy(), sites=self._samples.sites())

@@ -10,10 +10,10 @@ import wrapt
 from torch.utils.data import DataLoader
 
 from loaderbench.harness.watch import hooks
-from loaderbench.harness.watch.record import Record
+from loaderbench.harness.watch.record import LoaderRecord
 from loaderbench.harness.watch.recorder import Recorder, as_text, the_recorder
 from loaderbench.harness.watch.safety import safe
-from loaderbench.harness.watch.settings import Settings, default_output
+from loaderbench.harness.watch.settings import WatchSettings, default_output
 from loaderbench.harness.watch.stopwatch import this_thread
 from loaderbench.loading.loader import DirectLoader
 from loaderbench.results.schema import Result
@@ -25,7 +25,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __init__(self, loader: Iterable[Any], recorder: Recorder | None) -> None:
         super().__init__(loader)
         self._self_recorder = recorder
-        self._self_record: Record | None = None
+        self._self_record: LoaderRecord | None = None
         self._self_iterator: Iterator[Any] | None = None
         self._self_logged = (0, 0.0, 0, 0.0, 0.0, 0.0)
 
@@ -48,7 +48,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy, as in a spawned rank, is watched there."""
-        settings = self._self_recorder.settings if self._self_recorder else Settings(None, quiet=True)
+        settings = self._self_recorder.settings if self._self_recorder else WatchSettings(None, quiet=True)
         return partial(watch, output=settings.output, quiet=settings.quiet), (self.__wrapped__,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watched":
@@ -98,5 +98,5 @@ def watch(loader: Iterable[Any], *, output: str | os.PathLike[str] | None = None
         return loader
     path = output or (None if quiet else default_output())
     hooks.install()
-    recorder = safe(the_recorder)(Settings(os.path.abspath(path) if path else None, quiet=quiet))
+    recorder = safe(the_recorder)(WatchSettings(os.path.abspath(path) if path else None, quiet=quiet))
     return Watched(loader, recorder)

@@ -21,7 +21,7 @@ _REPORT_SECONDS = 1.0
 _SITES_A_REPORT = _FETCHES_A_REPORT = 100
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     """What a worker has done since its last one."""
 
     loader: int
@@ -79,7 +79,7 @@ class _WorkerStopwatch(Stopwatch):
         work.sites = sorted(work.sites, key=lambda site: -site.cpu - site.blocked)[:_SITES_A_REPORT]
         for site in work.sites:
             site.file = site.file.encode(errors="backslashreplace").decode()
-        report = Report(self._loader, os.getpid(), self._made == 1, work, list(self._fetches))
+        report = WorkerReport(self._loader, os.getpid(), self._made == 1, work, list(self._fetches))
         # If the training process is gone or behind, the report is dropped. All figures are means for a batch.
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
             line.sendto(msgspec.msgpack.encode(report), socket.MSG_DONTWAIT, self._address)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from loaderbench.harness.runner.session import Session
 
 
-class Budget:
+class TimeBudget:
     """Seconds that count from when it is made. All ranks go by rank 0's clock, so that they decide alike."""
 
     def __init__(self, session: Session, seconds: float) -> None:
