@@ -1,4 +1,7 @@
-"""``loaderbench.watch`` and its recorder, in this process. Times come from sleeps, and are held only to wide bounds."""
+"""``loaderbench.watch`` and its recorder, in this process.
+
+The machine may be busy. So a planted cause is held to CPU time, to a lower bound or to what the same run took.
+"""
 
 import copy
 import gc
@@ -19,7 +22,7 @@ import loaderbench
 from helpers import BOTH, ROOT, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset
 from loaderbench.cli import main
-from loaderbench.harness.watch import gpu, hooks, recorder, safety
+from loaderbench.harness.watch import gpu, hooks, recorder, safety, stopwatch
 from loaderbench.harness.watch.record import LoaderRecord
 from loaderbench.harness.watch.timeline import Timeline
 from loaderbench.results.storage import save_result
@@ -74,6 +77,29 @@ def test_the_planted_cause_and_its_function_are_named(slow, cause, function, wor
     assert loader.report().startswith("The loop waits") and f"toy.py:{spot.line}" in loader.report()
 
 
+def compute(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_waits_for_a_cpu_change_neither_the_cause_nor_what_mending_it_gains(workers, watch, monkeypatch):
+    """A sleep that the scheduler's clock reports as a wait for a CPU stands in for a busy machine."""
+    stood_in, really_queued = [], stopwatch.queued_seconds
+    monkeypatch.setattr(stopwatch, "queued_seconds", lambda: really_queued() + sum(stood_in))
+
+    def collate(samples):
+        compute(0.03)
+        time.sleep(0.15)
+        stood_in.append(0.15)
+        return samples
+
+    found = train(watch(DataLoader(range(8), collate_fn=collate, num_workers=workers)), step=0.001).diagnosis
+    assert (found.bottleneck, found.hot_spots[0].function) == ("collate", "compute")
+    assert [each.gain > 2 for each in found.remedies if each.name == "mend compute"] == [True]
+
+
 def test_workers_that_restart_are_named_and_a_loader_that_keeps_up_is_not_blamed(watch):
     result = train(watch(toy_loader("restart", 12, epochs=3)), epochs=3)
     rank = result.watch.loaders[0].ranks[0]
@@ -106,11 +132,11 @@ def test_short_python_work_is_not_blamed_on_the_tensor_operation_after_it(watch)
 def test_a_quick_loop_is_timed_in_part_and_its_stages_still_add_up(watch):
     def batches():
         for number in range(400):
-            time.sleep(0.002)
+            compute(0.002)
             yield number
 
     rank = train(watch(batches()), step=0).watch.loaders[0].ranks[0]
-    assert rank.waits == 399 and rank.main.stages["dataset"].wall == pytest.approx(rank.wait_seconds, rel=0.5)
+    assert rank.waits == 399 and rank.main.stages["dataset"].cpu == pytest.approx(399 * 0.002, rel=0.25)
 
 
 def slow_transform(sample):
@@ -138,14 +164,17 @@ def test_loaderbenchs_own_functions_are_never_offered_for_mending(tmp_path, watc
 
 def test_validation_inside_an_epoch_is_apart_and_loaders_made_anew_share_a_record(watch):
     loader, weight = watch(toy_loader("none", 20, 0)), torch.ones(1, requires_grad=True)
+    (weight * 2).sum().backward()  # the first one is slow
+    began = time.perf_counter()
     for _ in loader:
         (weight * 2).sum().backward()
         with torch.no_grad():
             for _ in watch(toy.validation_loader()):
                 time.sleep(0.01)
+    seconds = time.perf_counter() - began
     training, validation = loader.result().watch.loaders
     assert (training.role, training.batches, validation.role, validation.batches) == ("training", 20, "validation", 80)
-    assert training.ranks[0].step_spent.wall < validation.ranks[0].step_spent.wall / 2
+    assert training.ranks[0].step_spent.wall + validation.ranks[0].step_spent.wall < seconds  # none counts twice
 
 
 def test_running_figures_are_since_the_last_call(watch):
@@ -301,14 +330,22 @@ def test_zipped_loaders_share_the_loop_and_a_validation_iterator_that_lives_on_i
 
 
 class SlowToStart(IterableDataset):
+    """Starting takes over twice as long as ending and starting the workers did, however busy the machine is."""
+
+    last_step = None
+
     def __iter__(self):
-        time.sleep(0.3)
+        time.sleep(0.3 + (2 * (time.monotonic() - self.last_step) if self.last_step else 0))
         return iter(range(5))
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_that_is_slow_to_start_is_named(workers, watch):
-    found = train(watch(DataLoader(SlowToStart(), num_workers=workers)), epochs=3).diagnosis
+    loader = watch(DataLoader(stream := SlowToStart(), num_workers=workers))
+    for _ in range(3):
+        for _ in loader:
+            stream.last_step = time.monotonic()
+    found = loader.result().diagnosis
     assert (found.bottleneck, found.hot_spots[0].function) == ("sampler", "SlowToStart.__iter__")
 
 

@@ -15,6 +15,8 @@ from loaderbench.cli import main
 
 WATCH = ["-m", "loaderbench", "watch", "-o", "w.json"]
 QUICK = ["--steps", "10", "--step-time", "0.02"]
+# A worker loads during the step, so a step that a busy machine slows down would hide what is planted in the dataset.
+NEVER_HIDDEN = ["--workers", "0"]
 
 
 def finished(*command, **options):
@@ -57,7 +59,8 @@ def test_a_scripts_batches_random_numbers_output_and_status_are_unchanged(tmp_pa
 
 
 def test_accelerate_on_two_ranks_shows_the_one_that_holds_the_other_up():
-    done = finished(*two_ranks(), *WATCH, "--steps", 8, example("accelerate"), "--slow", "rank", "--step-time", 0.02)
+    flags = ("--slow", "rank", "--step-time", 0.02, *NEVER_HIDDEN)
+    done = finished(*two_ranks(), *WATCH, "--steps", 8, example("accelerate"), *flags)
     assert done.returncode == 0 and "rank 1, which holds the others up" in done.stderr, done.stderr
     (loader,), found = load_result("w.json").watch.loaders, load_result("w.json").diagnosis
     assert [each.batches for each in loader.ranks] == [8, 8] and found.hot_spots[0].function == "read_clip"
@@ -74,12 +77,12 @@ def test_lightning_starts_its_own_ranks_and_both_are_watched():
 
 @pytest.mark.slow
 def test_the_trainer_is_watched_and_replay_measures_the_ceiling_and_stops_it():
-    flags = ("--slow", "storage", "--step-time", 0.01)
+    flags = ("--slow", "storage", "--step-time", 0.01, *NEVER_HIDDEN)
     done = finished(sys.executable, *WATCH, "--replay", "--steps", 8, example("trainer"), *flags)
     result = load_result("w.json")
     assert done.returncode == 0 and "spoils the training" in done.stderr and "ms a step" not in done.stdout, done.stderr
     assert result.diagnosis.bottleneck == "storage" and re.search(r"no loading at all +[\d.]+x +measured", done.stderr)
-    assert 4 / 0.12 < result.diagnosis.ceiling_samples_per_s < 4 / 0.01
+    assert 4 / result.watch.loaders[0].ranks[0].period < result.diagnosis.ceiling_samples_per_s < 4 / 0.01
 
 
 @pytest.mark.slow

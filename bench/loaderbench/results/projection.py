@@ -50,14 +50,18 @@ class _LoopModel:
 
     def period(self) -> float:
         """Every rank goes at the pace of the slowest, and together they cannot use more CPUs than there are."""
-        cpu = self.step_cpu + fmean(sum(part.cpu for part in rank.parts) for rank in self.ranks)
-        return max(cpu / self.cpus, *map(self._period_of, self.ranks))
+        return max((self.step_cpu + self.cpu()) / self.cpus, *map(self._period_of, self.ranks))
 
     def each(self, change: Callable[[_RankModel], _RankModel]) -> "_LoopModel":
         return replace(self, ranks=list(map(change, self.ranks)))
 
     def work(self) -> float:
+        """Return the workers' seconds for a batch, on the rank where they take longest."""
         return max(rank.seconds(True) for rank in self.ranks)
+
+    def cpu(self) -> float:
+        """Return the CPU seconds for loading a batch, as a mean over the ranks."""
+        return fmean(sum(part.cpu for part in rank.parts) for rank in self.ranks)
 
 
 def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _LoopModel:
@@ -120,14 +124,21 @@ def _changes(loader: LoaderWatch, slowest: RankWatch, now: _LoopModel) -> Iterat
         yield "no workers", "num_workers=0", none
 
 
+def _share_left(after: float, before: float) -> float:
+    return min(1.0, after / before) if before else 1.0
+
+
 def remedies(loader: LoaderWatch, slowest: RankWatch, cpus: float) -> list[Remedy]:
     """Those that are worth having, the largest first."""
     now = _loop(loader, [rank for rank in loader.ranks if rank.wait_share is not None], cpus)
     measured = slowest.period
     unexplained, found = max(0.0, measured - now.period()), []
+    queued = min(unexplained, sum(part.queued for part in costs.stages(slowest)))
     for name, how, after in _changes(loader, slowest, now):
-        # What the model misses is mostly batches of uneven cost, and workers too busy to hand theirs over.
-        remains = unexplained * (min(1.0, after.work() / now.work()) if now.work() else 1)
+        # On a busy machine, the model misses the waits for a CPU, which shrink with the time that is spent on one.
+        # The rest of what it misses is mostly batches of uneven cost, and workers too busy to hand theirs over.
+        work_left, cpu_left = _share_left(after.work(), now.work()), _share_left(after.cpu(), now.cpu())
+        remains = queued * min(work_left, cpu_left) + (unexplained - queued) * work_left
         gain = max(measured, now.period()) / max(after.period() + remains, 1e-9)
         gain = min(gain, measured / max(now.step, now.gpu_step, 1e-9))
         if gain >= _WORTHWHILE:

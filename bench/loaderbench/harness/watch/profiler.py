@@ -99,7 +99,7 @@ class Profiler:
                 return place
             if "/loaderbench/harness/" in file:
                 return None
-            if not file.endswith(("/_utils/fetch.py", "/data/dataloader.py", "/direct/builder.py")):
+            if not file.endswith(("/_utils/fetch.py", "/data/dataloader.py", "/stages/builder.py")):
                 outermost = place
             frame = frame.f_back
         return outermost
