@@ -185,7 +185,9 @@ def command(name: str, case: Case, **more: object) -> Code:
     switches = ["--bucket"] if case.bucket else []
     if case.crop_with:
         switches += ["--crop-with", *case.crop_with]
-    if name == "diagnose" and case.num_workers is not None:
+    if name == "run" and not case.is_users_loader:  # which would otherwise choose among the engines itself
+        options |= {"engine": case.engine, **_unusual(case, "prefetch_factor", "shard_shuffle")}
+    if name in ("run", "diagnose") and case.num_workers is not None:
         options["num_workers"] = case.num_workers
     return Code([shlex.join(["loaderbench", name, *_dataset_words(case), *_flags(options), *switches])])
 
