@@ -160,8 +160,10 @@ def test_a_new_store_is_just_written_and_the_printed_commands_settle_it(run, tmp
     assert "it cannot tell which backend is best" in output and not re.search(r"[Cc]hoose pt|[Kk]eep files", output)
     convert, measure = (shlex.split(line) for line in re.findall(r"^    loaderbench (.*)", output, re.M))
     assert main(convert) == 0
-    quick = ("--epochs", 2, "--max-seconds", 0.02, "--decoder", "fast", "--num-workers", 1)
-    assert run(*measure, *quick)[1]["cases"][0]["summary"]["freshness"] == "just written"
+    quick = ("--epochs", 2, "--max-seconds", 0.02)
+    (case,) = run(*measure, *quick)[1]["cases"]
+    assert (case["config"]["engine"], case["config"]["num_workers"]) == ("torch", 0)
+    assert case["summary"]["freshness"] == "just written"
     aged(Path("NEW_FOLDER"))
     result = run(*measure, *quick)[1]
     assert_first_reads([result])
@@ -216,6 +218,19 @@ def test_a_store_that_a_warm_row_reads_whole_gives_no_first_read(run, tmp_path):
     flags = (aged(Path("store")), *COLD, "--num-workers", 0, "--decoder", "fast")
     assert_first_reads([run(*flags)[1]])
     assert {case["summary"]["freshness"] for case in run(*flags, "--cache", "warm")[1]["cases"]} == {"read again"}
+
+
+@pytest.mark.parametrize("in_one_run", [False, True])
+def test_files_that_were_warmed_for_a_users_loader_give_no_first_read(run, tmp_path, in_one_run):
+    flags = (aged(corpus(tmp_path / "d", 300, max_seconds=0.06)), *COLD, "--num-workers", 0)
+    theirs, ours = ("--loader", "transforms:loader"), ("--engine", "torch")
+    if in_one_run:
+        cases = run(*flags, *theirs, *ours, "--cache", "warm", "cold")[1]["cases"]
+    else:
+        assert run(*flags, *theirs, "--cache", "warm")[0] == 0
+        cases = run(*flags, *ours)[1]["cases"]
+    (cold,) = [case for case in cases if (case["cache"], case["config"]["engine"]) == ("cold", "torch")]
+    assert (cold["obstacle"], cold["summary"]["freshness"]) == ("too few", "read again")
 
 
 def test_without_a_place_for_the_history_a_run_still_reads_each_sample_once(run, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from loaderbench.columns import Array
 from loaderbench.errors import Skipped
 from loaderbench.harness.feeds.base import LEAST_ROUNDS
 from loaderbench.harness.feeds.dataset import DatasetFeed
-from loaderbench.harness.runner.fresh import FreshSamples
+from loaderbench.harness.runner.first_reads import FirstReads
 from loaderbench.harness.runner.mixing import mixing_of
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.trial import Trial
@@ -32,10 +32,11 @@ class DatasetTrial(Trial):
         record: CaseResult,
         feed_of: Callable[[Catalog], DatasetFeed],
         catalog: Catalog,
-        fresh: FreshSamples,
+        first_reads: FirstReads,
     ) -> None:
         super().__init__(session, record, feed_of(catalog))
-        self._feed_of, self._fresh, self._all_samples = feed_of, fresh, catalog
+        self._feed_of, self._all_samples = feed_of, catalog
+        self._first_reads, self._fresh = first_reads, first_reads.fresh[self.case.data]
 
     def epoch(self, number: int, progress: Callable[[float], object]) -> Epoch:
         epoch = super().epoch(number, progress)
@@ -68,8 +69,7 @@ class DatasetTrial(Trial):
 
     def _first_read(self, timed: Callable[[], Epoch]) -> Epoch:
         """Time an epoch of the samples that were drawn last."""
-        # A server's loose files are not evicted, since that would open them. The scouts tell that there is no need.
-        is_left_alone = not (self._fresh.on_disk or (self.store and self._fresh.catalog.is_local))
+        is_left_alone = not self._fresh.are_evicted
         self.cache, draw = None if is_left_alone else "cold", len(self.session.result.draws) - 1
         epoch = timed()
         epoch.draw = draw
@@ -79,10 +79,10 @@ class DatasetTrial(Trial):
 
     def contrast(self) -> None:
         """Add what a first read gives to a warm case on a server. The case cannot go on afterwards."""
-        fresh, storage = self._fresh, self.record.storage
-        if self.case.cache != "auto" or self.cache != "warm" or fresh.on_disk or not storage or storage.copy:
+        case, storage, first_reads = self.case, self.record.storage, self._first_reads
+        if first_reads.is_cold(case) or not first_reads.wants_one(case):
             return
-        if fresh.obstacle(self.case) or fresh.are_in_memory():
+        if not storage or first_reads.obstacle(case, storage.copy):
             return
         if self._use_fresh(_LEAST_CONTRAST_SAMPLES * self.session.ranks.size, "first read") is not None:
             self.record.first_read = self._first_read(lambda: Trial.epoch(self, 1, lambda share: None))

@@ -135,6 +135,14 @@ class FreshSamples:
         shares = ranks.together("looking at the page cache", lambda: pagecache.resident_share(paths))
         return catalog, max((share for share in shares if share is not None), default=None)
 
+    @property
+    def are_evicted(self) -> bool:
+        """Whether the files of a draw are evicted from the page cache before their first read.
+
+        A server's loose files are not, since evicting would open them. The scouts tell that there is no need.
+        """
+        return self.catalog.is_local and (self.on_disk or self.catalog.shared_files)
+
     def are_in_memory(self) -> bool:
         """Whether some other program has read a server's files into a page cache here, and so into the server's."""
         return not (self.on_disk or self.catalog.shared_files) and (self.scouts[1] or 0) >= COLD_BELOW

@@ -21,13 +21,13 @@ from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.plugins import Plugin
 from loaderbench.harness.runner import repack, resume, subset
 from loaderbench.harness.runner.dataset_trial import DatasetTrial, FreshTrial
-from loaderbench.harness.runner.fresh import FreshSamples
+from loaderbench.harness.runner.first_reads import FirstReads
 from loaderbench.harness.runner.placement import Placement, place
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.trial import Trial
 from loaderbench.reports.labels import labels
 from loaderbench.reports.report import describe_setup
-from loaderbench.results.schema import CaseResult, Obstacle, Role, Storage
+from loaderbench.results.schema import CaseResult, Role, Storage
 from loaderbench.results.summary import summarize
 from loaderbench.stores import not_installed, not_remote
 
@@ -102,13 +102,8 @@ class Runner:
             _import_librosa(session)
         if any(case.start_method == "forkserver" for case in self.cases) and not session.ranks.embedded:
             _preload_forkserver()
-        self.fresh = {case.data: FreshSamples(session, case, epochs) for case in {c.data: c for c in ours}.values()}
-        self._find_obstacles(ours, "num_workers" in left_open)
-        self.subsets = subset.choose(session, ours, self._kept_fresh(ours)) if ours else {}
-        for data in dict.fromkeys(case.data for case in ours if self._warms_packed_files(case)):
-            self.fresh[data].note_warmed(self.subsets[data])
-            self._find_obstacles(ours, "num_workers" in left_open)
-        self._noted: set[str] = set()  # the datasets whose subsets are in their histories
+        self.first_reads = FirstReads(session, self.cases, epochs, chooses_workers="num_workers" in left_open)
+        self.subsets = self.first_reads.subsets
         for case in ours:  # so that options which do not suit the data are refused before any row
             source_for(case, self.subsets[case.data]).check(batching_of(case, 1))
         self._fits_shards = "shard_bytes" in left_open
@@ -127,47 +122,14 @@ class Runner:
         if not self.session.ranks.embedded:
             gc.unfreeze()
 
-    def _find_obstacles(self, cases: list[Case], chooses_workers: bool) -> None:
-        """Rows that are compared must be read alike, so one that cannot make first reads decides for all."""
-        found = [(case.data, self.fresh[case.data].obstacle(case, 1 if chooses_workers else None)) for case in cases]
-        self._obstacles = {data: obstacle for data, obstacle in found if obstacle}
-
-    def _warms_packed_files(self, case: Case) -> bool:
-        catalog = self.fresh[case.data].catalog
-        return catalog.shared_files and catalog.is_local and case.backend == catalog.backend and not self._is_cold(case)
-
-    def _kept_fresh(self, cases: list[Case]) -> set[str]:
-        """The datasets of which some case will make first reads."""
-        return {
-            case.data
-            for case in cases
-            if case.data not in self._obstacles
-            and case.backend == self.fresh[case.data].catalog.backend
-            and (self._is_cold(case) or (case.cache == "auto" and not self.fresh[case.data].on_disk))
-        }
-
-    def _is_cold(self, case: Case) -> bool:
-        return subset.cache_for(case, self.session) == "cold"
-
-    def _obstacle(self, case: Case, is_copy: bool) -> Obstacle | None:
-        """What keeps a cold case from samples that nothing has read."""
-        if is_copy:
-            return "copy"
-        return self._obstacles.get(case.data) or ("in memory" if self.fresh[case.data].are_in_memory() else None)
-
-    def makes_first_reads(self, case: Case) -> bool:
-        """Whether each epoch of a case of ours gets samples that nothing has read."""
-        is_copy = case.backend not in ("files", self.subsets[case.data].backend)
-        return self._is_cold(case) and not self._obstacle(case, is_copy)
-
     def most_workers(self, case: Case) -> int:
         """More workers a rank would leave an epoch too few batches to time."""
         catalog, ranks = self.subsets[case.data], self.session.ranks
-        if self.makes_first_reads(case):
-            return self.fresh[case.data].most_workers(case)
+        if self.first_reads.in_every_epoch(case):
+            return self.first_reads.fresh[case.data].most_workers(case)
         if not case.has_budget:
             return len(catalog) // (case.batch_size * ranks.size * LEAST_ROUNDS)
-        self._note_subset(case)
+        self.first_reads.note_subset(case)
         job = Job(case, ranks.rank, ranks.size, ranks.watchdog.beat)
         steps = ranks.together("finding the lengths", lambda: plan_for(job, catalog).steps(ranks.rank))
         return min(steps) // LEAST_ROUNDS
@@ -175,12 +137,8 @@ class Runner:
     def has_samples_for_a_round(self, records: list[CaseResult]) -> bool:
         """Whether all of them can have another epoch."""
         cases = [record.config for record in records if isinstance(self._trials.get(id(record)), FreshTrial)]
-        return all(self.fresh[case.data].left() >= len(cases) * self.fresh[case.data].least(case) for case in cases)
-
-    def _note_subset(self, case: Case) -> None:
-        if case.data not in self._noted:
-            self._noted.add(case.data)
-            self.fresh[case.data].note_read(self.subsets[case.data])
+        fresh = self.first_reads.fresh
+        return all(fresh[case.data].left() >= len(cases) * fresh[case.data].least(case) for case in cases)
 
     def _with_real_backend(self, case: Case) -> Case:
         """A root that is a store already is read as what it is."""
@@ -217,19 +175,20 @@ class Runner:
 
     def _dataset_trial(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Trial:
         """Also note in the record what it reads."""
-        session, case, catalog, fresh = self.session, job.case, placement.catalog, self.fresh[job.case.data]
+        session, case, catalog, first_reads = self.session, job.case, placement.catalog, self.first_reads
         record.dataset_samples, record.measured_samples = session.data(case).info.samples, len(self.subsets[case.data])
         if (key := (catalog, case.shuffle, case.shard_shuffle)) not in self._storage:
             self._storage[key] = session.ranks.first("sizing the files", partial(placement.describe, case))
         record.storage, record.shards_fitted = self._storage[key], self._fits_shards
         if placement.copy and catalog.origin:
             record.unreadable = catalog.origin.unreadable
-        if self._is_cold(case):
-            record.obstacle = self._obstacle(case, placement.copy)
+        if first_reads.is_cold(case):
+            record.obstacle = first_reads.obstacle(case, placement.copy)
             if not record.obstacle:
-                return FreshTrial(session, record, partial(feed, job), fresh.scouts[0], fresh)
-        self._note_subset(case)
-        return DatasetTrial(session, record, partial(feed, job), catalog, fresh)
+                scouts = first_reads.fresh[case.data].scouts[0]
+                return FreshTrial(session, record, partial(feed, job), scouts, first_reads)
+        first_reads.note_subset(case)
+        return DatasetTrial(session, record, partial(feed, job), catalog, first_reads)
 
     def add(
         self,
@@ -264,7 +223,7 @@ class Runner:
             if case.is_users_loader:
                 catalog = session.data(case).catalog if case.has_dataset else None
                 trial = Trial(session, record, UserFeed(job, catalog, build))
-                record.obstacle = "own loader" if self._is_cold(case) else None
+                record.obstacle = "own loader" if self.first_reads.is_cold(case) else None
             else:
                 trial = self._dataset_trial(record, job, feed or ENGINES[case.engine], placement or self._place(case))
             self._trials[id(record)] = trial

@@ -10,7 +10,7 @@ from loaderbench.catalog.base import Catalog
 from loaderbench.columns import Array
 from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
-from loaderbench.harness.runner.history import note_read
+from loaderbench.harness.runner.fresh import FreshSamples
 from loaderbench.harness.runner.session import Session
 from loaderbench.loading.order.plan import Plan
 from loaderbench.results.summary import fits_in_memory
@@ -54,7 +54,9 @@ def _affordable(session: Session, catalog: Catalog, rows: Array, warm: bool, sec
     return done
 
 
-def _choose_rows(session: Session, cases: list[Case], kept_fresh: set[str]) -> dict[str, Array]:
+def _choose_rows(
+    session: Session, cases: list[Case], fresh: dict[str, FreshSamples], kept_fresh: set[str]
+) -> dict[str, Array]:
     case, ranks = cases[0], session.ranks
     datasets = {each.data: session.data(each) for each in cases}
     if case.max_samples or not case.max_seconds:
@@ -77,8 +79,8 @@ def _choose_rows(session: Session, cases: list[Case], kept_fresh: set[str]) -> d
             seconds = max(_WARMING_SECONDS, case.max_seconds) * (1 if warm else _EVICTING_SHARE)
             work = partial(_affordable, session, catalog, drawn[root][:most][ranks.rank :: ranks.size], warm, seconds)
             done = [each or most for each in ranks.together(f"reading {root}", work)]
-            if warm and ranks.leads_host:
-                note_read(catalog, drawn[root][: ranks.size * max(done)])
+            if warm:
+                fresh[root].note_read(catalog.take(np.sort(drawn[root][: ranks.size * max(done)])))
             count = ranks.size * min(done)
             if count < len(drawn[root]) - ranks.size:
                 most = min(most, count)
@@ -94,13 +96,15 @@ def shard_bytes(session: Session, cases: list[Case], subsets: dict[str, Catalog]
     return min(1 << int(math.log2(fitting)), DEFAULT_SHARD_BYTES)  # a power of two, so that the next run agrees
 
 
-def choose(session: Session, cases: list[Case], kept_fresh: set[str]) -> dict[str, Catalog]:
+def choose(
+    session: Session, cases: list[Case], fresh: dict[str, FreshSamples], kept_fresh: set[str]
+) -> dict[str, Catalog]:
     """The samples that warm rows and copies have of each dataset, over all ranks. They are the same in each dataset.
 
     Most samples of the datasets in ``kept_fresh`` are left unread.
     """
     subsets = {case.data: session.data(case).catalog for case in cases}
-    for root, rows in _choose_rows(session, cases, kept_fresh).items():
+    for root, rows in _choose_rows(session, cases, fresh, kept_fresh).items():
         if len(rows) < len(subsets[root]):
             subsets[root] = subsets[root].take(np.sort(rows))
     return subsets

@@ -124,7 +124,7 @@ def capacity(session: Session, case: Case, asked: Question, seconds: float) -> N
     )
     alone = changed(case, cache="cold", num_workers=1, step_time=0.0, step_size=None, epochs=_CPU_EPOCHS)
     with Runner(session, [changed(alone, max_seconds=_CPU_SECONDS)], LOADS) as runner:
-        alone, fresh = runner.cases[0], runner.fresh[case.data]
+        alone, fresh = runner.cases[0], runner.first_reads.fresh[case.data]
         given = _loader(runner, alone, budget)
         if (cpu_seconds := _cpu_seconds(given)) is None or given.storage is None or given.summary is None:
             raise DataError(f"The samples cannot be loaded. {given.error}")

@@ -79,7 +79,7 @@ class StorageCurve:
         session, ranks, count = self._session, self._session.ranks, each * self._session.ranks.size
         rows, draw = self._rows(count, rate, loads_to_come)
         part, shares = self._catalog.take(rows), self._shares(rows, count)
-        if part.is_local and (draw is None or self._fresh.on_disk or part.shared_files):
+        if self._fresh.are_evicted or (part.is_local and draw is None):
             evict = pagecache.make_cold if self._fresh.on_disk else pagecache.drop
             paths = part.files(np.concatenate(shares))
             ranks.together("emptying the page cache", lambda: evict(paths, ranks.watchdog.beat))

@@ -183,7 +183,7 @@ def tune(session: Session, case: Case, budget: float, utilization: float, max_wo
     if max_workers is None:
         max_workers = max(_USUAL_MOST_WORKERS, int(2 * session.cpus))
     with Runner(session, [case], _PROBES) as runner:
-        if not case.is_users_loader and runner.makes_first_reads(case):
+        if not case.is_users_loader and runner.first_reads.in_every_epoch(case):
             max_workers = min(max_workers, max(runner.most_workers(runner.cases[0]), 1))
         goal = Goal(budget, utilization, max_workers, needs_workers=not case.step_time and max_workers > 0)
         tuner = _Tuner(runner, goal, clock)
