@@ -22,7 +22,7 @@ def test_figures_come_from_what_arrived(run, data):
     status, result, output = run(data, *BOTH, "--no-shuffle", "--decoder", "stock", "fast", "--epochs", 5, "--wide")
     stock, fast = result["cases"]
     assert status == 0 and result["complete"] and "21 samples" in output and "peak" in output
-    assert (stock["summary"]["files"].get("fast"), fast["summary"]["files"]["fast"]) == (None, 42)
+    assert (stock["summary"]["decoded"]["fast"], fast["summary"]["decoded"]["fast"]) == (0, 42)
     samples = list(GenericDataset(data, ["wavs", "speech_tokens"]))
     batches = [autocollate(samples[start : start + 8]) for start in (0, 8, 16)]
     real, padded = (sum(x["wavs"].nbytes + x["speech_tokens"].nbytes for x in xs) for xs in (samples, batches))
@@ -171,4 +171,5 @@ def test_only_the_same_run_is_resumed(run, data, capsys):
 
 def test_real_recordings(run, public_data):
     status, result, _ = run(public_data / "digits", *QUICK, "--max-seconds", 0)
-    assert status == 0 and result["cases"][0]["summary"]["files"] == {"fast": 1200, "8000 Hz": 600}
+    decoded = result["cases"][0]["summary"]["decoded"]
+    assert status == 0 and (decoded["fast"], decoded["library"], decoded["rates"]) == (1200, 0, {"8000": 600})

@@ -19,6 +19,8 @@ from loaderbench.cli import main
 from loaderbench.codecs.options import Options
 from loaderbench.loading.opening import layout_named
 from loaderbench.loading.stages.pipeline import Pipeline
+from loaderbench.results.schema import SCHEMA_VERSION
+from loaderbench.results.storage import save_result
 from released import freeze
 
 HERE = Path(__file__).parent
@@ -32,7 +34,11 @@ PHRASES = {
     "memory": ["list of dicts"],
     "watch": ["waits 83% of the time", "Bottleneck: collate", "train.py:7", "num_workers=5"],
 }
-NEVER_DOCUMENTED = ("GenericDataset.load", "GenericDataset.reader")  # their arguments are internal types
+# The methods that the released docs show. All others change freely.
+DOCUMENTED_METHODS = {
+    *("append", "tolist", "to_tensordict", "from_tensordict"),
+    *("batch_sampler", "set_epoch", "close", "state_dict", "load_state_dict"),
+}
 pytestmark = pytest.mark.filterwarnings("ignore:Samples kept", "ignore:Mixed")
 
 
@@ -106,10 +112,30 @@ def assert_holds(loaded, saved):
         assert loaded == saved
 
 
+def with_counts_by_name(result):
+    """A result's JSON, with the counts also under the names that formats 1 and 2 stored them by."""
+    fields = json.loads(msgspec.json.encode(result))
+    for case in fields["cases"]:
+        runs = [run for epoch in case["epochs"] for run in epoch["ranks"]]
+        for run in runs:
+            run["stages"] = {f"{each['name']}/{each['annotation']}": each["seconds"] for each in run["stage_times"]}
+        for holder in filter(None, [*runs, case["summary"]]):
+            rates = holder["decoded"]["rates"]
+            holder["files"] = holder["decoded"] | {f"{rate} Hz": count for rate, count in rates.items()}
+    return fields
+
+
 @pytest.mark.parametrize("name", RESULTS)
-def test_a_result_keeps_every_field_and_renders(name, capsys):
+def test_a_result_is_saved_again_in_the_present_format(name):
+    result = load_result(HERE / name)
+    save_result(result, Path("again.json"))
+    assert load_result("again.json") == msgspec.structs.replace(result, schema_version=SCHEMA_VERSION)
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_keeps_every_figure_and_renders(name, capsys):
     path, phrases = str(HERE / name), PHRASES[Path(name).stem]
-    assert_holds(json.loads(msgspec.json.encode(load_result(path))), json.loads(Path(path).read_text()))
+    assert_holds(with_counts_by_name(load_result(path)), json.loads(Path(path).read_text()))
     assert all(main(["report", path, path, "-o", f"out.{kind}"]) == 0 for kind in ("md", "csv", "html"))
     assert main(["report", path]) == 0
     text = capsys.readouterr().out
@@ -130,18 +156,19 @@ def test_a_tuned_workload_runs_with_its_settings(release, run):
     assert status == 0 and case["config"].items() >= (saved | {"max_seconds": 0.05}).items(), output
 
 
-def test_every_public_name_takes_the_same_arguments(interface):
+def test_every_documented_name_takes_the_same_arguments(interface):
     assert set(interface["names"]) <= set(loaderbench.__all__)
     assert issubclass(loaderbench.DataError, ValueError)
     now = freeze.python_interface()
     for name, released in interface["python"].items():
-        if name in NEVER_DOCUMENTED:
+        if "." in name and name.partition(".")[2] not in DOCUMENTED_METHODS:
             continue
         positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
         for old, new in zip(positional, now[name][: len(positional)], strict=True):
             was_required = old[2] == "'_empty'"  # such an argument may gain a default
             assert new == old or (was_required and new[:2] == old[:2]), name
-        assert all(each in now[name] for each in released if each not in positional), name
+        defaults = {argument: default for argument, kind, default in now[name] if kind != "POSITIONAL_ONLY"}
+        assert all(defaults.get(each[0]) == each[2] for each in released if each not in positional), name
         assert all(each[2] != "'_empty'" for each in now[name] if each not in released), f"{name} needs a new argument"
 
 

@@ -11,7 +11,7 @@ from loaderbench.reports.compare import Named, pairs
 from loaderbench.reports.tables import baseline_of, ratio, rows_of
 from loaderbench.results.stats import Estimate
 
-_NOT_ONE_NUMBER = ("samples_per_s_ci95", "decoded", "files", "ranks")
+_NOT_ONE_NUMBER = ("samples_per_s_ci95", "decoded", "ranks")
 
 
 def _cell(value: Any) -> Any:

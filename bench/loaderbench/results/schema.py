@@ -1,7 +1,8 @@
 """What a saved result holds. Times are in seconds and sizes in bytes.
 
-A later release must open every file that this one writes: keep each field, and give new ones a default.
-Where the default would be wrong for an older file, raise SCHEMA_VERSION and add to ``migration.py``.
+A later release must open every file that this one writes, with no figure lost, so a new field needs a default.
+Raise SCHEMA_VERSION if an earlier release would misread the new files. Add to ``migration.py`` if a default would be
+wrong for an older file, or if a figure moves to another field.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from loaderbench.observer import FileCounts
 from loaderbench.results.capacity import Capacity
 from loaderbench.results.watched import Watch
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 JUST_WRITTEN_HOURS = 12  # for so long, files are taken to be in the cache of the storage that they were written to
 
 Interval = tuple[float, float]
@@ -39,13 +40,6 @@ Role = Literal[
     "remedy",  # diagnose: that setting with something changed
     "probe",  # diagnose: a measurement behind the stages; capacity: behind the CPUs that a GPU needs
 ]
-
-
-def named_counts(counts: FileCounts) -> dict[str, int]:
-    """The ``files`` field, which has the same counts as ``decoded`` for programs that read them by name."""
-    named = {"fast": counts.fast, "library": counts.library, "repaired": counts.repaired}
-    named |= {f"{rate} Hz": count for rate, count in counts.rates.items()}
-    return {name: count for name, count in named.items() if count}
 
 
 class Machine(Struct, kw_only=True):
@@ -126,7 +120,6 @@ class RankEpoch(Struct, kw_only=True):
     payload_bytes: int = 0
     padded_bytes: int = 0
     decoded: FileCounts = field(default_factory=FileCounts)
-    files: dict[str, int] = {}  # see named_counts
     unreadable: int = 0
     wait_histogram: dict[int, int] = {}  # n -> batches that were awaited for about 1.02**n microseconds
     wait_timeline: list[tuple[float, float]] = []  # (time, the longest wait in that stretch)
@@ -137,7 +130,6 @@ class RankEpoch(Struct, kw_only=True):
     shm_bytes: int = 0  # the most seen in use on its host
     consume_seconds: float = 0.0  # copying batches to the device, or touching them
     stage_times: list[Stage] = []  # from diagnose: what staged_samples took
-    stages: dict[str, float] = {}  # the same by "stage/annotation", for programs that read them by name
     staged_samples: int = 0
     resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
 
@@ -188,7 +180,6 @@ class Summary(Struct, kw_only=True):
     cache_state: str
     resident_share: float | None
     decoded: FileCounts = field(default_factory=FileCounts)  # in the last epoch
-    files: dict[str, int]  # see named_counts
     cpu_cores: float
     peak_pss_bytes: int | None
     worker_growth_bytes: int | None  # an epoch, where it keeps growing
@@ -323,7 +314,7 @@ class Diagnosis(Struct, kw_only=True):
     preparation_stall_seconds: float | None
     fetch_stall_seconds: float | None
     remedies: list[Remedy]
-    gpus_projected: float | None = None  # only in results from before there was `capacity`
+    gpus_projected: float | None = None  # read from saved results, and never written: `capacity` answers this
     hot_spots: list[HotSpot] = []  # the costliest first
 
     @property

@@ -15,8 +15,10 @@ _MOST_BYTES = 2**30  # twice what a thousand ranks write for eighteen cases
 
 
 def save_result(result: Result, path: Path) -> None:
+    """Write a result in the present format, also if it was loaded from a file of an earlier one."""
+    fields = msgspec.to_builtins(result) | {"schema_version": SCHEMA_VERSION}
     # The standard library writes the JSON because it can escape a path that is not UTF-8.
-    write_atomically(path, json.dumps(msgspec.to_builtins(result), allow_nan=False).encode() + b"\n")
+    write_atomically(path, json.dumps(fields, allow_nan=False).encode() + b"\n")
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
@@ -44,7 +46,7 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     try:
         result = msgspec.convert(raw, Result, str_keys=True)
         if version == 1:
-            migration.from_version_1(result)
+            migration.from_version_1(result, raw)
     except (msgspec.ValidationError, ValueError) as error:
         raise DataError(f"{name} is damaged ({printable(error)}). Run the benchmark again.") from None
     return result

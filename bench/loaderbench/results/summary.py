@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from loaderbench.observer import FileCounts
 from loaderbench.results import stats
-from loaderbench.results.schema import CaseResult, Epoch, Freshness, RankEpoch, RankSummary, Summary, named_counts
+from loaderbench.results.schema import CaseResult, Epoch, Freshness, RankEpoch, RankSummary, Summary
 
 UTILIZATION_MARK = 0.9  # MLPerf Storage's pass mark
 COLD_BELOW, WARM_ABOVE = 0.05, 0.95
@@ -207,7 +207,6 @@ def summarize(case: CaseResult) -> Summary:
         cache_state=cache_state,
         resident_share=resident_share,
         decoded=decoded,
-        files=named_counts(decoded),
         cpu_cores=sum(rank.cpu_cores for rank in ranks),
         peak_pss_bytes=sum(rank.peak_pss_bytes or 0 for rank in ranks) or None,
         worker_growth_bytes=_growth(case),

@@ -4,7 +4,7 @@ import numpy as np
 
 from loaderbench.harness.measure.loop import LoopSettings, Trace
 from loaderbench.results import stats
-from loaderbench.results.schema import RankEpoch, Stage, named_counts
+from loaderbench.results.schema import RankEpoch, Stage
 
 _TIMELINE_POINTS = 100
 
@@ -86,10 +86,8 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
         padded_bytes=tally.padded_bytes,
         consume_seconds=float(ends[-1] - waits.sum() - steps.sum() - syncs.sum() + trace.device_seconds),
         stage_times=[Stage(stage, annotation, seconds) for (stage, annotation), seconds in tally.stages.items()],
-        stages={f"{stage}/{annotation}": seconds for (stage, annotation), seconds in tally.stages.items()},
         staged_samples=tally.staged_samples,
         decoded=tally.files,
-        files=named_counts(tally.files),
         unreadable=len(tally.unreadable),
         wait_histogram=stats.histogram(waits[window.start :]) if steady else {},
         wait_timeline=_timeline(ends[window.start :], waits[window.start :]) if steady else [],
