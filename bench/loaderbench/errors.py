@@ -57,7 +57,7 @@ def check_size(size: int, limit: int) -> None:
 
 
 def lacks_descriptors(error: BaseException | None) -> bool:
-    """Running out of them is no fault of a file or a server, whatever a library makes of it."""
+    """Whether an error comes from running out of file descriptors, which is no fault of a file or a server."""
     return error is not None and (getattr(error, "errno", None) == errno.EMFILE or lacks_descriptors(error.__cause__))
 
 
@@ -88,7 +88,7 @@ def some(names: Sequence[str], most: int = 3, total: int | None = None) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error. Ours explain themselves; others need their type."""
+    """Word an error in one line. Our own errors explain themselves; others get their type in front."""
     text = " ".join(" ".join([str(error), *getattr(error, "__notes__", [])]).split())
     fewer = "or use fewer workers or a lower --prefetch-factor."
     if ("Too many open files" in text or "ancdata" in text) and "ulimit" not in text:
@@ -100,5 +100,5 @@ def describe(error: BaseException) -> str:
 
 
 def describe_briefly(error: BaseException) -> str:
-    """``describe``, cut short enough to quote inside a message of ours."""
+    """Word an error as ``describe`` does, but short enough to quote inside a message of ours."""
     return describe(error)[:_BRIEF_CHARACTERS]

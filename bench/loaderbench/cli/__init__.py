@@ -48,7 +48,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _repeat_interrupt(lost: Any) -> None:
-    """Python swallows what is raised in a destructor or a fork hook, so such an interrupt is sent again."""
+    """Send an interrupt again if Python swallowed it, as it does with all that a destructor or a fork hook raises."""
     if not isinstance(lost.exc_value, Interrupted):
         sys.__unraisablehook__(lost)
         return
@@ -84,7 +84,7 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
         "inspect",
         "synth",
         "watch",
-    ):  # those have few options
+    ):  # these commands have few options
         for action in parser._actions:
             if action.dest in _RARE:
                 action.help = argparse.SUPPRESS
@@ -102,7 +102,11 @@ def complain(message: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Exit status: 0 done, 1 a case or check failed, 2 bad usage or data that cannot be indexed, 130 interrupted."""
+    """Run a command and return its exit status.
+
+    The status is 0 when done, 1 if a case or a check failed, 2 for bad usage or data that cannot be indexed, and 130
+    after an interrupt.
+    """
     signals = [
         each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
     ]

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 USAGE = "(DATA [-a NAME ...] | --loader MOD:FUNC) [options]"
 _BUDGET = 45.0
-_EPOCHS_IN_BUDGET = 75  # it measures about eleven cases four times, and starting each takes time too
-_EPOCHS_OF_A_LOADER = 6  # which has half as many cases
+_EPOCHS_IN_BUDGET = 75  # diagnose measures about eleven cases four times, and each takes time to start
+_EPOCHS_OF_A_LOADER = 6  # diagnose --loader has half as many cases
 _SHORTEST_EPOCH, _LONGEST_EPOCH = 0.2, 2.0
 
 

@@ -30,7 +30,7 @@ class CaseOption(NamedTuple):
         return "DATA" if self.name == "data" else "--" + self.name.replace("_", "-")
 
     def check(self, value: Any, where: str) -> Any:
-        """``value``, perhaps still text, as the option's type; a list of those for an option that sweeps."""
+        """Convert ``value``, which may still be text, to the option's type, or to a list if the option sweeps."""
         if self.sweep or isinstance(self.kind, inspect.VarTupleType):
             values = value if isinstance(value, list) else [value]
             if not values:

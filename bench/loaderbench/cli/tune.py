@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from loaderbench.harness.runner.session import Session
 
 USAGE = "DATA [-a NAME ...] [options]"
-_LONGEST_BUDGET = 1e6  # seconds; it keeps out infinity
+_LONGEST_BUDGET = 1e6  # seconds; the bound keeps out infinity
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

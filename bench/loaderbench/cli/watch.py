@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(parsed: argparse.Namespace) -> int:
-    """This process becomes the script's, so that its signals, output and exit status are its own."""
+    """Replace this process with the script's, so that the script's signals, output and exit status are its own."""
     words = parsed.script[1:] if parsed.script[:1] == ["--"] else parsed.script
     if not words:
         raise UsageError("Name the script to watch, as in: loaderbench watch train.py --config big.yaml")

@@ -18,7 +18,7 @@ _MOST_DEPTH = 2  # options, whose values may be lists
 
 
 class _WorkloadParser(yaml.BaseLoader):
-    """Leaves every value as text for its option to read, so that a folder "2024" or "no" stays a name."""
+    """A YAML parser that leaves every value as text for its option to read, so that a folder "2024" stays a name."""
 
     _depth = 0
 
@@ -69,7 +69,7 @@ def _with_absolute_file(codec: str) -> str:
 
 
 def write_workload(path: Path, settings: dict[str, Any]) -> None:
-    """Paths are made absolute, so that the file works from any folder."""
+    """Save settings as a workload file. Paths are made absolute, so that the file works from any folder."""
     content: dict[str, Any] = {"version": WORKLOAD_VERSION}
     for name, value in settings.items():
         if isinstance(value, list):  # an option that can sweep, with its one value
@@ -107,7 +107,7 @@ def read_workload(path: Path) -> dict[str, Any]:
 
 
 def settings_of(parsed: argparse.Namespace) -> dict[str, Any]:
-    """What the workload file and the flags ask for. Flags override the file."""
+    """Return the options that the workload file and the flags ask for. Flags override the file."""
     flags = {
         name: OPTIONS[name].check(value, OPTIONS[name].flag)
         for name, value in vars(parsed).items()

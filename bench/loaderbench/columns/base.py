@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Column(Sequence[T]):
     @abstractmethod
     def append(self, value: Any) -> None:
-        """Add one item. One that is refused leaves the column as it was."""
+        """Add one item. An item that is refused leaves the column as it was."""
 
     @abstractmethod
     def take(self, rows: Array) -> Self:

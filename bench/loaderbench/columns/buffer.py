@@ -57,7 +57,7 @@ def _attach(shared: Any, dtype: np.dtype[Any]) -> Buffer:
 
 
 class MappedBuffer(Buffer):
-    """Part of a file, which a spawned worker maps too. ``identity`` is the file's path and inode."""
+    """A buffer that is part of a file, which a spawned worker maps too. ``identity`` is the file's path and inode."""
 
     def __init__(self, array: Array, identity: tuple[str, int], offset: int) -> None:
         super().__init__(array)

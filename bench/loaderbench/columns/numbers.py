@@ -11,7 +11,7 @@ from loaderbench.columns.ragged import IntsArray, Ragged
 
 
 class NumberArray(Column[Any]):
-    """One number a row. Unless the dtype is given, it widens as needed and never changes a value."""
+    """A column of one number a row. Unless the dtype is given, it widens as needed and never changes a value."""
 
     def __init__(self, dtype: Any = None) -> None:
         self._given = dtype is not None
@@ -53,7 +53,7 @@ class NumberArray(Column[Any]):
 
 
 class TensorArray(Ragged[torch.Tensor]):
-    """One tensor a row, of any shape. Each keeps its own dtype unless one is given for all."""
+    """A column of one tensor a row, of any shape. Each keeps its own dtype unless one is given for all."""
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         super().__init__(np.uint8)
@@ -81,7 +81,7 @@ class TensorArray(Ragged[torch.Tensor]):
         return taken
 
     def _item(self, row: int) -> torch.Tensor:
-        """A copy, so that an in-place transform cannot change the column."""
+        """Return a copy of a row's tensor, so that an in-place transform cannot change the column."""
         dtype, *shape = self._layouts[row]
         tensor = torch.empty(shape, dtype=self._dtypes[dtype])
         tensor.reshape(-1).view(torch.uint8).numpy()[:] = self._span(row)

@@ -98,7 +98,7 @@ class StringArray(Ragged[str]):
         return self._span(row).tobytes().decode("utf-8", "surrogatepass")
 
     def _items(self, rows: list[int]) -> list[str]:
-        """Three times as fast as ``_item`` for each."""
+        """Decode several rows at once, which is three times as fast as calling ``_item`` for each."""
         values, offset = self._values.array.data, self._offsets.array.item
         return [str(values[offset(row) : offset(row + 1)], "utf-8", "surrogatepass") for row in rows]
 

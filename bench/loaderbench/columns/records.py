@@ -98,7 +98,7 @@ class DictArray(Column[dict[str, Any]]):
 
     @classmethod
     def from_tensordict(cls, tensordict: Any) -> Self:
-        """A record for each entry of the first batch dimension. Scalars become Python numbers."""
+        """Make a record of each entry of a TensorDict's first batch dimension. Scalars become Python numbers."""
         from loaderbench.columns.tensordicts import records_of
 
         return cls(records_of(tensordict))

@@ -1,1 +1,1 @@
-"""Measures loaders, ours or anyone's. The library never imports it."""
+"""The harness, which measures loaders, ours or anyone's. The library never imports it."""

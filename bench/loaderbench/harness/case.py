@@ -14,13 +14,19 @@ _DAY = 86400.0
 def option(
     group: str, text: str, metavar: str | None = None, sweep: bool = False, sweep_text: str = "", **bounds: Any
 ) -> Any:
-    """With ``sweep``, it takes several values in commands that compare cases, whose help adds ``sweep_text``."""
+    """Declare a field of ``Case`` as an option.
+
+    With ``sweep``, the option takes several values in commands that compare cases, whose help adds ``sweep_text``.
+    """
     extra = {"group": group, "metavar": metavar, "sweep": sweep, "sweep_text": sweep_text}
     return msgspec.Meta(description=text, extra=extra, **bounds)
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True):
-    """A default of None is filled in from the machine or means "off"; a saved result has what was used."""
+    """The settings of one measurement.
+
+    A default of None is filled in from the machine or means "off". A saved result has the value that was used.
+    """
 
     data: Annotated[
         str,
@@ -169,7 +175,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def options(self) -> Options:
-        """Without the user's decoders, which ``plugins.options_of`` imports."""
+        """The case's decoding options, without the user's decoders, which ``plugins.options_of`` imports."""
         return Options(self.decoder, self.sample_rate, self.channels, self.max_sample_bytes, self.encoding)
 
     @property
@@ -181,17 +187,17 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def method(self) -> tuple[str, str | None, str]:
-        """What makes its batches."""
+        """The engine, the user's loader and the decoder that make this case's batches."""
         return self.engine, self.loader, self.decoder
 
     @property
     def work(self) -> tuple[object, ...]:
-        """All that its best number of workers depends on."""
+        """The settings that this case's best number of workers depends on."""
         return self.method, self.data, self.backend, self.batch, self.cache, self.shard_shuffle, self.ranks
 
     @property
     def has_budget(self) -> bool:
-        """Whether its batches are bounded by their padded size, and so differ in their number of samples."""
+        """Whether this case's batches are bounded by their padded size, and so differ in their number of samples."""
         return bool(self.batch_seconds or self.batch_tokens)
 
     @property
@@ -211,7 +217,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def has_dataset(self) -> bool:
-        """Whether there is one for us to list. A user's loader may come with none."""
+        """Whether this case names a dataset for us to list. A user's loader may come with none."""
         return not self.is_users_loader or bool(self.data and self.annotations)
 
 

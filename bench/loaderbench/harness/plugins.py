@@ -37,7 +37,7 @@ def _prefer(folder: str) -> None:
 
 
 class Plugin:
-    """Pickles as its name, so that lambdas and closures reach spawned workers too."""
+    """A user's function, imported by name. It pickles as that name, so that lambdas reach spawned workers too."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -50,7 +50,7 @@ class Recipe(msgspec.Struct, frozen=True):
 
 
 def _speech(random: np.random.Generator, frames: int, rate: int) -> Array:
-    """Harmonics of a gliding pitch, in syllables, over breath noise: it compresses about as speech does."""
+    """Make a sound that compresses about as speech does: harmonics of a gliding pitch, in syllables, over noise."""
     step = rate // 8  # pitch and loudness take a new course eight times a second
     ramp = np.arange(step, dtype=np.float32) / step
 
@@ -81,7 +81,7 @@ def _write_with_pyav(file: io.BytesIO, samples: Array, rate: int, container: str
 
 
 def _picture(random: np.random.Generator) -> Any:
-    """Smooth colours under grain, which compress about as a photograph does."""
+    """Make a picture that compresses about as a photograph does: smooth colours under grain."""
     from PIL import Image
 
     width, height = random.integers(*_PICTURE_SIDES, 2).tolist()

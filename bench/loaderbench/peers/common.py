@@ -49,13 +49,13 @@ def is_audio(name: str) -> bool:
 
 
 def resampled(samples: Array, rate: int, target: int | None) -> torch.Tensor:
-    """``[T]`` or ``[C, T]`` to mono, through soxr where a peer has no resampler that gives the same values."""
+    """Turn ``[T]`` or ``[C, T]`` into mono at ``target``, by soxr, for a peer whose resampler gives other values."""
     mono = sound.with_channels(sound.Sound(samples, rate), "mono")
     return torch.from_numpy((sound.by_soxr(mono, target) if target and target != rate else mono).samples)
 
 
 def decoded(name: str, rate: int | None, content: bytes | None = None) -> Any:
-    """With the libraries that these loaders' examples use, from the path ``name`` or from bytes."""
+    """Decode a file with the libraries that the peers' examples use, from the path ``name`` or from ``content``."""
     file, suffix = name if content is None else io.BytesIO(content), last_suffix(name)
     if is_audio(name):
         samples, native = soundfile.read(file, dtype="float32")
@@ -76,7 +76,7 @@ def load_batch(batch: Sequence[Fields], rate: int | None) -> Any:
 
 
 def sounds_and_arrays(records: list[Fields], peer: str) -> tuple[list[str], list[str]]:
-    """The annotations of each kind, for a peer that reads no others."""
+    """Return the names of the audio annotations and of the .npy ones, for a peer that reads no others."""
     paths = {name: path for name, path in records[0].items() if name != "key"}
     if others := [name for name, path in paths.items() if not is_audio(path) and last_suffix(path) != ".npy"]:
         raise UsageError(f"The peer {peer} reads only audio and .npy files. Leave out {printable(others[0])}.")
@@ -84,7 +84,7 @@ def sounds_and_arrays(records: list[Fields], peer: str) -> tuple[list[str], list
 
 
 def only_channel(sounds: torch.Tensor) -> torch.Tensor:
-    """``[B, T, C]`` to ``[B, T]``."""
+    """Average a batch of sounds from ``[B, T, C]`` to ``[B, T]``."""
     return sounds[..., 0] if sounds.shape[-1] == 1 else sounds.mean(-1)
 
 

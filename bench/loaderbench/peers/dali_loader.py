@@ -11,7 +11,7 @@ from loaderbench.peers import common
 
 
 def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
-    """Its reader cannot be given an order for each epoch, so it shuffles this rank's files itself."""
+    """Build the DALI loader. Its reader cannot be given an order for each epoch, so it shuffles this rank's files."""
     records = common.records(case)[rank::world_size]
     sounds, arrays = common.sounds_and_arrays(records, "dali")
     names = sounds + arrays
@@ -38,7 +38,7 @@ def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
             pipeline.run()
         left_over = -(-len(records) // case.batch_size)
         for start in range(0, len(records), case.batch_size):
-            count, left_over = len(records) - start, left_over - 1  # it fills the last batch up with repeats
+            count, left_over = len(records) - start, left_over - 1  # DALI fills the last batch up with repeats
             rows, *outputs = (from_dlpack(each.as_tensor())[:count] for each in pipeline.run())
             values, shapes = outputs[: len(names)], outputs[len(names) :]
             keys = [records[row]["key"] for row in rows.flatten().tolist()]

@@ -37,7 +37,7 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     folder = common.packed(case, "huggingface", write)
 
     def batches(epoch: int) -> Any:
-        """Opened for each epoch, since the page cache cannot drop a file that stays mapped."""
+        """Open the dataset anew for an epoch, since the page cache cannot drop a file that stays mapped."""
         dataset = datasets.load_from_disk(folder).with_transform(partial(_decode, rate=case.sample_rate))
         rows = common.share(list(range(len(dataset))), case, epoch, rank, world_size)
         return iter(

@@ -31,7 +31,7 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     if audio is None:
         raise UsageError("Lhotse's cuts need an audio annotation.")
     cuts = []
-    for record in records[rank::world_size]:  # its sampler would repeat cuts to even out the ranks
+    for record in records[rank::world_size]:  # Lhotse's sampler would repeat cuts to even out the ranks
         cut = Recording.from_file(record.pop(audio), recording_id=record["key"]).to_cut()
         cut.custom = {"others": record}
         cuts.append(cut)

@@ -19,7 +19,7 @@ def _decode(item: dict[str, Any], rate: int | None) -> common.Fields:
 
 def build(case: Case, rank: int, world_size: int) -> Any:
     def write(folder: Path) -> None:
-        """The writer that litdata.optimize drives, without the processes that it would start."""
+        """Write the chunks with the writer that litdata.optimize drives, without the processes that it would start."""
         cache = Cache(str(folder), chunk_bytes="64MB")
         for number, record in enumerate(common.records(case)):
             cache[number] = {

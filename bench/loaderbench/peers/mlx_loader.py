@@ -20,7 +20,7 @@ def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     ]
 
     def as_ours(batch: dict[str, Any]) -> dict[str, Any]:
-        """It gives sounds as [B, T, 1]."""
+        """Reshape a batch of mlx-data, which gives sounds as [B, T, 1], into one like ours."""
         ours: dict[str, Any] = {"key": [records[row]["key"] for row in batch["row"].tolist()], "shapes": {}}
         for name in sounds + arrays:
             values, shapes = torch.from_numpy(batch[name]), torch.from_numpy(batch[f"{name} shape"])

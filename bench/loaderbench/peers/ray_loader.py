@@ -18,12 +18,12 @@ _BATCHES_A_TASK = 16  # a task takes milliseconds to schedule
 
 
 def _started_ray() -> Any:
-    """With a cluster for this process alone, which keeps to the loopback interface and reports to no one."""
+    """Import Ray, and start a cluster for this process alone, which keeps to loopback and reports to no one."""
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     import ray
 
     if not ray.is_initialized():
-        # That server asks cloud providers' metadata addresses where it is, even with the statistics switched off.
+        # Ray's API server asks cloud providers' metadata addresses where it is, even with the statistics off.
         with mock.patch("ray._private.node.Node.start_api_server"):
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
         ray.data.DataContext.get_current().enable_progress_bars = False
@@ -57,7 +57,7 @@ def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
         )
         for row in dataset.iter_batches(batch_size=1, prefetch_batches=case.prefetch_factor):
             shapes = {name: torch.tensor(row[f"{name} shape"][0]) for name in sounds + arrays}
-            values = {name: torch.tensor(row[name][0]) for name in shapes}  # its own arrays are read-only
+            values = {name: torch.tensor(row[name][0]) for name in shapes}  # Ray's own arrays are read-only
             yield {"key": [records[number]["key"] for number in row["rows"][0]], **values, "shapes": shapes}
 
     return common.EpochIterable(batches)

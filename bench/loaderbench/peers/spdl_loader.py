@@ -34,7 +34,7 @@ def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), max(case.num_workers or 0, 1)
 
     def load(batch: list[common.Fields]) -> Any:
-        """A whole batch in each task: fewer stages cost less, as SPDL's best practices say."""
+        """Load a whole batch in one task: fewer stages cost less, as SPDL's best practices say."""
         return autocollate(
             [{name: v if name == "key" else _decoded(v, case.sample_rate) for name, v in r.items()} for r in batch]
         )

@@ -11,7 +11,7 @@ from loaderbench.harness.case import Case
 from loaderbench.loading.stages.collate import autocollate
 from loaderbench.peers import common
 
-_SHARDS = 16  # it splits by shard, so their number should divide by the ranks and workers
+_SHARDS = 16  # WebDataset splits by shard, so their number should divide by the ranks and workers
 
 
 def _decode(sample: dict[str, Any], names: list[str], rate: int | None) -> common.Fields:
@@ -38,7 +38,7 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     dataset = wds.WebDataset(
         shards[rank::world_size], shardshuffle=_SHARDS if case.shuffle else False, nodesplitter=None, empty_check=False
     )
-    if case.shuffle:  # its usual 1,000 would read much of a small dataset before the clock starts
+    if case.shuffle:  # the usual buffer of 1,000 would read much of a small dataset before the clock starts
         dataset = dataset.shuffle(max(2, len(records) // 100))
     dataset = dataset.compose(partial(map, partial(_decode, names=names, rate=case.sample_rate)))
     loader = wds.WebLoader(

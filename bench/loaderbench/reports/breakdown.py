@@ -31,7 +31,7 @@ _FUNCTIONS_SHOWN, _LEAST_SHARE = 5, 0.02
 
 
 def short(place: str) -> str:
-    """A file, from the current folder or from the library that it is in."""
+    """Shorten a file's path, to start from the current folder or from the library that the file is in."""
     return place.removeprefix(os.getcwd() + "/").rpartition("-packages/")[2]
 
 

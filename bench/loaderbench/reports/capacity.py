@@ -35,7 +35,7 @@ def _shortage(found: Capacity) -> str:
 
 
 def _answer(found: Capacity) -> str:
-    """How many GPUs are fed, and what runs out first."""
+    """Word the verdict: how many GPUs are fed, and what runs out first."""
     job, (low, high) = found.job, found.gpus_fed_ci95 or (found.gpus_fed, found.gpus_fed)
     verb, amount = "feeds" if found.is_first_read else "fed", "about" if found.ending == "flat" else "at least"
     fed = f"the storage {verb} {amount} {units.number(found.gpus_fed)} GPUs"

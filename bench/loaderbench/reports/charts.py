@@ -39,14 +39,14 @@ def waits(rows: list[CaseRow]) -> list[Block]:
 
 
 def _but_for_the_cache(row: CaseRow) -> Case:
-    """A warm row and its cold one may each have been given another engine and other workers."""
+    """Return what a warm row and its cold one have in common. Each may have been given its own engine and workers."""
     config = changed(row.case.config, cache="auto")
     config = changed(config, num_workers=None) if row.case.worker_probes else config
     return changed(config, engine="torch") if row.case.engine_probes else config
 
 
 def throughput_bars(rows: list[CaseRow]) -> list[Block]:
-    """The fastest first, with each cold row beside its warm one."""
+    """Chart the rows' rates, the fastest first, with each cold row beside its warm one."""
     groups = defaultdict(list)
     for row in filter(lambda row: row.case.summary, rows):
         groups[_but_for_the_cache(row)].append(row)

@@ -46,13 +46,13 @@ def _swept(result: Result) -> set[str]:
 
 
 def _compared(result: Result) -> list[CaseRow]:
-    """Of tune, only the setting that it recommends."""
+    """Return the rows of a result that are compared. Of ``tune``, that is only the setting that it recommends."""
     advice = result.recommendation
     return [CaseRow("recommended", result.cases[advice.case])] if advice else rows_of(result)
 
 
 def pairs(baseline: Named, other: Named) -> list[Pair]:
-    """Cases match on the options that either run swept. Any other difference belongs to the set-up."""
+    """Match the cases of two results on the options that either run swept. Other differences belong to the set-up."""
     names = [] if baseline.result.recommendation else sorted(_swept(baseline.result) | _swept(other.result))
 
     def identity(case: CaseResult) -> tuple[object, ...]:
@@ -167,9 +167,9 @@ def comparison(results: list[Named]) -> list[Block]:
 
 
 def regressions(results: list[Named], floor: float, significant: bool = False) -> list[str]:
-    """Why the gate fails. A case that the baseline measured and another result lacks fails it too.
+    """Return the reasons why ``--fail-below`` fails. A case that only the baseline measured is one.
 
-    With ``significant``, a drop that the noise explains does not.
+    With ``significant``, a drop that the noise explains is not a reason.
     """
     baseline, *others = results
     matches = [pair for other in others for pair in pairs(baseline, other) if pair.before.case.summary]

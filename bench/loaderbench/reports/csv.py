@@ -15,7 +15,7 @@ _NOT_ONE_NUMBER = ("samples_per_s_ci95", "decoded", "ranks")
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Return a value as a cell. Text that starts like a formula is quoted, since a spreadsheet would run it."""
     if isinstance(value, tuple):
         value = " ".join(value)
     if not isinstance(value, str):

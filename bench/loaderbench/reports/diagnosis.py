@@ -104,7 +104,7 @@ def _conclusion(found: Diagnosis, given: CaseResult) -> str:
 
 
 def _is_advisable(remedy: Remedy, result: Result) -> bool:
-    """No workers only look good without a step, in which training would wait for them."""
+    """Whether a remedy is worth advising. Without a step, zero workers look good although training would wait."""
     config = result.cases[remedy.case].config
     return _effect(remedy, result) == "helps" and (remedy.name != "no workers" or bool(config.step_time))
 

@@ -71,7 +71,7 @@ Block = ReportTable | Notes | Heading | Code | Verdict | BarChart | LineChart | 
 def tabulate(
     title: str, items: Sequence[T], columns: dict[str, Callable[[T], str]], optional: Sequence[str] = ()
 ) -> ReportTable:
-    """A row for each item. A column with nothing in it is left out."""
+    """Make a table with a row for each item. A column with nothing in it is left out."""
     cells = {header: [cell(item) for item in items] for header, cell in columns.items()}
     cells = {header: column for header, column in cells.items() if any(cell != NONE for cell in column)}
     return ReportTable(title, list(cells), [list(row) for row in zip(*cells.values(), strict=True)], optional)

@@ -45,7 +45,7 @@ def what_training_sees(rows: list[CaseRow], result: Result) -> list[str | Code]:
 
 
 def forget_history(dataset: DatasetInfo, command: Code) -> list[str | Code]:
-    """What to do where earlier runs have read so much of a dataset that too little is left."""
+    """Return advice for where earlier runs have read so much of a dataset that too little is left."""
     if not dataset.history or dataset.unread_samples in (None, dataset.samples):
         return []
     return [
@@ -60,7 +60,7 @@ def _rerun(case: Case, **changes: object) -> Code:
 
 
 def _remedy(case: CaseResult, result: Result) -> list[str | Code]:
-    """The cause, and the commands that would give first reads."""
+    """Return why a case made no first reads, and the commands that would give them."""
     config, dataset = case.config, _dataset_info(case, result)
     if case.obstacle == "own loader":
         way = "A loader of your own picks its samples itself. For the storage's cold speed, run ours:"

@@ -25,8 +25,8 @@ class Inspection:
     looked_at: int = 0
     sound: str = ""  # the annotation whose headers were looked at
     properties: dict[str, Counter[str]] = field(default_factory=dict)  # such as the rates
-    unreadable: int = 0  # of those looked at
-    bad: list[str] | None = None  # if every sample was decoded
+    unreadable: int = 0  # of the sounds that were looked at
+    bad: list[str] | None = None  # the samples that failed; None unless every sample was decoded
 
 
 def _histogram(seconds: Array, title: str) -> ReportTable:

@@ -25,13 +25,13 @@ def _short_roots(roots: set[str]) -> dict[str, str]:
 
 
 def workers_are_swept(cases: Sequence[Case]) -> bool:
-    """Whether the same work has several numbers of workers. Each has its own best or default, which is no sweep."""
+    """Whether the same work is run with several numbers of workers. A best or default for each row is no sweep."""
     settings = {(case.work, case.num_workers) for case in cases}
     return len(settings) > len({case.work for case in cases})
 
 
 def engines_are_chosen(cases: Sequence[Case]) -> bool:
-    """Whether backends are compared, each with one engine. That is its best or the named one, and no sweep."""
+    """Whether backends are compared, each with one engine. A best or named engine for each backend is no sweep."""
     backends = {case.backend for case in cases}
     work = {changed(case, engine="torch", loader=None).work for case in cases}
     return len(backends) > 1 and len(work) == len({case.work for case in cases}) and not any(c.loader for c in cases)

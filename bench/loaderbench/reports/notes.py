@@ -154,7 +154,7 @@ def naming(group: list[CaseRow], rows: list[CaseRow]) -> str:
 
 
 def notes(rows: list[CaseRow], result: Result) -> list[str]:
-    """Each remark once, with the rows that it is about."""
+    """Return the notes under a table: each remark once, with the rows that it is about."""
     about = defaultdict(list)
     measured = [row for row in rows if row.case.summary]
     for row in rows:

@@ -50,7 +50,7 @@ def describe_setup(machines: list[Machine], configs: list[Case]) -> str:
 
 
 def _about_the_data(result: Result) -> list[str]:
-    """Said while indexing, and again beside the verdict: the figures may be of other files than were meant."""
+    """Return the warnings from indexing, to repeat beside the verdict: the figures may be of unintended files."""
     found = (warning for info in result.datasets for each in info.annotations.values() for warning in each.warnings)
     return list(dict.fromkeys(found))
 
@@ -92,7 +92,7 @@ def _blocks(result: Result, wide: bool) -> list[Block]:
 
 
 def document(result: Result, wide: bool = False) -> list[Block]:
-    """With ``wide``, it has more tables, and no column may be left out."""
+    """Turn a result into the blocks of its report. ``wide`` adds tables, and lets no column be left out."""
     return [
         replace(block, optional=()) if wide and isinstance(block, ReportTable) else block
         for block in _blocks(result, wide)
@@ -116,7 +116,7 @@ def _verdict_first(blocks: list[Block]) -> list[Block]:
 
 
 def full_document(results: list[Named], wide: bool, verdict_first: bool = False) -> list[Block]:
-    """Each result with what it ran on, then the comparison."""
+    """Turn several results into one report: each with what it ran on, and their comparison."""
     sections = [(name, [_context(result), *document(result, wide)]) for name, result in results]
     if len(results) > 1 and results[0].result.cases:
         sections.insert(0 if verdict_first else len(sections), ("Comparison", comparison(results)))

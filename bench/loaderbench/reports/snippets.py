@@ -17,7 +17,7 @@ _OF_DATASET = ("missing", "on_error", "decoder", "sample_rate", "channels", "enc
 
 
 def is_repacked(record: CaseResult) -> bool:
-    """Whether it read a store that was made for the run, which the user must make again to get the same."""
+    """Whether a case read a store that was made for the run, which the user must make again to get the same."""
     return bool(record.storage and record.storage.copy and record.config.backend != "files")
 
 
@@ -26,7 +26,7 @@ def _unusual(case: Case, *names: str) -> dict[str, object]:
 
 
 def _call(start: str, *arguments: str, **keywords: object) -> list[str]:
-    """``arguments`` are code, and ``keywords`` are values."""
+    """Write a call, on several lines if it is long. ``arguments`` are code, and ``keywords`` are values."""
     parts = [*arguments, *(f"{name}={value!r}" for name, value in keywords.items())]
     line = f"{start}({', '.join(parts)})"
     return [line] if len(line) <= _LONGEST_LINE else [f"{start}(", *(f"    {part}," for part in parts), ")"]
@@ -42,7 +42,7 @@ def _workers(case: Case) -> dict[str, object]:
 
 
 def _import_function(name: str) -> tuple[list[str], str]:
-    """The lines that import it, and what it is then called."""
+    """Return the lines that import a user's function, and the expression that then names it."""
     module, _, function = name.rpartition(":")
     lines = []
     if module.endswith(".py"):
@@ -54,7 +54,10 @@ def _import_function(name: str) -> tuple[list[str], str]:
 
 
 def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch: str | None) -> Code:
-    """``loader`` makes one from ``dataset``, and ``has_epoch`` names what is to be told each epoch."""
+    """Write a training script for a case.
+
+    The lines in ``loader`` make a loader from ``dataset``. ``has_epoch`` names the object to call ``set_epoch`` on.
+    """
     case, body = record.config, []
     if (case.ranks or 1) > 1 or case.engine == "accelerate":
         imports = ["from accelerate import Accelerator", *imports]
@@ -81,7 +84,7 @@ def _script(record: CaseResult, imports: list[str], loader: list[str], has_epoch
 
 
 def convert_first(case: CaseResult) -> list[str | Code]:
-    """To follow a script that reads a store, if that has yet to be made."""
+    """Return the command that makes the store which a case's script reads, if that store has yet to be made."""
     return ["It reads a store, which this command makes:", convert(case)] if is_repacked(case) else []
 
 
@@ -139,7 +142,7 @@ def loader(record: CaseResult) -> Code:
 
 
 def arguments_to_change(case: Case) -> Code:
-    """For a user's own loader, of which we know nothing else."""
+    """Write only the arguments to change in a user's own loader, of which we know nothing else."""
     line = f"num_workers={case.num_workers}, prefetch_factor={case.prefetch_factor if case.num_workers else None}"
     return Code([f"{line}, pin_memory={case.pin_memory}" if case.device == "cuda" else line])
 

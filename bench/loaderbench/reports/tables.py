@@ -21,7 +21,10 @@ class CaseRow(NamedTuple):
 
 
 def rows_of(result: Result, role: Role | None = None) -> list[CaseRow]:
-    """With several roots, a repacked copy is marked: it says nothing of the storage that its root is on."""
+    """Return a result's cases with their labels.
+
+    With several roots, a repacked copy is marked: it says nothing of the storage that its root is on.
+    """
     cases = [case for case in result.cases if role in (None, case.role)]
     several = len({case.config.data for case in cases}) > 1
     return [
@@ -127,13 +130,13 @@ def throughput(rows: list[CaseRow], title: str = "Throughput") -> ReportTable:
 
 
 def _spread(values: list[float | None], style: str) -> str:
-    """One value, or the least and the most."""
+    """Format values as a range from the least to the most, or as one value if those are the same."""
     known = [value for value in values if value is not None]
     return "-".join(dict.fromkeys(style.format(pick(known)) for pick in (min, max))) if known else NONE
 
 
 def _mixing(rows: list[CaseRow]) -> str:
-    """Where there is only one shard or folder to draw on, the kind of shuffle says all that is known."""
+    """Word how well the rows shuffle. With only one shard or folder to draw on, the kind of shuffle is all we know."""
     if not (found := [row.case.mixing for row in rows if row.case.mixing]):
         return "as true" if all(row.case.storage and row.case.storage.shuffle == "global" for row in rows) else NONE
     drawn, true = (_spread([getattr(m, name) for m in found], "{:.1f}") for name in ("in_a_batch", "in_a_true_shuffle"))
@@ -141,7 +144,7 @@ def _mixing(rows: list[CaseRow]) -> str:
 
 
 def storage(rows: list[CaseRow]) -> ReportTable:
-    """A row for each backend of each dataset. What differs between its cases is given as a range."""
+    """Make a table with a row for each backend of each dataset. What differs between its cases is given as a range."""
     groups: dict[tuple[str, str], list[CaseRow]] = defaultdict(list)
     for row in filter(lambda row: row.case.storage, rows):
         groups[row.case.config.data, row.case.config.backend].append(row)
@@ -220,7 +223,7 @@ def hosts(rows: list[CaseRow], result: Result) -> ReportTable:
 
 
 def scaling(rows: list[CaseRow]) -> ReportTable:
-    """Each row against the same case on the fewest ranks."""
+    """Make a table of each row against the same case on the fewest ranks."""
     groups: dict[Case, list[CaseRow]] = defaultdict(list)
     swept = workers_are_swept([row.case.config for row in rows])
     for row in sorted((row for row in rows if row.case.summary), key=lambda row: row.case.config.ranks or 1):

@@ -67,7 +67,7 @@ def _lines(cell: str, width: int) -> list[str]:
 
 
 def _table(table: ReportTable, width: int) -> str:
-    """A table that is still too wide for the terminal continues below itself, so that no figure is cut or wrapped."""
+    """Render a table. One that is too wide for the terminal continues below itself, so that no figure is cut."""
     if not table.headers:
         return ""
     columns = [
@@ -88,7 +88,7 @@ def _table(table: ReportTable, width: int) -> str:
 
 
 def render(blocks: list[Block], width: int | None = None) -> str:
-    """Where there is no terminal, lines are left whole for whatever reads them."""
+    """Render a document as text. Where there is no terminal, lines are left whole for whatever reads them."""
     width = width or shutil.get_terminal_size((UNLIMITED_WIDTH, 0)).columns
 
     def wrapped(text: str, lead: str = "") -> str:

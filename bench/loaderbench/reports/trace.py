@@ -9,7 +9,7 @@ from loaderbench.results.schema import Result
 
 
 def render(result: Result) -> str:
-    """A process for each rank, with a track for each loader's loop and one for each worker."""
+    """Write a trace with a process for each rank, a track for each loader's loop and one for each worker."""
     if (watch := result.watch) is None:
         raise UsageError("Only a result of watch has a trace. Choose another format.")
     events: list[dict[str, Any]] = []

@@ -68,7 +68,7 @@ def _limits(advice: Recommendation, case: CaseResult, result: Result) -> tuple[R
 
 
 def _doubt(advice: Recommendation, result: Result) -> str | None:
-    """Why the measurements cannot tell which setting is best, if they cannot."""
+    """Return why the measurements cannot tell which setting is best, or None if they can."""
     case = result.cases[advice.case]
     if advice.rivals:
         rivals = some([_setting(result.cases[place].config) for place in advice.rivals])
@@ -102,7 +102,7 @@ def _reason(advice: Recommendation, result: Result) -> str:
 
 
 def _alternative(advice: Recommendation, result: Result) -> list[str | Code]:
-    """The direct engine, where it is faster and the DataLoader is not fast enough already."""
+    """Advise the direct engine, where it is faster and the DataLoader is not fast enough already."""
     if advice.direct_case is None or advice.meets_target:
         return []
     ours, theirs = result.cases[advice.direct_case], result.cases[advice.case]

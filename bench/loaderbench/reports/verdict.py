@@ -32,12 +32,12 @@ def _beats(row: CaseRow, other: CaseRow) -> bool:
 
 
 def _are_read_alike(rows: list[CaseRow]) -> bool:
-    """A row that may have come from a cache cannot be ranked against one that did not."""
+    """Whether the rows can be ranked: one that may have come from a cache cannot be against one that did not."""
     return len({is_cold_in_name_only(row.case) for row in rows if row.case.cache == "cold"}) < 2
 
 
 def _winner(rows: list[CaseRow]) -> str | None:
-    """Which row wins, by how much, or that the leaders cannot be told apart."""
+    """Say which row wins and by how much, or that the leaders cannot be told apart."""
     if len(ranked := _ranked(rows)) < 2:
         return None
     best, second = ranked[:2]
@@ -66,7 +66,7 @@ def _winner(rows: list[CaseRow]) -> str | None:
 
 
 def verdicts(rows: list[CaseRow]) -> list[str]:
-    """The cache is not the user's choice, so where other things are compared, each state has its own winner."""
+    """Name a winner for each cache state, since the cache is not the user's choice."""
     return [sentence for group in cache_groups(rows) if (sentence := _winner(group))]
 
 
@@ -117,7 +117,7 @@ def _backend_choice(rows: list[CaseRow]) -> tuple[str, CaseRow | None]:
 
 
 def _backends(rows: list[CaseRow]) -> list[str | Code]:
-    """Where the user swept engines or decoders too, each backend counts with its fastest."""
+    """Advise a backend, and say how to adopt it. Where more than backends were swept, each counts with its fastest."""
     groups = [group for group in cache_groups(rows) if _ranked(group)]
     parts: list[str | Code] = []
     if len({row.case.config.method for row in rows}) > 1 and not engines_are_chosen([row.case.config for row in rows]):
@@ -164,7 +164,7 @@ def _next_step(best: CaseRow, rows: list[CaseRow]) -> list[str | Code]:
 
 
 def _advice(rows: list[CaseRow], seen: list[str | Code]) -> list[str | Code]:
-    """``seen`` says whether training will see first reads. It stands between the finding and the next step."""
+    """Return the finding and the next step. ``seen``, on whether training will see first reads, stands between them."""
     ranked, first = _ranked(rows), next(row for row in rows if row.case.summary)
     best, compares_backends = ranked[0], len({row.case.config.backend for row in ranked}) > 1
     if compares_backends and all(row.case.summary and row.case.summary.samples_per_s_ci95 for row in ranked):

@@ -12,7 +12,7 @@ from loaderbench.results.schema import Diagnosis, Result
 from loaderbench.results.waiting import loader_share, loop_seconds, lost_share, slowest
 from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch, Watch
 
-_RANKS_SHOWN = 16  # of more, those that wait most
+_RANKS_SHOWN = 16  # with more ranks than this, those that wait most are shown
 _FEW_BATCHES = 20
 _GROWTH_BYTES = 100e6
 _CROWDED = 0.2  # of the time that is spent waiting for a CPU
@@ -82,7 +82,7 @@ def _remedies(found: Diagnosis, loader: LoaderWatch) -> ReportTable:
 
 
 def _limits(result: Result, watch: Watch) -> tuple[ReportTable, list[str]]:
-    """The table, and a line to paste for each limit that is too low."""
+    """Return the table of the machine's limits, and a line to paste for each limit that is too low."""
     machines, used = result.environment.ranks, [rank.resources for loader in watch.loaders for rank in loader.ranks]
     on_a_host = max(Counter(machine.host for machine in machines).values())
     files, shm = max(each.open_files_needed for each in used), on_a_host * max(each.shm_bytes_needed for each in used)

@@ -39,7 +39,7 @@ class SampleCost(Struct, kw_only=True):
 
 
 class JobNeed(Struct, kw_only=True):
-    """The rates are those of the whole job."""
+    """What a training job needs to be fed. The rates are those of the whole job."""
 
     samples_per_s: float
     bytes_per_s: float
@@ -109,7 +109,7 @@ def need_of(job: TrainingJob, cost: SampleCost, samples_per_gpu: float) -> JobNe
 
 
 def first_limit(job: TrainingJob, by_storage: float, storage_limit: StorageLimit | None, by_cpus: float) -> Limit:
-    """A storage whose limit was not found is not blamed."""
+    """Return what runs out first. A storage whose limit was not found is not blamed."""
     if storage_limit and by_storage < min(job.gpus, by_cpus):
         return storage_limit
     return "cpu" if by_cpus < job.gpus else "none"

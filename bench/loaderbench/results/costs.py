@@ -9,7 +9,7 @@ _SETTLED_SHARE = 0.25  # of the workers' batches that must be later ones, for th
 
 
 class BatchCost(NamedTuple):
-    """Seconds a batch."""
+    """The seconds that a batch takes in one stage, or in one function of a stage."""
 
     stage: str
     in_workers: bool
@@ -20,12 +20,12 @@ class BatchCost(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """On a machine with a CPU to spare."""
+        """The seconds that this would take on a machine with a CPU to spare."""
         return self.cpu + self.blocked
 
 
 def _of_workers(rank: RankWatch) -> Work:
-    """A worker's first batch also pays for imports and for opening files."""
+    """Return the workers' work. First batches, which also pay for imports, are left out if there are enough others."""
     new = rank.new_workers
     if rank.workers.batches > _SETTLED_SHARE * (rank.workers.batches + rank.new_workers.batches):
         new = Work(sites=[site for site in new.sites if site.stage == "sampler"])
@@ -51,20 +51,29 @@ def _stages(work: Work, in_workers: bool) -> list[BatchCost]:
 
 
 def stages(rank: RankWatch) -> list[BatchCost]:
-    """Receiving is all that counts of "waiting": the rest of that is the workers' time, seen from outside."""
+    """Return what each stage costs a batch.
+
+    Of "waiting", only receiving counts: the rest of that stage is the workers' time, seen from outside.
+    """
     main = [part for part in _stages(rank.main, False) if part.stage != "restart"]
     main = [part._replace(stage="receive", blocked=0.0) if part.stage == "waiting" else part for part in main]
     return main + _stages(_of_workers(rank), True)
 
 
 def in_the_way(loader: LoaderWatch, rank: RankWatch) -> list[BatchCost]:
-    """With workers, pinning has a thread of its own. A copy to a GPU blocks for as long as the step before it runs."""
+    """Return the stages that can hold the loop up.
+
+    With workers, pinning has a thread of its own. A copy to a GPU blocks for as long as the step before it runs.
+    """
     beside = {"pin": loader.num_workers > 0, "device": rank.gpu_steps > 0}
     return [part for part in stages(rank) if not beside.get(part.stage)]
 
 
 def functions(rank: RankWatch) -> list[BatchCost]:
-    """The costliest first. The stopwatch has the seconds of each stage, and the profiler how they divide."""
+    """Return what each function costs a batch, the costliest first.
+
+    The stopwatch has the seconds of each stage, and the profiler tells how they divide.
+    """
     parts = []
     for stage in stages(rank):
         work = _of_workers(rank) if stage.in_workers else rank.main
@@ -88,7 +97,7 @@ def work_seconds(rank: RankWatch) -> float:
 
 
 def restart_seconds(rank: RankWatch) -> float:
-    """What an epoch's stall has beyond the sampler and the making of one batch."""
+    """Return the seconds of an epoch's stall beyond the sampler and the making of one batch."""
     if not rank.stalls:
         return 0.0
     making = sum(part.seconds for part in stages(rank) if part.stage in MAKING)

@@ -20,7 +20,7 @@ def rank_file(output: Path, rank: int) -> Path:
 
 
 def of_one_launch(first: Result, second: Result) -> bool:
-    """Launches may reuse an address and a port, but not at the same time."""
+    """Whether two results are of ranks of one launch. Launches may reuse an address and a port, but not at one time."""
     one, other, size = first.watch, second.watch, first.environment.world_size
     if one is None or other is None or size == 1 or (one.run, size) != (other.run, second.environment.world_size):
         return False
@@ -39,7 +39,7 @@ def neighbours(result: Result, path: Path) -> dict[Path, Result]:
 
 
 def merge(results: list[Result]) -> Result:
-    """Where two have the same rank, the one that was saved later counts."""
+    """Merge the results of a launch's ranks. Where two have the same rank, the one that was saved later counts."""
     watches = sorted(((each.watch, each) for each in results if each.watch), key=lambda pair: pair[0].saved)
     machines: dict[int, Machine] = {}
     loaders: dict[tuple[object, ...], LoaderWatch] = {}

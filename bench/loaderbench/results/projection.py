@@ -20,7 +20,7 @@ _RECEIVING_SECONDS = 0.001  # for a loader that has no workers yet: about what a
 
 @dataclass(frozen=True)
 class _RankModel:
-    """Seconds a batch."""
+    """One rank's costs, in seconds a batch, as measured or as a remedy would leave them."""
 
     rank: RankWatch
     parts: list[BatchCost]
@@ -49,7 +49,10 @@ class _LoopModel:
         return max(own + starts * work, work / busy + starts * busy * own) + starts * rank.restart
 
     def period(self) -> float:
-        """Every rank goes at the pace of the slowest, and together they cannot use more CPUs than there are."""
+        """Return the seconds from one batch to the next.
+
+        Every rank goes at the pace of the slowest, and together they cannot use more CPUs than there are.
+        """
         return max((self.step_cpu + self.cpu()) / self.cpus, *map(self._period_of, self.ranks))
 
     def each(self, change: Callable[[_RankModel], _RankModel]) -> "_LoopModel":
@@ -65,7 +68,7 @@ class _LoopModel:
 
 
 def _loop(loader: LoaderWatch, ranks: list[RankWatch], cpus: float) -> _LoopModel:
-    """The others' steps hold their wait for the slowest rank, so the shortest is the true one."""
+    """Model the loop as measured. The shortest step is the true one, since the others hold a wait for that rank."""
     quickest = min(ranks, key=lambda rank: rank.step_seconds or 0)
     spent, steps = quickest.step_spent, quickest.steps
     gpu_step = min((rank.gpu_busy_seconds / rank.gpu_steps for rank in ranks if rank.gpu_steps), default=0.0)
@@ -129,7 +132,7 @@ def _share_left(after: float, before: float) -> float:
 
 
 def remedies(loader: LoaderWatch, slowest: RankWatch, cpus: float) -> list[Remedy]:
-    """Those that are worth having, the largest first."""
+    """Return the remedies that are worth having, the largest gain first."""
     now = _loop(loader, [rank for rank in loader.ranks if rank.wait_share is not None], cpus)
     measured = slowest.period
     unexplained, found = max(0.0, measured - now.period()), []

@@ -26,8 +26,8 @@ Obstacle = Literal[  # to giving a cold case samples that nothing has read
     "too few",
     "whole epochs",
     "lengths",  # a budget of seconds or tokens has them looked up in the files
-    "in memory",  # another program has read them
-    "copy",  # it reads a copy that was made for the run
+    "in memory",  # another program has read the files
+    "copy",  # the case reads a copy that was made for the run
     "own loader",  # which picks its samples itself
 ]
 Role = Literal[
@@ -74,9 +74,9 @@ class DatasetInfo(Struct, kw_only=True):
     index_seconds: float
     index_bytes: int
     layout: str = ""
-    is_local: bool = True  # its files are read through the page cache, and not from a URL
+    is_local: bool = True  # the files are read through the page cache, and not from a URL
     unread_samples: int | None = None  # by any earlier run, as this one began
-    history: str = ""  # the file that lists those that have been read
+    history: str = ""  # the file that lists the samples that have been read
 
 
 class Draw(Struct):
@@ -84,7 +84,7 @@ class Draw(Struct):
 
     data: str
     purpose: str
-    rows: list[int]  # their indices in the GenericDataset of ``data``
+    rows: list[int]  # the samples' indices in the GenericDataset of ``data``
 
 
 class Stage(Struct):
@@ -96,7 +96,7 @@ class Stage(Struct):
 class RankEpoch(Struct, kw_only=True):
     rank: int = 0
     samples: int = 0
-    seconds: float = 0.0  # for those samples at the steady rate; see docs/method.md
+    seconds: float = 0.0  # for `samples` at the steady rate; see docs/method.md
     wall_seconds: float = 0.0  # from asking for the first batch to the end of the last
     first_batch_seconds: float = 0.0
     steady: bool = True  # False where the epoch was too short to leave start-up out
@@ -115,7 +115,7 @@ class RankEpoch(Struct, kw_only=True):
     requests: int = 0  # to a server, retries included
     retries: int = 0
     slow_requests: int = 0  # to S3, that had to go through s3fs
-    request_histogram: dict[int, int] = {}  # their latency, in the buckets of wait_histogram
+    request_histogram: dict[int, int] = {}  # the requests' latency, in the buckets of wait_histogram
     audio_seconds: float = 0.0
     payload_bytes: int = 0
     padded_bytes: int = 0
@@ -131,7 +131,7 @@ class RankEpoch(Struct, kw_only=True):
     consume_seconds: float = 0.0  # copying batches to the device, or touching them
     stage_times: list[Stage] = []  # from diagnose: what staged_samples took
     staged_samples: int = 0
-    resident_share: float | None = None  # of its files' bytes, in the page cache beforehand
+    resident_share: float | None = None  # of the bytes of the epoch's files, in the page cache beforehand
 
 
 class Epoch(Struct, kw_only=True):
@@ -251,12 +251,15 @@ class CaseResult(Struct, kw_only=True):
 
     @property
     def batch_samples(self) -> float:
-        """On average, where batches differ. That needs a timed epoch."""
+        """The samples in a batch. Where batches differ, this is their mean, which needs a timed epoch."""
         return self._per_batch(lambda run: run.samples) if self.config.has_budget else self.config.batch_size
 
     @property
     def step_seconds(self) -> float:
-        """On average, where the step grows with the batch. That needs a timed epoch."""
+        """The seconds of a simulated step.
+
+        Where it grows with the batch, this is its mean, which needs a timed epoch.
+        """
         if not self.config.step_size:
             return self.config.step_time
         return self._per_batch(lambda run: (run.utilization or 0) * run.seconds)
@@ -274,7 +277,7 @@ class Recommendation(Struct, kw_only=True):
     meets_target: bool | None
     more_workers_may_help: bool
     case: int  # the place in `cases` of the runs that confirmed it
-    direct_case: int | None = None  # and of the direct engine, measured beside them
+    direct_case: int | None = None  # the place in `cases` of the direct engine, measured beside the finalists
     workload: str | None = None
     budget_wanted: float | None = None  # where the time ran out while more workers still helped
     rivals: list[int] = []  # the places in `cases` of settings that could not be told from it, and may be better
@@ -286,11 +289,11 @@ class Remedy(Struct):
     gain: float
     gain_ci95: Interval | None
     case: int = 0  # the place in `cases` of the runs that measured it
-    measured: bool = True  # if not, it is projected, and has no case
+    measured: bool = True  # a remedy that is not measured is projected, and has no case
 
     @property
     def mends_a_function(self) -> bool:
-        """The others change a setting."""
+        """Whether this remedy is to speed up a function, rather than to change a setting."""
         return self.name.startswith("mend")
 
 
@@ -299,13 +302,13 @@ class HotSpot(Struct):
 
     function: str
     file: str
-    line: int  # its costliest
+    line: int  # the function's costliest line
     share: float  # of all the work on a batch
     stage: str
 
 
 class Diagnosis(Struct, kw_only=True):
-    """Seconds are for one sample on one rank."""
+    """Why loading is slow, and what would help. Seconds are for one sample on one rank."""
 
     bottleneck: Bottleneck
     stages: list[Stage]
@@ -319,7 +322,7 @@ class Diagnosis(Struct, kw_only=True):
 
     @property
     def stages_in_process(self) -> list[Stage]:
-        """Those that a loader without workers has too: all but the hop between processes."""
+        """The stages that a loader without workers has too: all but the hop between processes."""
         return [stage for stage in self.stages if stage.name != "hop"]
 
     @property

@@ -40,7 +40,10 @@ def mean(values: Sequence[float], confidence: float = 0.95) -> Estimate:
 
 
 def ratio(values: Sequence[float], baseline: Sequence[float], paired: bool, confidence: float = 0.95) -> Estimate:
-    """``paired`` runs were made side by side, so that drift cancels; others get Welch's interval."""
+    """Estimate the ratio of ``values`` to ``baseline``.
+
+    ``paired`` runs were made side by side, so that drift cancels. Other runs get Welch's interval.
+    """
     if paired and len(values) == len(baseline):
         return mean([value / base for value, base in zip(values, baseline, strict=True)], confidence)
     groups = [[math.log(value) for value in group] for group in (values, baseline)]
@@ -53,13 +56,13 @@ def ratio(values: Sequence[float], baseline: Sequence[float], paired: bool, conf
 
 
 def histogram(seconds: np.ndarray) -> dict[int, int]:
-    """Counts in buckets 2% wide, which merge exactly over ranks and epochs where percentiles would not."""
+    """Count times in buckets 2% wide, which merge exactly over ranks and epochs where percentiles would not."""
     buckets = np.rint(np.log(np.maximum(seconds * 1e6, _SHORTEST_MICROSECONDS)) / math.log(_BUCKET)).astype(int)
     return dict(zip(*(part.tolist() for part in np.unique(buckets, return_counts=True)), strict=True))
 
 
 def bucket(seconds: float) -> int:
-    """Of ``histogram``, for one time."""
+    """Return the bucket of ``histogram`` that one time falls in."""
     return round(math.log(max(seconds * 1e6, _SHORTEST_MICROSECONDS), _BUCKET))
 
 

@@ -25,7 +25,7 @@ def fits_in_memory(size: float, memory: float) -> bool:
 
 
 def epoch_rate(epoch: Epoch) -> float:
-    """All samples over the slowest rank's time.
+    """Return an epoch's samples/s: all samples over the slowest rank's time.
 
     A rank that was cut short counts as if it had finished its share at the same pace. Otherwise the fast
     ranks would make up for a slow one, which they cannot do in training.
@@ -44,7 +44,7 @@ def rates(case: CaseResult) -> list[float]:
 
 
 def is_noisy(case: CaseResult) -> bool:
-    """Whether the interval of its rate is too wide to base advice on."""
+    """Whether the interval of a case's rate is too wide to base advice on."""
     interval = case.summary and case.summary.samples_per_s_ci95
     return bool(interval and interval[1] > NOISY_SPAN * interval[0])
 
@@ -57,7 +57,7 @@ def beats(case: CaseResult, other: CaseResult, confidence: float = 0.95, lead: f
 
 
 def gain_of_reading_again(case: CaseResult) -> float | None:
-    """How many times as fast a second read of its samples was as a first, if that is beyond the noise."""
+    """Return how many times as fast a case's second read was as its first, if that is beyond the noise."""
     if not (summary := case.summary):
         return None
     low, high = summary.samples_per_s_ci95 or (summary.samples_per_s, summary.samples_per_s)
@@ -69,7 +69,7 @@ def gain_of_reading_again(case: CaseResult) -> float | None:
 
 
 def is_cold_in_name_only(case: CaseResult) -> bool:
-    """Whether it was meant to be cold, but read what a cache below the page cache may have held."""
+    """Whether a case was meant to be cold, but read what a cache below the page cache may have held."""
     return case.cache == "cold" and case.summary is not None and case.summary.freshness != "first read"
 
 
@@ -121,7 +121,7 @@ def _freshness(case: CaseResult) -> Freshness:
 
 
 def _requests_a_sample(case: CaseResult, runs: list[RankEpoch]) -> float | None:
-    """As counted where a server was asked or shards were cached, and otherwise by the layout."""
+    """Return the requests for a sample: as counted where a server was asked or shards were cached, else by layout."""
     counted = sum(run.requests - run.retries for run in runs) or sum(run.cache_misses for run in runs)
     if counted:
         return counted / sum(run.samples for run in runs)
@@ -129,7 +129,7 @@ def _requests_a_sample(case: CaseResult, runs: list[RankEpoch]) -> float | None:
 
 
 def _cache(case: CaseResult) -> tuple[str, float | None]:
-    """The state that was reached, and the resident share of the epoch and rank furthest from the aim."""
+    """Return the cache state that was reached, and the resident share of the epoch and rank furthest from the aim."""
     shares = [r.resident_share for epoch in case.timed for r in epoch.ranks if r.resident_share is not None]
     if not shares:
         return "unknown", None
@@ -140,8 +140,8 @@ def _cache(case: CaseResult) -> tuple[str, float | None]:
 
 
 def _growth(case: CaseResult) -> int | None:
-    """What a worker gains in an epoch, if it does so in each and is not just filling its buffers at the start."""
-    if case.storage and case.storage.shards:  # its cache of shards is meant to grow
+    """Return the bytes that a worker gains in an epoch, if it does so in each and is not just filling its buffers."""
+    if case.storage and case.storage.shards:  # a worker's cache of shards is meant to grow
         return None
     for rank in range(len(case.epochs[0].ranks)):
         series = [epoch.ranks[rank].worker_heaps for epoch in case.epochs]

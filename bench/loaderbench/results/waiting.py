@@ -1,4 +1,4 @@
-"""From what ``watch`` recorded to its figures and its diagnosis."""
+"""Turning what ``watch`` recorded into its figures and its diagnosis."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ _HOT_SPOTS, _LEAST_SHARE = 10, 0.01
 
 
 def lost_share(rank: RankWatch) -> float:
-    """Of the loop: what the GPU stood idle, or without one, what the host waited."""
+    """Return the share of the loop in which the GPU stood idle, or without a GPU, in which the host waited."""
     return (rank.wait_share or 0.0) if rank.gpu_idle_share is None else rank.gpu_idle_share
 
 
@@ -30,7 +30,7 @@ def slowest(loader: LoaderWatch) -> RankWatch:
 
 
 def _summarize_rank(rank: RankWatch) -> None:
-    """An epoch's last step is not always seen to end, so the share is of the means."""
+    """Fill in a rank's shares and percentiles. They come from means, as an epoch's last step is not always seen."""
     if rank.waits and rank.steps:
         wait, rank.step_seconds = rank.wait_seconds / rank.waits, rank.step_spent.wall / rank.steps
         rank.wait_share = wait / (wait + rank.step_seconds)
@@ -40,7 +40,9 @@ def _summarize_rank(rank: RankWatch) -> None:
 
 
 def _share_beyond_the_worst(ranks: list[RankWatch]) -> float:
-    """Ranks that wait at different steps lose all of those waits, since each step ends together.
+    """Return the share of the loop that the ranks lose beyond the worst rank's own waits.
+
+    Ranks that wait at different steps lose all of those waits, since each step ends together.
 
     In the last steps that all have kept, that is the longest wait of each; but no more than what the shortest steps
     leave of the time, since ranks that accumulate gradients do not meet at every step.
@@ -57,7 +59,10 @@ def _share_beyond_the_worst(ranks: list[RankWatch]) -> float:
 
 
 def _holds_up(rank: RankWatch, others: list[RankWatch]) -> bool:
-    """Of ranks that are all about as slow, the slowest does most of the waiting too. So its batches must cost more."""
+    """Whether a rank holds the others up.
+
+    Of ranks that are all about as slow, the slowest does most of the waiting too. So its batches must also cost more.
+    """
 
     def cost(each: RankWatch) -> float:
         restarts = costs.restart_seconds(each) * each.stalls / each.waits
@@ -68,7 +73,7 @@ def _holds_up(rank: RankWatch, others: list[RankWatch]) -> bool:
 
 
 def loader_share(loader: LoaderWatch) -> float:
-    """``lost_share``, for all ranks together."""
+    """Return the share of the loop that all ranks together lose to a loader."""
     rank = slowest(loader)
     return lost_share(rank) if rank.gpu_steps else loader.wait_share or 0.0
 
@@ -102,14 +107,14 @@ def _by_cause(parts: list[BatchCost]) -> dict[Bottleneck, float]:
 
 
 def cause(loader: LoaderWatch, rank: RankWatch, wait: float, step: float) -> Bottleneck:
-    """What takes most of the ``wait`` for a batch."""
+    """Return the bottleneck that takes most of the ``wait`` for a batch."""
     parts = costs.stages(rank)
     seconds = _by_cause([part for part in costs.in_the_way(loader, rank) if not part.in_workers])
     if loader.num_workers and not loader.persistent_workers:
         seconds["restart"] = costs.restart_seconds(rank) * rank.stalls / rank.waits
     if in_workers := _by_cause([part for part in parts if part.in_workers]):
         work = sum(part.seconds + part.queued for part in parts if part.in_workers)
-        each_epoch = rank.stalls / rank.waits * work  # its first batch is awaited however idle the workers are
+        each_epoch = rank.stalls / rank.waits * work  # an epoch's first batch is awaited even from idle workers
         are_busy = max(work / max(loader.num_workers, 1), each_epoch) > _BUSY_WORKERS * (wait + step)
         blamed = max(in_workers, key=lambda name: in_workers[name]) if are_busy else "transfer"
         seconds[blamed] += wait - sum(seconds.values())
@@ -117,7 +122,7 @@ def cause(loader: LoaderWatch, rank: RankWatch, wait: float, step: float) -> Bot
 
 
 def diagnosis_of(loader: LoaderWatch, rank: RankWatch, bottleneck: Bottleneck) -> Diagnosis:
-    """With no remedies yet."""
+    """Return a rank's diagnosis, with its stages and hot spots but no remedies yet."""
     samples, total = loader.batch_size or 1, costs.work_seconds(rank)
     spots = [
         HotSpot(part.site.function, part.site.file, part.site.line, part.seconds / total, part.stage)
@@ -141,7 +146,7 @@ def loop_seconds(loader: LoaderWatch) -> float:
 
 
 def _costliest(loaders: list[LoaderWatch]) -> LoaderWatch:
-    """Validation counts only if it recurs, and its waiting is a fair part of the whole run."""
+    """Return the loader that lost most time. Validation counts only if it recurs and is a fair part of the run."""
 
     def lost(loader: LoaderWatch) -> float:
         return loader_share(loader) * loop_seconds(loader)

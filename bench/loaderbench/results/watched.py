@@ -61,7 +61,7 @@ class Work(Struct, kw_only=True):
 
 
 class Resources(Struct, kw_only=True):
-    """The most seen, in looks that are seconds apart."""
+    """The most of each resource that was seen in use, in looks that are seconds apart."""
 
     open_files: int = 0  # in one process
     shm_bytes: int = 0  # of this rank
@@ -87,13 +87,13 @@ class RankWatch(Struct, kw_only=True):
     stall_seconds: float = 0.0
     stall_sampler_seconds: float = 0.0
     steps: int = 0  # from receiving a batch to asking for the next
-    step_spent: Spent = field(default_factory=Spent)  # its CPU time is that of all threads
-    training_steps: int = 0  # that built an autograd graph
+    step_spent: Spent = field(default_factory=Spent)  # the steps' CPU time is that of all threads
+    training_steps: int = 0  # the steps that built an autograd graph
     gpu_idle_seconds: float = 0.0  # between the end of one step's work on the GPU and the arrival of the next batch
     gpu_busy_seconds: float = 0.0
     gpu_steps: int = 0
     replayed_step_seconds: float | None = None
-    in_thread: bool = False  # it was iterated outside the main thread
+    in_thread: bool = False  # the loader was iterated outside the main thread
     main: Work = field(default_factory=Work)  # in the training process
     workers: Work = field(default_factory=Work)
     new_workers: Work = field(default_factory=Work)  # each worker's first batch
@@ -101,7 +101,7 @@ class RankWatch(Struct, kw_only=True):
     timeline: list[tuple[float, float]] = []  # (time since the epoch of 1970, the wait share around then)
     last_batches: list[tuple[float, float, float]] = []  # (when it was asked for, its wait, its step)
     last_fetches: list[tuple[int, float, float]] = []  # (the worker's pid, when it began a batch, how long it took)
-    # These follow from the above. They are None until there is a wait and a step.
+    # The fields below follow from those above. They are None until there is a wait and a step.
     wait_share: float | None = None
     gpu_idle_share: float | None = None
     step_seconds: float | None = None
@@ -122,16 +122,16 @@ class LoaderWatch(Struct, kw_only=True):
     num_workers: int = 0
     prefetch_factor: int = 0
     persistent_workers: bool = False
-    is_stream: bool = False  # its dataset is an IterableDataset
+    is_stream: bool = False  # the dataset is an IterableDataset
     ranks: list[RankWatch] = []
     batches: int = 0  # of the rank that has most
     wait_share: float | None = None  # with the time in which ranks wait for another that waits
-    slowest_rank: int | None = None  # if it holds the others up
+    slowest_rank: int | None = None  # set only where one rank holds the others up
 
 
 class Watch(Struct, kw_only=True):
     run: str  # the same on the ranks of one launch
-    began: float  # these two are times since the epoch of 1970
+    began: float  # `began` and `saved` are times since the epoch of 1970
     saved: float
     cpu_sets: dict[int, list[int]] = {}  # the CPUs that each rank may run on
     cpu_quota: float | None = None  # of a container

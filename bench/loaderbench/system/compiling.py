@@ -13,13 +13,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @functools.cache
 def kernels(module: str) -> Any:
-    """A module of them, or None if numba is switched off. Forked workers inherit what has been loaded."""
+    """Import a module of kernels, or return None if numba is switched off. Forked workers inherit what is loaded."""
     return None if import_quickly("numba").config.DISABLE_JIT else import_quickly(module)
 
 
 @contextlib.contextmanager
 def _loading_without_the_compiler() -> Iterator[None]:
-    """numba sets up its whole compiler before it looks for a kernel on the disk, which takes 0.4 s.
+    """Load kernels from the disk without first setting up numba's whole compiler, which takes 0.4 s.
 
     Compiled code needs only numba's allocator. If the kernel is not there, compiling it sets up the rest.
     """
@@ -48,14 +48,14 @@ def _cached(compiler: Any, signature: Any, function: Any, **options: Any) -> Any
 
 
 def entry(signature: Any) -> Callable[[F], F]:
-    """For a kernel that Python calls. It is compiled on import, or read from the disk."""
+    """Decorate a kernel that Python calls. It is compiled on import, or read from the disk."""
     import numba
 
     return functools.partial(_cached, numba.njit, signature, nogil=True)
 
 
 def callback(signature: Any) -> Callable[[Any], Any]:
-    """The same for one that a C library calls, at its ``address``."""
+    """Decorate a kernel that a C library calls, at its ``address``. It is compiled on import, or read from the disk."""
     import numba
 
     return functools.partial(_cached, numba.cfunc, signature)

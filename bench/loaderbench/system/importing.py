@@ -6,7 +6,7 @@ from typing import Any
 
 
 def import_quickly(module: str) -> Any:
-    """A large import makes enough objects to set off a collection of all of torch's, which takes 0.1 s."""
+    """Import a module with the collector off. A large import would set off a collection of all of torch's objects."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -53,14 +53,14 @@ def settle_allocator() -> None:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and their pages are faulted in again for the next."""
+    """Have glibc keep large freed blocks. By default it hands them back, and their pages are faulted in again."""
     if hasattr(_libc, "mallopt"):  # musl has none
         _libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
 
 
 class ThreadTimer:
-    """It signals the thread that made it whenever that has used ``period`` seconds of CPU. It starts paused."""
+    """A timer that signals the thread that made it after each ``period`` seconds of its CPU time. It starts paused."""
 
     def __init__(self, number: int, period: float) -> None:
         event = (c_int * 16)(0, 0, number, _SIGEV_THREAD_ID, threading.get_native_id())  # a struct sigevent

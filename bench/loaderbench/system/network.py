@@ -42,6 +42,6 @@ def interface_towards(host: str, routes: Path = Path("/proc/net/route")) -> str 
 
 
 def choose_interface() -> None:
-    """For the gloo groups that are made from now on, unless the user has chosen."""
+    """Choose the interface for the gloo groups that are made from now on, unless the user has chosen one."""
     if interface := interface_towards(os.environ.get("MASTER_ADDR", "localhost")):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

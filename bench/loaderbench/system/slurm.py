@@ -51,7 +51,9 @@ def this_task() -> SlurmTask | None:
 
 
 def _is_typed_into_a_shell() -> bool:
-    """Under ``srun -n 8 --pty bash`` only task 0 has the terminal, and its shell gives each command a process group.
+    """Whether this command was typed into the shell of ``srun -n 8 --pty bash``, and so runs only once.
+
+    Only task 0 has the terminal, and its shell gives each command a process group.
 
     A further ``srun`` from that shell passes ``SLURM_PTY_PORT`` on, but its tasks have no terminal.
     """
@@ -60,7 +62,10 @@ def _is_typed_into_a_shell() -> bool:
 
 
 def _is_in_a_batch_script() -> bool:
-    """A job that was submitted from within a step inherits that step's variables, but its daemon's title is its own."""
+    """Whether this process runs in a batch script, and not in a step.
+
+    A job that was submitted from within a step inherits that step's variables, but its daemon's title is its own.
+    """
     with contextlib.suppress(psutil.Error):
         daemon = psutil.Process(_number("TASK_PID", os.getpid())).parent()
         return daemon is not None and f"[{_number('JOB_ID')}.batch" in " ".join(daemon.cmdline())

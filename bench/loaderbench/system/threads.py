@@ -31,7 +31,7 @@ class Errand(Generic[T]):
 
 
 def in_parallel(work: Callable[[Item], T], items: Iterable[Item], jobs: int) -> Iterator[T]:
-    """The outcomes in order, with only a few waiting. Threads do: reading and decoding release the GIL."""
+    """Yield ``work`` of each item in order, with only a few waiting. Reading and decoding release the GIL."""
     if jobs == 1:
         yield from map(work, items)
         return

@@ -11,7 +11,10 @@ _ARRAYS, _SEQUENCES, _PLAIN = (torch.Tensor, np.ndarray), (list, tuple), {str, i
 
 
 def arrays_in(batch: Any) -> list[Any]:
-    """In order. This runs for every batch, so it avoids generators and asks the slow questions last."""
+    """Return the tensors and arrays of a batch, in order.
+
+    This runs for every batch, so it avoids generators and asks the slow questions last.
+    """
     if type(batch) is dict:
         batch = batch.values()
     elif not isinstance(batch, _SEQUENCES):

@@ -62,7 +62,7 @@ def launched_ranks() -> int:
 def ranks_asked_of_accelerate() -> int:
     """The ``--num_processes`` of a parent ``accelerate launch``, which with ``--cpu`` starts only one."""
     with contextlib.suppress(psutil.Error, ValueError, IndexError):
-        # Its flags may be written --num-processes=2 too.
+        # accelerate's flags may be written --num-processes=2 too.
         words = " ".join(psutil.Process(os.getppid()).cmdline()).replace("=", " ").replace("-p", "_p").split()
         if "ACCELERATE_MIXED_PRECISION" in os.environ:
             return int(words[words.index("--num_processes") + 1])

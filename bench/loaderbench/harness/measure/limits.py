@@ -18,7 +18,7 @@ _SPARE_SHM = 1.25  # for a batch of longer samples than any that were seen
 _FILES_STEP = 16  # the advice is rounded up to a multiple
 _DOCKER_SHM_MIB = 64
 _UNLIMITED = 2**31
-_FILES_A_WORKER = 4  # its pipes, and those by which its end is noticed
+_FILES_A_WORKER = 4  # a worker's pipes, and those by which its end is noticed
 _RING_SPARE_SLOTS = 5  # lent to the caller, beyond one for each worker
 
 
@@ -40,9 +40,10 @@ def open_now() -> int:
 
 
 def needs(setup: WorkerSetup, tensors: int, batch_bytes: int, already_open: int) -> Needs:
-    """``tensors`` and ``batch_bytes`` are those of one batch. docs/tuning.md lists these formulas.
+    """Return the most descriptors and shared memory that a loader may need. docs/tuning.md lists these formulas.
 
-    Their constant terms are what a loader was seen to open for itself, whatever its workers and batches.
+    ``tensors`` and ``batch_bytes`` are those of one batch. The constant terms are what a loader was seen to open for
+    itself, whatever its workers and batches.
     """
     workers, prefetch, sharing = setup
     if sharing == "ring":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
@@ -64,7 +65,7 @@ def advised_open_files(needed: int) -> int:
 
 
 def advised_shm(needed: int) -> int:
-    """In whole MiB, and no less than Docker's default."""
+    """Return the size to advise for /dev/shm: in whole MiB, and no less than Docker's default."""
     return max(_DOCKER_SHM_MIB, -(-int(needed * _SPARE_SHM) // 2**20)) * 2**20
 
 

@@ -15,7 +15,10 @@ _WAITING_SHARE = 0.05  # of the steps' time: a loader that is awaited for less k
 
 @dataclass(frozen=True)
 class LoopSettings:
-    """W workers deliver in rounds of W batches, so only whole rounds show their true rate."""
+    """How the timing loop runs an epoch.
+
+    W workers deliver in rounds of W batches, so only whole rounds show their rate.
+    """
 
     round: int = 1
     lead: int = 1  # the batches that hold the start-up: a whole number of rounds
@@ -24,8 +27,8 @@ class LoopSettings:
     step_size: float | None = None  # the padded size at which a step takes step_time, if steps grow with that
     accum_steps: int = 1
     reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
-    has_new_workers: bool = True  # whose start-up is in the lead too
-    workers: int = 1  # that make the lead side by side
+    has_new_workers: bool = True  # if so, the workers' start-up is in the lead too
+    workers: int = 1  # the workers that make the lead side by side
     tail: int = 0  # batches at the end of a whole epoch that may have been made before the clock started
 
 

@@ -88,7 +88,10 @@ def join(device: str, timeout: float) -> "Ranks":
 
 
 class Ranks:
-    """``embedded`` is for use inside someone else's program, which is never ended and keeps its process group."""
+    """The ranks of a run, and the ways in which they work and fail together.
+
+    ``embedded`` is for use inside someone else's program, which is never ended and keeps its process group.
+    """
 
     def __init__(self, device: torch.device, timeout: float, embedded: bool = False) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -141,7 +144,7 @@ class Ranks:
         return self.settle(self.attempt(doing, work, extra_seconds))
 
     def locally(self, doing: str, work: Callable[[], T]) -> T:
-        """Like ``together``, but each rank gets only its own value, which is never sent."""
+        """Do ``work`` on every rank, and fail everywhere if it fails anywhere. Each rank gets only its own value."""
         outcome = self.attempt(doing, work)
         self.settle(outcome._replace(value=None))
         return cast(T, outcome.value)
@@ -205,7 +208,7 @@ class Ranks:
                 return
             except RuntimeError:
                 if work.is_completed():
-                    work.wait()  # it ended just now, or with an error
+                    work.wait()  # the collective ended just now, or with an error
                     return
             now = time.monotonic()
             for rank, pulse in enumerate(self._pulses()):
@@ -229,7 +232,7 @@ class Ranks:
                 self._store.add(f"loaderbench/pulse/{self.rank}", 1)
 
     def _lost(self) -> RankLost:
-        """A connection broke. The rank to name is the one whose pulse has stopped."""
+        """Return the error for a broken connection. It names the rank whose pulse has stopped."""
         try:
             before = self._pulses()
             time.sleep(1)

@@ -90,7 +90,7 @@ def _queued_seconds() -> float:
 
 
 def _log(reads: Iterator[Tally], began: float, seconds: float) -> tuple[list[tuple[float, ...]], float]:
-    """When each read ended and what it fetched; and the time that the reader waited for a CPU."""
+    """Return when each read ended and what it fetched, and the time that the reader waited for a CPU."""
     log, queued = list[tuple[float, ...]](), _queued_seconds()
     for tally in reads:
         now = time.monotonic() - began
@@ -101,7 +101,7 @@ def _log(reads: Iterator[Tally], began: float, seconds: float) -> tuple[list[tup
 
 
 def _serve(pipe: Connection, work: Callable[[Array], Iterator[Tally]], shares: list[Array], seconds: float) -> None:
-    """A process with a thread for each share."""
+    """Run one reader process, with a thread for each share, and send its logs back."""
     set_up_worker()
     try:
         pipe.send(None)

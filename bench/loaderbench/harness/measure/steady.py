@@ -1,4 +1,4 @@
-"""From a trace to one rank's figures, with start-up kept apart. docs/method.md explains why."""
+"""Turning a trace into one rank's figures, with start-up kept apart. docs/method.md explains why."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ _TIMELINE_POINTS = 100
 
 
 def _window(trace: Trace, settings: LoopSettings) -> slice:
-    """The whole rounds after the start-up. A short last round has idle workers, or a full step for few samples."""
+    """Return the batches to time: the whole rounds after the start-up.
+
+    A short last round is left out, since it has idle workers, or a full step for few samples.
+    """
     count = len(trace.samples)
     end = count - count % settings.round
     if end == count and trace.samples[-1] < max(trace.samples):
@@ -43,7 +46,7 @@ def _read_ahead(trace: Trace, settings: LoopSettings, assigned: int | None, star
 
 
 def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, assigned: int | None = None) -> RankEpoch:
-    """``start_seconds`` is what starting the loader took before the loop began."""
+    """Turn a trace into one rank's figures. ``start_seconds`` is what starting the loader took before the loop."""
     if not trace.ends:
         return RankEpoch(assigned=assigned)
     ends, waits, counts = np.array(trace.ends) - trace.began, np.array(trace.waits), np.array(trace.samples)

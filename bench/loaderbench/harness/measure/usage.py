@@ -21,7 +21,7 @@ class MemoryFootprint(NamedTuple):
 
 
 def footprint(pid: int) -> MemoryFootprint | None:
-    """It takes milliseconds, so call it off the clock."""
+    """Return a process's memory, or None if it is gone. Reading that takes milliseconds, so call it off the clock."""
     try:
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
     except OSError:
@@ -49,7 +49,7 @@ def shm_in_use(pids: list[int]) -> int:
 
 
 def _reaped_cpu_seconds() -> float:
-    """Of the workers that have ended. Those of a forkserver are that one's children, not ours."""
+    """Return the CPU seconds of the workers that have ended. A forkserver's workers are its children, not ours."""
     seconds = 0.0
     for process in (psutil.Process(), *psutil.Process().children()):
         with contextlib.suppress(psutil.Error):
@@ -59,7 +59,7 @@ def _reaped_cpu_seconds() -> float:
 
 
 class Usage:
-    """Create it once the workers run."""
+    """The CPU time, memory and descriptors of a rank and its workers during an epoch. Create it once they run."""
 
     def __init__(self, workers: list[int]) -> None:
         self._processes = [psutil.Process(), *(psutil.Process(pid) for pid in workers if psutil.pid_exists(pid))]
@@ -90,7 +90,7 @@ class Usage:
         return used / elapsed
 
     def disk_bytes(self) -> dict[int, int]:
-        """What each process has fetched from a disk so far, the kernel's read-ahead included."""
+        """Return the bytes that each process has fetched from a disk so far, the kernel's read-ahead included."""
         counts = {}
         for process in self._processes:
             with contextlib.suppress(psutil.Error, AttributeError):

@@ -1,4 +1,4 @@
-"""Ends waits that would never end, and tells the other ranks that this one is alive."""
+"""The watchdog, which ends waits that would never end, and tells the other ranks that this one is alive."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _GRACE = 10.0  # for the main thread to answer the signal
 
 
 class Stalled(BaseException):
-    """No progress within the timeout. It is no Exception, so that no library can swallow it."""
+    """A rank made no progress within the timeout. This is no Exception, so that no library can swallow it."""
 
 
 def abandon(message: str, status: int) -> NoReturn:
@@ -54,7 +54,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def watching(self, doing: str | None, extra: float = 0.0) -> Iterator[None]:
-        """``doing`` is None for a wait that has a limit of its own."""
+        """Watch the work that ``doing`` describes. ``doing`` is None for a wait that has a limit of its own."""
         outer = self._doing, self._allowed
         self.beat()
         self._doing, self._allowed = doing, self.timeout + extra

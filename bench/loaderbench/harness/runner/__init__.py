@@ -1,1 +1,1 @@
-"""Sets cases up on every rank, and runs their epochs in turn."""
+"""The runner, which sets cases up on every rank, and runs their epochs in turn."""

@@ -12,7 +12,7 @@ _TERMINAL_SECONDS, _LOG_SECONDS = 0.2, 10  # between redraws of a bar
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """Without a monitor thread or a multiprocessing lock, which are both hazards beside forked workers."""
+    """A progress bar without tqdm's monitor thread and multiprocessing lock, both hazards beside forked workers."""
 
     monitor_interval = 0
     _lock = threading.RLock()

@@ -17,12 +17,12 @@ from loaderbench.results.schema import CaseResult, Epoch
 from loaderbench.results.summary import epoch_rate
 
 _FIRST_GUESS = 1000  # samples/s on a rank, before any rate is known
-_SHARE_OF_CAP = 0.8  # that a draw is sized for, so that most epochs read all of theirs
+_SHARE_OF_CAP = 0.8  # a draw is sized for this share of the cap, so that most epochs read all of theirs
 _CONTRAST_SECONDS, _LEAST_CONTRAST_SAMPLES = 0.4, 256  # of the one epoch that shows the other way of reading
 
 
 class DatasetTrial(Trial):
-    """Every epoch reads the same samples: the run's subset, or a copy of that."""
+    """A trial whose epochs all read the same samples: the run's subset, or a copy of that."""
 
     feed: DatasetFeed
 
@@ -89,7 +89,7 @@ class DatasetTrial(Trial):
 
 
 class FreshTrial(DatasetTrial):
-    """Every epoch reads samples that nothing has read before."""
+    """A trial whose every epoch reads samples that nothing has read before."""
 
     _last: tuple[int, Array] | None = None  # the number of its last epoch, and the rows that were drawn for that
 

@@ -18,7 +18,11 @@ class FirstReads:
     """
 
     def __init__(self, session: Session, cases: Sequence[Case], epochs: int, chooses_workers: bool) -> None:
-        """``epochs`` is how many draws the study expects to make. A study that ``chooses_workers`` may use just one."""
+        """Choose the subsets for the cases that a study starts with, and find what keeps any from first reads.
+
+        ``epochs`` is how many draws the study expects to make. A study that ``chooses_workers`` may use just one
+        worker.
+        """
         self._session, self._fewest_workers = session, 1 if chooses_workers else None
         self._ours = ours = [case for case in cases if not case.is_users_loader]
         self._noted: set[str] = set()  # the datasets whose subsets are in their histories

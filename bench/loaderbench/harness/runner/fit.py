@@ -10,9 +10,10 @@ _FEWER = "or use fewer workers or a lower --prefetch-factor"
 
 
 def require(session: Session, needs: list[limits.Needs], headroom: int = 0, borrowed: int = 0) -> Limits:
-    """``needs`` has each rank's. The soft limit is raised to theirs and ``headroom`` more, if it can be.
+    """Return the limits that a case needs, given each rank's ``needs``, or raise Skipped if they cannot be met.
 
-    ``borrowed`` descriptors are held by the run's other cases: they must fit too, but are no need of this one.
+    The soft limit on open files is raised to the need and ``headroom`` more, if it can be. ``borrowed`` descriptors are
+    held by the run's other cases: they must fit too, but are no need of this one.
     """
     machines = session.machines
     files = max(need.open_files for need in needs) + borrowed

@@ -20,7 +20,7 @@ _CANDIDATES = 3  # for each sample of a draw that is matched in size
 _MATCHED_UP_TO = 2000  # samples; larger draws agree to about 2% by chance
 _MOST_DRAWN = 100_000  # samples for an epoch, all of which the result lists
 _REFERENCE_SAMPLES = 1024  # whose sizes stand for the dataset's
-_POLLED_SAMPLES = 20_000  # that tell how many are unread
+_POLLED_SAMPLES = 20_000  # so many are looked up to tell how many samples are unread
 _SCOUTS = 16  # samples for each rank
 _LAST_DRAWS = 10  # no draw takes more than it must of what is left, beyond one part in so many
 
@@ -40,7 +40,7 @@ class FreshSamples:
     """
 
     def __init__(self, session: Session, case: Case, epochs: int) -> None:
-        """``epochs`` is how many draws the study expects to make."""
+        """Open the history of a case's dataset. ``epochs`` is how many draws the study expects to make."""
         self._session, self._shuffle = session, case.shuffle
         self.catalog, self._info = session.data(case)
         self.on_disk = all(session.ranks.gather(self.catalog.is_on_disk))
@@ -58,7 +58,7 @@ class FreshSamples:
         self.best_rate = 0.0  # samples/s, in any epoch so far
 
     def left(self) -> int:
-        """About how many samples are still unread."""
+        """Return about how many samples are still unread."""
         return 0 if self._is_used_up else self._session.ranks.first("counting the unread samples", self._count_unread)
 
     def _divide(self) -> None:
@@ -82,7 +82,7 @@ class FreshSamples:
         return int(self._share // self.least(case, 1))
 
     def obstacle(self, case: Case, workers: int | None = None) -> Obstacle | None:
-        """Why the epochs of a case cannot have never-read samples, if they cannot."""
+        """Return why the epochs of a case cannot have never-read samples, or None if they can."""
         durations = self.catalog.durations
         needs_lengths = case.batch_seconds or (case.bucket and not (self.on_disk or self.catalog.origin))
         if case.batch_tokens or (needs_lengths and (durations is None or np.isnan(durations.array).any())):
@@ -101,7 +101,7 @@ class FreshSamples:
                 )
 
     def note_warmed(self, part: Catalog) -> None:
-        """Warming reads files whole, and so all the other samples that are packed in those of ``part``."""
+        """Add ``part`` to the history, with all other samples in its files, since warming reads files whole."""
         catalog, files = self.catalog, set(part.files(np.arange(len(part))))
         if self._groups is not None:
             units = [np.arange(start, end) for start, end in pairwise(self._groups.tolist())]
@@ -147,7 +147,7 @@ class FreshSamples:
         """Whether some other program has read a server's files into a page cache here, and so into the server's."""
         return not (self.on_disk or self.catalog.shared_files) and (self.scouts[1] or 0) >= COLD_BELOW
 
-    # The rest runs on rank 0 alone.
+    # The methods below run on rank 0 alone.
 
     @cached_property
     def _polled_marks(self) -> Array:
@@ -181,8 +181,11 @@ class FreshSamples:
         return np.concatenate(found)
 
     def _sizes(self, rows: Array) -> Array:
-        """What draws are matched in. Asking a server for a size would warm it, so there the place in the listing
-        stands in: neighbours mostly share a speaker or a source."""
+        """Return the sizes of these rows, by which draws are matched.
+
+        Asking a server for a size would warm it, so there the place in the listing stands in: neighbours mostly share a
+        speaker or a source.
+        """
         catalog = self.catalog
         if catalog.durations is not None and not np.isnan(catalog.durations.array[0]):
             return np.asarray(np.nan_to_num(catalog.durations.array[rows]))

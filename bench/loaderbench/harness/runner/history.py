@@ -26,7 +26,7 @@ def _file_for(place: str) -> Path:
 
 
 class History:
-    """What has been read on the mount or in the bucket of a dataset. Runs at the same time see each other's marks.
+    """The record of what has been read on a dataset's mount or bucket. Runs at the same time see each other's marks.
 
     A mark is the CRC-32 of a file's path on that mount, or where many samples are packed in a file, of the dataset's
     path and the key. So it holds for any manifest or choice of annotations that leads to the same file.
@@ -91,7 +91,7 @@ def note_read(catalog: Catalog, rows: Array | None = None) -> None:
 
 
 def note_indexed(catalog: Catalog, index: str | None, since: float) -> None:
-    """Indexing tars reads through all of them, unless an index that was saved before the time ``since`` served."""
+    """Add tars to the history, as indexing reads through them all, unless an index from before ``since`` served."""
     if catalog.backend == "tars-in-place" and not (index and os.stat(index).st_mtime < since):
         note_read(catalog)
 

@@ -56,7 +56,7 @@ def _shared(ranks: Ranks, console: Console, case: Case, warnings: list[str]) -> 
 
 
 def _list_again(catalog: Catalog, case: Case, ranks: Ranks) -> None:
-    """On the first rank of every host but the first."""
+    """Raise DataError if this host sees other samples than rank 0. The first rank of every further host checks."""
     if not (ranks.rank and ranks.leads_host):
         return
     keys = catalog_of(changed(case, index=None), ranks.watchdog.beat).keys

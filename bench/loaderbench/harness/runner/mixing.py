@@ -13,14 +13,17 @@ _BATCHES_LOOKED_AT = 200
 
 
 def _mean_sources(catalog: Catalog, batches: list[Array]) -> float:
-    """The different shards in a batch, or where there are none, the different folders."""
+    """Return the mean number of different shards in a batch, or where there are no shards, of different folders."""
     if (blocks := catalog.blocks) is not None:
         return fmean(len(np.unique(blocks.searchsorted(rows, "right"))) for rows in batches)
     return fmean(len({catalog.keys[row].rpartition("/")[0] for row in rows.tolist()}) for rows in batches)
 
 
 def mixing_of(catalog: Catalog, batches: Batches, dataset: Catalog) -> Mixing | None:
-    """``batches`` are rows of ``catalog``, a part of ``dataset``. None if all its samples are in one folder."""
+    """Judge how well ``batches`` are shuffled, or return None if all samples of ``dataset`` are in one folder.
+
+    ``batches`` are rows of ``catalog``, which is a part of ``dataset``.
+    """
     if not (some := list(batches[:: len(batches) // _BATCHES_LOOKED_AT + 1])):
         return None
     random, sizes = np.random.default_rng(0), np.resize([len(rows) for rows in some], _BATCHES_LOOKED_AT)

@@ -64,7 +64,10 @@ class Placement(NamedTuple):
 
 
 def place(session: Session, case: Case, subset: Catalog, in_use: contextlib.ExitStack) -> Placement:
-    """Each host converts once. Where the work folder is shared, the others find it done."""
+    """Return where a case reads ``subset`` from, after converting it if the case asks for another backend.
+
+    Each host converts once. Where the work folder is shared, the other hosts find the work done.
+    """
     ranks = session.ranks
     if case.backend == subset.backend:
         return Placement(subset, copy=False)

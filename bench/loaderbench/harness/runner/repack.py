@@ -36,12 +36,12 @@ _NAME_DIGITS = 10  # of a digest, in the name of a folder
 
 
 def store_dir(case: Case) -> str:
-    """Where a run's repacked copies go: a folder or a URL."""
+    """Return the folder or the URL to which a run's repacked copies go."""
     return remote.absolute(case.work_dir or user_cache_path("loaderbench") / "stores")
 
 
 def work_dir(case: Case) -> Path:
-    """The same, for what has to be on a disk."""
+    """Return the folder for a run's files that have to be on a disk, even if ``--work-dir`` is a URL."""
     return Path(store_dir(changed(case, work_dir=None) if remote.is_url(case.work_dir) else case))
 
 
@@ -56,7 +56,7 @@ def refuse_inside(folder: str | Path, catalog: Catalog, option: str) -> None:
 
 
 def encoded_again(source: Catalog) -> str:
-    """What to tell the user who converts a store of arrays to a store of files."""
+    """Return the warning for a user who converts a store of arrays to a store of files."""
     return (
         f"{source.root} is a {source.backend} store already, so a backend that keeps files gets them written anew, "
         "audio as WAV. For the original files, give the folders that it was made from."
@@ -64,7 +64,7 @@ def encoded_again(source: Catalog) -> str:
 
 
 def default_jobs(source: Catalog) -> int:
-    """Threads that read and decode. A server needs more than there are CPUs, to hide its latency."""
+    """Return how many threads should read and decode. A server needs more than there are CPUs, to hide its latency."""
     return machine.usable_cpus() if source.is_on_disk else max(machine.usable_cpus(), remote.THREADS)
 
 
@@ -104,7 +104,7 @@ def existing(target: str, waiting: Callable[[], object] | None = None) -> Iterat
 
 
 def _require_all_files(folder: str) -> None:
-    """Opening a store checks the files at its top. One that has a file for each sample may have lost any of those."""
+    """Raise if a store has lost any file. Opening it checks only those at its top, not the file of each sample."""
     store = open_catalog(folder, (), "keep")
     paths = store.files(np.arange(len(store)))
     if gone := [path for path, stamp in zip(paths, stamps(paths), strict=True) if stamp is None]:
@@ -149,7 +149,7 @@ def require_up_to_date(manifest: Manifest, fingerprint: str, folder: str, consol
 def check_store(
     folder: str, conversion: Conversion, compare: bool, console: Console, beat: Callable[[], object] = lambda: None
 ) -> None:
-    """It must open, and with ``compare`` give every sample as its source does."""
+    """Check that a new store opens, and with ``compare``, that it gives every sample as its source does."""
     store, options = open_catalog(folder, (), "keep"), conversion.options
     if compare:
         note_read(store)

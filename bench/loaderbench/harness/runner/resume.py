@@ -20,7 +20,7 @@ def resume(session: Session, earlier: Result) -> None:
     result.cases += [case for case in earlier.cases if not case.summary and case.config.ranks != size]
     result.datasets, result.draws = earlier.datasets, earlier.draws
     session.earlier = [case for case in result.cases if case.config.ranks == size]
-    if earlier.environment.world_size > size:  # its cases refer to all of its ranks
+    if earlier.environment.world_size > size:  # the earlier run's cases refer to all of its ranks
         result.environment = earlier.environment
 
 

@@ -43,7 +43,7 @@ def _import_plugin(name: str) -> None:
 
 
 def _import_librosa(session: Session) -> None:
-    """Once, and before any worker is forked. After an install it compiles for up to a minute."""
+    """Import librosa once, before any worker is forked. After an install it compiles for up to a minute."""
 
     def work() -> None:
         import librosa
@@ -61,13 +61,15 @@ def _import_librosa(session: Session) -> None:
 
 
 def _preload_forkserver() -> None:
-    """Or each worker would import torch and librosa anew, in every epoch."""
+    """Have the forkserver import torch and librosa, which each worker would otherwise do anew in every epoch."""
     modules = ["loaderbench.harness.feeds", "loaderbench.cli", "librosa.core.audio", "numba", "accelerate"]
     multiprocessing.set_forkserver_preload([name for name in modules if name in sys.modules])
 
 
 class Runner:
-    """Warm cases and copies share one subset of each dataset, which is chosen for the ``cases`` it starts with.
+    """Sets up the cases of a study, and runs their epochs.
+
+    Warm cases and copies share one subset of each dataset, which is chosen for the ``cases`` that it starts with.
 
     Each epoch of a cold case gets samples of its own, if the dataset has enough for all the ``epochs`` of the study.
     ``left_open`` names the options that the study chooses, beside those that are None.
@@ -123,7 +125,7 @@ class Runner:
             gc.unfreeze()
 
     def most_workers(self, case: Case) -> int:
-        """More workers a rank would leave an epoch too few batches to time."""
+        """Return the most workers a rank that still leave an epoch of this case enough batches to time."""
         catalog, ranks = self.subsets[case.data], self.session.ranks
         if self.first_reads.in_every_epoch(case):
             return self.first_reads.fresh[case.data].most_workers(case)
@@ -135,13 +137,13 @@ class Runner:
         return min(steps) // LEAST_ROUNDS
 
     def has_samples_for_a_round(self, records: list[CaseResult]) -> bool:
-        """Whether all of them can have another epoch."""
+        """Whether enough unread samples are left for each of these cases to have another epoch."""
         cases = [record.config for record in records if isinstance(self._trials.get(id(record)), FreshTrial)]
         fresh = self.first_reads.fresh
         return all(fresh[case.data].left() >= len(cases) * fresh[case.data].least(case) for case in cases)
 
     def _with_real_backend(self, case: Case) -> Case:
-        """A root that is a store already is read as what it is."""
+        """Return the case with the backend that it really reads: a root that is a store is read as what it is."""
         if not case.has_dataset:
             return case
         catalog = self.session.data(case).catalog
@@ -153,7 +155,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _recording(self, record: CaseResult) -> Iterator[None]:
-        """A case that fails or does not fit becomes a row with its cause, and the others go on."""
+        """Turn a case that fails or does not fit into a row with its cause, so that the other cases go on."""
         try:
             yield
         except (Failure, DataError, Skipped) as error:
@@ -174,7 +176,7 @@ class Runner:
         return self._placements[where]
 
     def _dataset_trial(self, record: CaseResult, job: Job, feed: type[DatasetFeed], placement: Placement) -> Trial:
-        """Also note in the record what it reads."""
+        """Make the trial of a case with one of our engines, and note in its record what it reads."""
         session, case, catalog, first_reads = self.session, job.case, placement.catalog, self.first_reads
         record.dataset_samples, record.measured_samples = session.data(case).info.samples, len(self.subsets[case.data])
         if (key := (catalog, case.shuffle, case.shard_shuffle)) not in self._storage:
@@ -209,7 +211,7 @@ class Runner:
         case = record.config
         earlier = resume.take_earlier(session, case)
         if earlier and earlier.measured_samples not in (None, len(self.subsets.get(case.data, ()))):
-            earlier = None  # it read other samples than the rest will
+            earlier = None  # the earlier run read other samples than the rest will
         if earlier and len(earlier.timed) >= case.epochs:
             session.result.cases.append(earlier)
             return earlier
@@ -234,7 +236,7 @@ class Runner:
         return id(record) in self._trials
 
     def epoch(self, record: CaseResult, number: int, progress: Callable[[float], object] = lambda share: None) -> None:
-        """Epoch 0 warms up."""
+        """Run one epoch of a case, and save the result. Epoch 0 warms up."""
         if not (trial := self._trials.get(id(record))) or 0 < number <= len(record.timed):
             return
         if not self.session.ranks.embedded:  # the collector of someone else's program is left as it is
@@ -247,7 +249,7 @@ class Runner:
             if not self.can_run(record):
                 return
         if record.summary and record.role != "search" and not self.has_samples_for_a_round([record]):
-            return  # it keeps the epochs that it has
+            return  # the case keeps the epochs that it has
         with self._recording(record):
             epochs = [*record.epochs, trial.epoch(number, progress)]
             if number:  # summarised first, so that Ctrl-C cannot leave a summary of other epochs
@@ -283,7 +285,7 @@ class Runner:
         has_time: Callable[[int], bool] = lambda number: True,
         wants_more: Callable[[], bool] = lambda: False,
     ) -> None:
-        """A warm-up for each, then their timed epochs, and then more for as long as ``wants_more`` says so.
+        """Run a warm-up for each case, then their timed epochs in turn, and then more while ``wants_more`` says so.
 
         ``has_time`` is asked before each round.
         """
@@ -299,7 +301,7 @@ class Runner:
                 if number > epochs and not (wants_more() and self.has_samples_for_a_round(records)):
                     break
                 if not has_time(number):
-                    for record in [each for each in records if each.role != "compared"]:  # those can be resumed
+                    for record in [each for each in records if each.role != "compared"]:  # rows can be resumed
                         record.config = changed(record.config, epochs=min(number - 1, epochs))
                     bar.total = bar.n
                     break

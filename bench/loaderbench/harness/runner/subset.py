@@ -28,7 +28,10 @@ _LEAST_STEP, _MOST_STEP = 32, 1024  # samples that are warmed between looks at t
 
 
 def cache_for(case: Case, session: Session) -> str:
-    """``auto`` is what training would see from its second epoch on. Objects never stay in the page cache."""
+    """Return "warm" or "cold" for a case.
+
+    ``auto`` is what training would see from its second epoch on. Objects never stay in the page cache.
+    """
     if case.cache != "auto" or not case.has_dataset:
         return case.cache
     catalog, info = session.data(case)

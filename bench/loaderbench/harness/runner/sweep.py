@@ -43,7 +43,10 @@ def _check_together(settings: dict[str, Any]) -> None:
 
 
 def expand(settings: dict[str, Any]) -> list[Case]:
-    """Every combination of the settings that are lists. With nothing to compare: stock, fast and direct."""
+    """Return a case for every combination of the settings that are lists.
+
+    Where nothing is left to compare, the cases are stock, fast and direct.
+    """
     if "data" not in settings and ("loader" not in settings or "engine" in settings):
         raise UsageError("Give the dataset first, as in: loaderbench /data -a wavs speech_tokens")
     Options(encoding=settings.get("encoding"))  # refuses an unknown one

@@ -30,7 +30,10 @@ def _weigh(batch: Any) -> tuple[int, int]:
 
 
 def _weigh_as_batch(sample: Any, batch_size: int) -> tuple[int, int]:
-    """Tensors inside lists are not joined, so their number grows with the batch."""
+    """Return the tensors and the bytes of a batch of such samples.
+
+    Tensors inside lists are not joined, so their number grows with the batch.
+    """
     (one, size), (two, _) = (_weigh(autocollate([sample] * count)) for count in (1, 2))
     return one + (two - one) * (batch_size - 1), size * batch_size
 
@@ -48,7 +51,10 @@ class Trial:
         self._kept = self._borrowed = 0
 
     def check_fit(self) -> None:
-        """Before any worker starts. What a transform or a foreign loader delivers is checked at its first round."""
+        """Check that the case fits the machine's limits, before any worker starts.
+
+        What a transform or a foreign loader delivers is checked at its first round.
+        """
         needs = self.session.ranks.together("loading the first samples", self._preview, SPAWN_SECONDS)
         setup, unseen = self.feed.setup, self.case.transform or self.case.is_users_loader
         headroom = _TENSORS_ALLOWED_FOR * setup.workers * (setup.prefetch + 1) if unseen else 0
@@ -56,7 +62,7 @@ class Trial:
         self._check_workers()
 
     def _check_workers(self) -> None:
-        """A user's function may ignore what it is asked for, and its figure would then be put down to that."""
+        """Warn if a user's function ignored the workers that it was asked for, since the figure would mislead."""
         case, (workers, prefetch, sharing) = self.case, self.session.ranks.gather(self.feed.setup)[0]
         if sharing and (workers != case.num_workers or (workers and prefetch != case.prefetch_factor)):
             built = f"num_workers={workers}" if workers != case.num_workers else f"prefetch_factor={prefetch}"
@@ -77,7 +83,7 @@ class Trial:
         self._tensors, self._batch_bytes = max(self._tensors, tensors), max(self._batch_bytes, size)
 
     def _needs(self) -> limits.Needs:
-        """For the largest batch seen so far."""
+        """Return the descriptors and the shared memory that the largest batch seen so far calls for."""
         return limits.needs(self.feed.setup, self._tensors, self._batch_bytes, self._already_open)
 
     def epoch(self, number: int, progress: Callable[[float], object]) -> Epoch:
@@ -116,7 +122,7 @@ class Trial:
         )
 
     def contrast(self) -> None:
-        """After the last epoch, measure the other of a first read and a second one, where that can be done."""
+        """After the last epoch, time a second read if the case made first reads, or the reverse, where possible."""
 
     def _stop(self) -> None:
         self.feed.stop()
@@ -129,7 +135,10 @@ class Trial:
             forget_ended_workers()
 
     def damage(self) -> str | None:
-        """After a failure: a worker dies of a bus error, and says no more, if a file that it maps is cut short."""
+        """Return what is damaged in the dataset's files, if anything, to explain a failure.
+
+        A worker dies of a bus error, and says no more, if a file that it maps is cut short.
+        """
         try:
             if self.feed.catalog is not None and self.feed.catalog.is_local:
                 self.feed.catalog.check_intact()
@@ -138,7 +147,10 @@ class Trial:
         return None
 
     def _set_cache(self, number: int) -> float | None:
-        """Each rank sees to its own loose files; one rank on each host sees to files that all share."""
+        """Warm or evict an epoch's files, and return their share in the page cache where that is known.
+
+        Each rank sees to its own loose files. One rank on each host sees to files that all share.
+        """
         ranks = self.session.ranks
         if self.cache is None or not (self.feed.has_own_files or ranks.leads_host):
             return None

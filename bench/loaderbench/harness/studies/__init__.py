@@ -1,1 +1,1 @@
-"""What is asked. Every study is a way of choosing cases for the same runner."""
+"""The studies behind the commands. Every study is a way of choosing cases for the same runner."""

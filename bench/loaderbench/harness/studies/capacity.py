@@ -29,7 +29,7 @@ _BANDWIDTH_BOUND = 1.2  # times the requests, which the storage must give when t
 
 
 class Question(NamedTuple):
-    """The job as the user describes it. What is None is taken from this machine."""
+    """The training job as the user describes it. A field that is None is taken from this machine."""
 
     gpus: int
     gpus_per_node: int
@@ -52,7 +52,7 @@ def _job(session: Session, case: Case, asked: Question) -> TrainingJob:
 
 
 def _loader(runner: Runner, case: Case, budget: TimeBudget) -> CaseResult:
-    """A short cold run, so that its CPU time includes the fetching."""
+    """Run a loader briefly on cold samples, so that its CPU time includes the fetching."""
     record, began = runner.add(case, "probe", case.engine), budget.spent()
     for number in range(1, _CPU_EPOCHS + 1):
         if budget.spent() - began < _CPU_SHARE_OF_BUDGET * budget.seconds:
@@ -62,7 +62,7 @@ def _loader(runner: Runner, case: Case, budget: TimeBudget) -> CaseResult:
 
 
 def _cpu_seconds(record: CaseResult) -> float | None:
-    """Of one sample, in the worker and in the training process."""
+    """Return the CPU seconds of one sample, in the worker and in the training process together."""
     return record.summary.cpu_cores / record.summary.samples_per_s if record.summary else None
 
 
@@ -76,7 +76,10 @@ def _corpus_bytes(catalog: Catalog, size: int, scouts: Catalog, hours: float | N
 
 
 def _other_backends(scouts: Catalog, case: Case, need: JobNeed, sample: float, corpus: float) -> Iterator[BackendNeed]:
-    """``sample`` and ``corpus`` are bytes as stored now. Stores of arrays are sized by decoding a few samples."""
+    """Project what the job would need after a conversion to each other backend.
+
+    ``sample`` and ``corpus`` are bytes as stored now. Stores of arrays are sized by decoding a few samples.
+    """
     options = options_of(changed(case, decoder="fast", sample_rate=None))
     as_arrays, as_files = (Conversion(scouts, name, options).estimated_bytes() for name in ("memmap", "lmdb"))
     for name, backend in BACKENDS.items():

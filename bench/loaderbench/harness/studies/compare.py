@@ -49,7 +49,10 @@ def _add_rows(runner: Runner, left_open: list[str]) -> list[CaseResult]:
 
 
 def compare(session: Session, cases: list[Case], named: Collection[str]) -> None:
-    """``named`` are the options that the user gave. Unless ``epochs`` is one, noise and time decide how many run."""
+    """Measure cases side by side.
+
+    ``named`` are the options that the user gave. Unless ``epochs`` is among them, noise and time decide how many run.
+    """
     left_open = _left_open(session, cases, named)  # which indexes, before the budget starts
     budget = TimeBudget(session, _SECONDS_A_ROW * max(len(cases), _LEAST_ROWS))
     epochs = len(cases) * (cases[0].epochs + 1 + probing.EPOCHS_A_ROW * len(left_open))

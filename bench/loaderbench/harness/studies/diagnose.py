@@ -46,7 +46,7 @@ def _has_compressed_audio(catalog: Catalog) -> bool:
 
 
 def _seconds_each(record: CaseResult) -> float | None:
-    """What a sample takes on one rank."""
+    """Return the seconds that a sample takes on one rank."""
     return (record.config.ranks or 1) / record.summary.samples_per_s if record.summary else None
 
 
@@ -92,7 +92,7 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
-    """Each remedy that applies, by the way to adopt it. Each changes one thing."""
+    """Add a case for each remedy that applies, and return them by the way to adopt each. A remedy changes one thing."""
     catalog, workers = runner.subsets[case.data], case.num_workers or 0
     records: dict[str, CaseResult] = {}
 
@@ -109,7 +109,7 @@ def _add_remedies(
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
     add("the direct engine", "DirectLoader (--engine direct)", engine="direct")
-    if catalog.origin:  # it is repacked already
+    if catalog.origin:  # the dataset is repacked already
         return records
     add("repacking", f"convert to {_store_for(case)}", backend=_store_for(case))
     if not catalog.has_paths:  # a copy as loose WAV files would change more than one thing

@@ -33,7 +33,7 @@ _MANY_WORKERS = 8  # enough to hide the latency of a disk
 
 
 def _epochs(job: Job, recorder: Recorder) -> Iterator[Any]:
-    """One after another, as in training, so that restarts are seen only where epochs really end."""
+    """Yield the batches of one epoch after another, as in training, so that restarts are seen only where epochs end."""
     loader = None
     while True:
         if loader is None or isinstance(loader, Iterator):
@@ -49,7 +49,7 @@ def _epochs(job: Job, recorder: Recorder) -> Iterator[Any]:
 
 
 def _watched(session: Session, case: Case, seconds: float) -> Result:
-    """On this rank."""
+    """Watch the user's loader on this rank for so many seconds."""
     ranks, recorder = session.ranks, Recorder(WatchSettings(None))
     hooks.install()
     settings = LoopSettings(lead=_LEAST_BATCHES, max_seconds=seconds, step_time=case.step_time)
@@ -86,7 +86,7 @@ def _changes(session: Session, case: Case, loader: LoaderWatch) -> Iterator[tupl
 
 
 def _remedy(session: Session, record: CaseResult, given: CaseResult, how: str) -> Remedy:
-    """Where epochs are short enough to be timed whole, their start-up counts, as it does in training."""
+    """Return a remedy's measured gain. Where epochs are short enough to be timed whole, their start-up counts too."""
     remedy = measured_remedy(session, record, given, how)
     if not any(run.cut for each in (record, given) for epoch in each.timed for run in epoch.ranks):
         walls = [[max(run.wall_seconds for run in epoch.ranks) for epoch in each.timed] for each in (given, record)]

@@ -32,7 +32,10 @@ _CHECKPOINTS = (0, 0.01, 0.03, 0.06, 0.12, 0.25, 0.5, 0.75, 1)  # most of the co
 
 
 def _synthetic_catalog(samples: int) -> Catalog:
-    """Keys such as speaker00001/utterance0000001234, made in NumPy: Python strings would stay in the heap."""
+    """Make a catalog with keys such as speaker00001/utterance0000001234.
+
+    The keys are made in NumPy, since Python strings would stay in the heap.
+    """
     numbers, template = np.arange(samples), b"speaker00000/utterance0000000000"
     keys = np.tile(np.frombuffer(template, np.uint8), (samples, 1))
     for end, digits, values in ((template.index(b"/"), 5, numbers // _SAMPLES_A_SPEAKER), (len(template), 10, numbers)):
@@ -57,7 +60,7 @@ def _entry(source: Catalog, row: int) -> dict[str, str]:
 
 
 class _Lookups(Dataset[int]):
-    """Looks up each sample's paths as a dataset would, but opens no file."""
+    """A dataset that looks up each sample's paths as a real one would, but opens no file."""
 
     def __init__(self, entry: Callable[[int], dict[str, str]]) -> None:
         self._entry = entry
@@ -67,7 +70,7 @@ class _Lookups(Dataset[int]):
 
 
 class _StretchSampler:
-    """The sampler: one stretch of the epoch at a time, so that workers are idle while they are measured."""
+    """A sampler that gives one stretch of the epoch at a time, so that workers are idle while they are measured."""
 
     batches: list[Array]
 
@@ -96,7 +99,10 @@ def _epoch(session: Session, case: Case, entry: Callable[[int], dict[str, str]],
 
 
 def _projected(samples: list[MemorySample], share: float, ranks: int, workers: int) -> int:
-    """Each worker copies the pages that its own samples are on: ``share`` of what a measured worker read."""
+    """Project the memory of so many ranks and workers.
+
+    Each worker copies the pages that its own samples are on: ``share`` of what a measured worker read.
+    """
     private = [np.mean([worker.uss for worker in sample.workers]) for sample in samples]
     start = samples[0]
     shared = start.main.pss + sum(worker.pss - worker.uss for worker in start.workers)

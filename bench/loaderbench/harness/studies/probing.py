@@ -20,7 +20,7 @@ _LONGEST_JUMP, _MOST_WORKERS = 16, 64
 
 class _Probe(NamedTuple):
     rate: float  # samples/s, or 0 if the setting cannot run
-    cpus: float = 0.0  # that a rank kept busy
+    cpus: float = 0.0  # the CPUs that a rank kept busy
 
 
 class ProbedCase(NamedTuple):
@@ -34,7 +34,7 @@ class ProbedCase(NamedTuple):
 def _probe(runner: Runner, case: Case, workers: int) -> _Probe:
     seconds = min(case.max_seconds or _PROBE_SECONDS, _PROBE_SECONDS)
     record = runner.add(changed(case, num_workers=workers, max_seconds=seconds, epochs=2), "search")
-    runner.session.result.cases.pop()  # it is no row of the table
+    runner.session.result.cases.pop()  # a probe is no row of the table
     runner.epoch(record, 1)
     if record.summary and record.epochs[0].seconds < _LONG_ENOUGH:
         runner.epoch(record, 2)
@@ -45,18 +45,20 @@ def _probe(runner: Runner, case: Case, workers: int) -> _Probe:
 
 
 def _fewest_workers(case: Case) -> int:
-    """Without a step, no workers can win although training would then wait for every batch.
+    """Return the fewest workers that a row may be given.
 
-    A DataLoader may still have none, so that it is compared at its best. The direct engine's row is printed as a script
-    to train with, so it may not.
+    Without a step, zero workers can win although training would then wait for every batch. A DataLoader may still have
+    none, so that it is compared at its best. The direct engine's row is printed as a script to train with, so it may
+    not.
     """
     return int(case.engine == "direct" and not case.step_time)
 
 
 def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
-    """The rate at the usual number of workers, at the fewest and at one a CPU; then more or fewer, while that pays.
+    """Return a case's rate by the number of workers.
 
-    Where the workers mostly wait, it goes straight to as many as the CPUs could keep busy.
+    The probes try the usual number, the fewest and one a CPU, and then more or fewer while that pays. Where the workers
+    mostly wait, they go straight to as many as the CPUs could keep busy.
     """
     cpus, fewest = runner.session.cpus, _fewest_workers(case)
     most = max(min(_MOST_WORKERS, runner.most_workers(case)), 1)
@@ -82,7 +84,7 @@ def _fewest_near_best(found: dict[int, float]) -> int:
 
 
 def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
-    """A row whose probes ran out of time must not lose to another only because that one got further."""
+    """Probe further the rows whose time ran out, so that none loses only because another row got further."""
     furthest = max(map(_fewest_near_best, probes.values()))
     for case, found in probes.items():
         may_gain = 0 < _fewest_near_best(found) == max(found) or max(found) < int(runner.session.cpus)
@@ -91,7 +93,7 @@ def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
 
 
 def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> list[ProbedCase]:
-    """The best for each case of what is ``left_open``: "num_workers", "engine" or both."""
+    """Find each case's best value for the options that are ``left_open``: "num_workers", "engine" or both."""
     engines = {case: ["torch", "direct"] if "engine" in left_open else [case.engine] for case in cases}
     candidates = [changed(case, engine=engine) for case in cases for engine in engines[case]]
     probes: dict[Case, dict[int, float]] = {}

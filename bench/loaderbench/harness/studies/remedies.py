@@ -14,16 +14,17 @@ _LEAST_EPOCHS = 2  # which give an interval
 
 
 def _least_promising(remedies: list[CaseResult]) -> list[CaseResult]:
-    """All but the best and the direct engine, whose warm-up has new buffers and so says little.
+    """Return the remedies that may be left out, the least promising first.
 
-    A cold row of a copy comes first, since its gain could not be advised.
+    The best one is kept, and so is the direct engine, whose warm-up has new buffers and so says little. A cold row of a
+    copy comes first, since its gain could not be advised.
     """
     others = [each for each in remedies if each.config.engine != "direct"]
     return sorted(others, key=lambda each: (each.obstacle != "copy", epoch_rate(each.epochs[0])))[:-1]
 
 
 def measure_within(budget: TimeBudget, runner: Runner, records: list[CaseResult]) -> None:
-    """The cases of ``diagnose``, side by side, with more epochs while they are noisy.
+    """Measure the cases of ``diagnose`` side by side, with more epochs while they are noisy.
 
     When time is short it does fewer epochs, and then leaves out the least promising remedies.
     """

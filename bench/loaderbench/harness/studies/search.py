@@ -26,7 +26,7 @@ class Goal(NamedTuple):
 
 
 class WorkerSetting(NamedTuple):
-    """They sort from cheap to dear."""
+    """The loader options that ``tune`` chooses. Settings sort from cheap to dear."""
 
     workers: int
     prefetch: int
@@ -38,7 +38,7 @@ class WorkerSetting(NamedTuple):
 
 
 class Score(NamedTuple):
-    """What all probes of a setting have shown. One that failed has a rate of 0."""
+    """What all probes of a setting have shown. A setting that failed has a rate of 0."""
 
     rate: float
     probes: int
@@ -68,7 +68,7 @@ class Search:
         probe: Callable[[WorkerSetting], Score],
         seconds_left: Callable[[], float],
     ) -> None:
-        """``probe`` times a setting once more, for ``probe_seconds`` and whatever its workers take to start."""
+        """Set a search up. ``probe`` times a setting once more, for ``probe_seconds`` after its workers start."""
         self.goal, self.probe_seconds = goal, probe_seconds
         self._measure, self._seconds_left = probe, seconds_left
         self.scores: dict[WorkerSetting, Score] = {}
@@ -76,7 +76,7 @@ class Search:
         self._took: dict[WorkerSetting, float] = {}  # each one's last probe, from starting its workers to ending them
 
     def run(self, prefetch: int, pinned: bool) -> list[WorkerSetting]:
-        """The finalists: first the pick, then the rivals that could turn out to deserve its place."""
+        """Search, and return the finalists: first the pick, then the rivals that may yet deserve its place."""
         self._climb(prefetch, pinned)
         self._refine()
         if not (good := self._good()):
@@ -93,7 +93,7 @@ class Search:
         return score.utilization >= self.goal.utilization
 
     def overhead(self, setting: WorkerSetting) -> float:
-        """What an epoch takes beyond its cap: starting the workers, and finishing what they have prefetched."""
+        """Return the seconds that an epoch takes beyond its cap, to start workers and finish what they prefetched."""
         like = min(self._took, key=lambda other: abs(other.in_flight - setting.in_flight))
         # Workers start side by side, so a slow start is paid once however many they are.
         more_batches = max(setting.in_flight - like.in_flight, 0) * self.scores[like].batch_seconds
@@ -113,7 +113,10 @@ class Search:
         return max(self.seconds_to_confirm([self.best()] * 2), (1 - SEARCH_SHARE) * self.goal.budget)
 
     def _probe(self, setting: WorkerSetting, climbing: bool = False) -> bool:
-        """Probe it once more if the budget allows. The first two always run: one point is nothing to advise from."""
+        """Probe a setting once more if the budget allows.
+
+        The first two always run: one point is nothing to advise from.
+        """
         left = self._seconds_left()
         required = climbing and len(self.scores) < 2
         if not required and left - self.overhead(setting) - self.probe_seconds < self._reserve(setting, climbing):
@@ -177,7 +180,7 @@ class Search:
         """Halve the gaps around the pick, then vary its other options."""
         while True:
             self._settle(_FIRST_PROBES)
-            if not (good := self._good()):  # they failed when they were timed again
+            if not (good := self._good()):  # the good settings failed when they were timed again
                 return
             tried = len(self.scores)
             self._try_all(good[0]._replace(workers=count) for count in self._counts_between(good[0], self.best()))

@@ -75,7 +75,7 @@ class StorageCurve:
         return [np.concatenate(pieces[reader % len(pieces) :: count]) for reader in own]
 
     def _run(self, fetch: Fetch, each: int, rate: float, loads_to_come: int) -> tuple[list[Fetched], int | None]:
-        """``each`` rank gets so many readers. ``rate`` is the samples/s that they are expected to reach."""
+        """Load the storage once, with ``each`` readers on every rank, who are expected to reach ``rate`` samples/s."""
         session, ranks, count = self._session, self._session.ranks, each * self._session.ranks.size
         rows, draw = self._rows(count, rate, loads_to_come)
         part, shares = self._catalog.take(rows), self._shares(rows, count)
@@ -125,7 +125,7 @@ class StorageCurve:
                 return loads, "time"
 
     def measure(self, guess: float) -> Curve:
-        """``guess`` is the samples/s that one reader on each rank may reach."""
+        """Measure the curve. ``guess`` is the samples/s that one reader on each rank may reach."""
         with self._session.console.bar("Loading the storage", unit="loads") as bar:
 
             def say(load: Load) -> None:

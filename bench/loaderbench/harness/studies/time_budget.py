@@ -7,7 +7,7 @@ from loaderbench.harness.runner.session import Session
 
 
 class TimeBudget:
-    """Seconds that count from when it is made. All ranks go by rank 0's clock, so that they decide alike."""
+    """The seconds that a study may take, from now on. All ranks go by rank 0's clock, so that they decide alike."""
 
     def __init__(self, session: Session, seconds: float) -> None:
         self._session, self.seconds, self._began = session, seconds, time.monotonic()

@@ -70,7 +70,7 @@ class _Tuner:
         return changed(self._case, num_workers=workers, prefetch_factor=prefetch, pin_memory=pinned, **changes)
 
     def _probe(self, setting: WorkerSetting) -> Score:
-        """One more short epoch. It needs no warm-up: start-up is never timed."""
+        """Time one more short epoch of a setting. A probe needs no warm-up, since start-up is never timed."""
         spent = 1 - self.seconds_left() / self._goal.budget
         self._bar.set_postfix_str(f"workers={setting.workers} prefetch={setting.prefetch}", refresh=False)
         self._bar.update(min(spent / SEARCH_SHARE, 1) - self._bar.n)
@@ -83,7 +83,7 @@ class _Tuner:
         return score if setting.workers else score._replace(workers_wanted=self._workers_wanted(record, score))
 
     def _workers_wanted(self, record: CaseResult, score: Score) -> int:
-        """From a probe without workers: enough to keep up with the step, but no more than the CPUs can keep busy."""
+        """Estimate the workers from a probe that had none: enough to keep up with the step, if the CPUs allow."""
         case, ranks = record.config, record.config.ranks or 1
         if not record.summary or not record.summary.cpu_cores:
             return 1
@@ -103,7 +103,10 @@ class _Tuner:
         return finalists
 
     def _direct_setting(self, finalists: list[WorkerSetting]) -> WorkerSetting | None:
-        """For the direct engine beside the finalists, if there is time. It gets as many workers as they needed."""
+        """Return the setting for the direct engine beside the finalists, or None if there is no time for it.
+
+        It gets as many workers as the finalists needed.
+        """
         session, case, pick = self._runner.session, self._case, finalists[0]
         setting = pick._replace(workers=max(default_workers("direct", session.cpus), pick.workers))
         if case.engine != "torch" or self._search.seconds_to_confirm([*finalists[:2], setting]) > self.seconds_left():
@@ -112,7 +115,7 @@ class _Tuner:
         return setting if self._search.seconds_to_confirm([pick, setting]) <= self.seconds_left() else None
 
     def confirm(self, finalists: list[WorkerSetting]) -> None:
-        """The search's own figures are biased, since it picked the luckiest. Fresh runs decide."""
+        """Time the finalists afresh. The search's own figures are biased, since it picked the luckiest."""
         runner, search, case = self._runner, self._search, self._case
         direct = self._direct_setting(finalists)
         settings, left = [direct, *finalists] if direct else list(finalists), self.seconds_left()
@@ -142,7 +145,7 @@ class _Tuner:
             runner.session.result.recommendation = self._recommend(pick, finals, rival)
 
     def _budget_wanted(self) -> float:
-        """What this took, and as much again as confirming two larger settings would, in whole tens of seconds."""
+        """Return the budget to advise: the time spent and that of confirming two larger settings, rounded up."""
         top = max(self._search.scores)
         larger = [top._replace(workers=factor * max(top.workers, 1)) for factor in (2, 4)]
         spent = self._goal.budget - min(self.seconds_left(), 0)

@@ -23,7 +23,7 @@ _FILES_A_FOLDER = 1000
 
 
 def _write(source: Catalog, folder: Path, options: Options, tick: Callable[[], object]) -> None:
-    """Each annotation goes to a folder named by its number, and each file is named by its row.
+    """Write the samples into ``folder``, with a folder for each annotation's number and a file for each row.
 
     A key would not do, since it may be an absolute path. Audio is resampled too, if ``options`` has a rate.
     """
@@ -55,7 +55,10 @@ def _write(source: Catalog, folder: Path, options: Options, tick: Callable[[], o
 
 @contextlib.contextmanager
 def wav_copy(runner: Runner, case: Case, sample_rate: int | None) -> Iterator[Placement | None]:
-    """It is made in the work folder, once on each host, and removed afterwards. None if that fails."""
+    """Make a WAV copy of the measured samples, and remove it afterwards. The value is None if making it fails.
+
+    The copy is made in the work folder, once on each host.
+    """
     session, ranks, source = runner.session, runner.session.ranks, runner.subsets[case.data]
     annotations = tuple(f"{name}={number}" for number, name in enumerate(source.annotations))
     with contextlib.ExitStack() as cleanup:

@@ -15,7 +15,7 @@ _MOST_PENDING = 64  # steps; with the host further ahead than that, some go unme
 
 
 def mark() -> Any:
-    """An event on the current stream; None where recording one would disturb, such as by making a context."""
+    """Record an event on the current stream, or return None where that would disturb, such as by making a context."""
     if not torch.cuda.is_initialized():
         return None
     if not torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):  # type: ignore[attr-defined]
@@ -33,7 +33,7 @@ class GpuClock:
         self._pending: deque[tuple[Any, Any, Any]] = deque(maxlen=_MOST_PENDING)
 
     def add(self, asked: Any, received: Any, asked_again: Any) -> None:
-        """The events of one wait, and of the end of the step after it."""
+        """Take the events around one wait and at the end of the next step, and count those that the GPU has passed."""
         if asked_again is None:
             return
         if asked is not None and received is not None and asked.device == received.device == asked_again.device:

@@ -37,7 +37,7 @@ def _is_users(file: str) -> bool:
 
 
 def _function(code: CodeType) -> str:
-    """A comprehension counts for the function that it is in."""
+    """Return a function's name. A comprehension counts for the function that it is in."""
     name = code.co_qualname
     while name.endswith(("comp>", "<genexpr>")) and ".<locals>." in name:
         name = name.rpartition(".<locals>.")[0]
@@ -45,7 +45,7 @@ def _function(code: CodeType) -> str:
 
 
 class Profile:
-    """What was found for one loader."""
+    """The lines at which the profiler found one loader, with their weights."""
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, str, str, int], Site] = {}
@@ -64,7 +64,10 @@ class Profile:
 
 
 class Profiler:
-    """Make it in the main thread. It samples while ``follow`` has named a stage, which began in the ``boundary``."""
+    """Samples the main thread, in which it must be made, for as long as ``follow`` has named a stage.
+
+    ``boundary`` is the function in which every stage begins. Frames outside it are not looked at.
+    """
 
     def __init__(self, boundary: CodeType) -> None:
         self._boundary = boundary
@@ -106,7 +109,7 @@ class Profiler:
 
     @safe
     def _on_timer(self, number: int, frame: FrameType | None) -> None:
-        """A long call into C gets one signal at its end, so a sample weighs the CPU time since the one before."""
+        """Take a sample, which weighs the CPU time since the one before: a long call into C gets only one signal."""
         if target := self._target:
             now = time.thread_time()
             weight, self._unsampled, self._resumed = self._unsampled + now - self._resumed, 0.0, now

@@ -49,12 +49,12 @@ def description_of(loader: Any) -> LoaderWatch:
 
 
 class _Step(NamedTuple):
-    """One that is under way, with the clocks as it began."""
+    """A training step that is under way, with the clocks as it began."""
 
     epoch: int
     wait: float
     began: float
-    weight: int  # as for the stopwatch
+    weight: int  # how many batches this one stands for, where only some are timed
     cpu: float
     queued: float
     graph_nodes: int
@@ -71,12 +71,18 @@ class _Others:
 
     @property
     def seconds(self) -> float:
-        """Validation in the middle of an epoch is no part of a training step. A loader that is zipped with ours is."""
+        """The time to take off this step.
+
+        Validation in the middle of an epoch is no part of a training step. A loader that is zipped with ours is.
+        """
         return self.waits + self.steps if self.steps else 0.0
 
 
 class LoaderRecord:
-    """``all_records`` are this process's, and ``address`` is where its workers report."""
+    """The waits and the steps of one loader on this rank.
+
+    ``all_records`` are this process's records, and ``address`` is where the loader's workers report.
+    """
 
     def __init__(self, loader: Any, all_records: list["LoaderRecord"], address: str, settings: WatchSettings) -> None:
         self.description, self.figures = description_of(loader), RankWatch()
@@ -98,7 +104,7 @@ class LoaderRecord:
 
     @safe
     def describe(self, inner: Any) -> None:
-        """By a loader inside ours, if that is where the workers are."""
+        """Describe this record by a loader inside the watched one, if that is where the workers are."""
         found = description_of(inner)
         if self.description.kind == "iterable" or found.num_workers > self.description.num_workers:
             self.description = found
@@ -160,7 +166,10 @@ class LoaderRecord:
 
     @safe
     def get_nothing(self) -> None:
-        """An epoch has begun or ended. That time counts for the next batch, if one ever comes."""
+        """Note that an epoch has begun or ended.
+
+        The time that this took counts for the next batch, if one ever comes.
+        """
         seconds = time.perf_counter() - self._asked
         self._tell_others(self._asked, seconds)
         self._stall += seconds
@@ -244,7 +253,7 @@ class LoaderRecord:
         self.resources.note_worker(report.pid)
 
     def snapshot(self, rank: int) -> LoaderWatch:
-        """``to_builtins`` holds the GIL throughout, so the loop cannot change the figures halfway."""
+        """Copy the figures so far. ``to_builtins`` holds the GIL throughout, so the loop cannot change them halfway."""
         figures = msgspec.convert(msgspec.to_builtins(self.figures), RankWatch)
         figures.main.add(self._stopwatch.work())
         figures.main.add(self.pinning.work())
@@ -254,7 +263,7 @@ class LoaderRecord:
 
 
 class _Iterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """It passes for the loader's own iterator, whose class and attributes Lightning looks at."""
+    """A timing proxy for a loader's own iterator, whose class and attributes Lightning looks at."""
 
     def __init__(self, iterator: Iterator[Any], record: LoaderRecord, epoch: int, stage: str) -> None:
         super().__init__(iterator)

@@ -40,7 +40,7 @@ from loaderbench.system import machine
 
 _MOST_RECORDS = 16
 _FIRST_SAVE_SECONDS, _MOST_SAVE_SECONDS = 1.0, 15.0  # the gap doubles from the one to the other
-_OTHER_RANKS_SECONDS = 5.0  # that rank 0 waits at the end for their files
+_OTHER_RANKS_SECONDS = 5.0  # rank 0 waits so long at the end for the other ranks' files
 _RECORDING_RANK = "LOADERBENCH_WATCH_RANK"  # tells a program that the script starts that its rank's file is taken
 
 
@@ -55,7 +55,7 @@ def _rank_and_size() -> tuple[int, int]:
 
 
 def _launch_name() -> str:
-    """What the ranks of a launch have in common, so that they find each other's files without talking."""
+    """Return a name that the ranks of a launch share, so that they find each other's files without talking."""
     parts = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")]
     if task := srun_task():  # a job may run several steps at once
         parts.append(str(task.step))
@@ -65,13 +65,16 @@ def _launch_name() -> str:
 
 
 def _likeness(loader: Any) -> tuple[object, ...]:
-    """A loader that is made anew for each epoch is known again by this."""
+    """Return the traits by which a loader that is made anew for each epoch is known again."""
     sampler = type(getattr(loader, "sampler", None)).__name__
     return *msgspec.structs.astuple(description_of(loader)), sampler, torch.is_grad_enabled()
 
 
 def _sampler_of(loader: Any) -> Any:
-    """What picks its samples. A loader's own ``sampler`` is a sequential one whenever it was given a batch sampler."""
+    """Return the object that picks a loader's samples.
+
+    A loader's own ``sampler`` is a sequential one whenever it was given a batch sampler.
+    """
     if not isinstance(loader, DataLoader):
         return loader
     picker: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -97,7 +100,7 @@ def _reference(loader: Any) -> Callable[[], Any]:
 
 
 def as_text(result: Result) -> str:
-    """rich draws from Python's random numbers as it is imported, and those are the script's. So it comes late."""
+    """Render a result's report. rich is imported late, and with care: it draws from the script's random numbers."""
     state = random.getstate()
     from loaderbench.reports import terminal
 
@@ -173,7 +176,7 @@ class Recorder:
             gap = min(2 * gap, _MOST_SAVE_SECONDS)
 
     def result(self) -> Result:
-        """Of this rank, so far."""
+        """Return what this rank has recorded so far."""
         with self._lock:
             self._take_reports()
             for record in self.records:
@@ -226,7 +229,7 @@ class Recorder:
         return merged
 
     def close(self) -> Result:
-        """Stop, with no saving and no report."""
+        """Stop recording and return the result, without saving or printing it."""
         with self._lock:
             result = self.result()
             result.complete = self._is_finished = True
@@ -253,7 +256,7 @@ _recorders: dict[int, Recorder] = {}  # by pid, since a forked process needs its
 
 
 def the_recorder(settings: WatchSettings | None = None) -> Recorder:
-    """The command's settings come first, then those of the first call."""
+    """Return this process's recorder. The command's settings come first, then those of the first call."""
     if os.getpid() not in _recorders:
         _recorders[os.getpid()] = Recorder(WatchSettings.inherited() or settings or WatchSettings(None))
     return _recorders[os.getpid()]

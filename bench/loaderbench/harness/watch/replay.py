@@ -20,7 +20,7 @@ def _finish_gpu_work() -> None:
 
 
 class Replay:
-    """Each step gets a copy, since a script may change its batch."""
+    """Feeds a loop with batches that it has had already. Each step gets a copy, since a script may change its batch."""
 
     def __init__(self) -> None:
         self._kept: list[Any] = []

@@ -17,7 +17,7 @@ has_failed = False
 
 
 def say(message: str) -> None:
-    """Not by ``warnings``, which the script may have turned into errors."""
+    """Print a message on stderr. ``warnings`` is not used, since the script may have turned those into errors."""
     with contextlib.suppress(OSError, ValueError):
         print(f"loaderbench: {printable(message)}", file=sys.stderr, flush=True)
 
@@ -30,7 +30,7 @@ def give_up(cause: str) -> None:
 
 
 def safe(function: Callable[P, T]) -> Callable[P, T | None]:
-    """It gives None if it fails, or once anything has."""
+    """Wrap a function so that a failure in it stops all watching. From then on, every such function returns None."""
 
     @functools.wraps(function)
     def guarded(*arguments: P.args, **keywords: P.kwargs) -> T | None:

@@ -25,7 +25,7 @@ class WatchSettings(NamedTuple):
         return cls(*json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
 
     def environment(self) -> dict[str, str]:
-        """For the Python that this process is about to become."""
+        """Return the environment variables for the Python that this process is about to become."""
         paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH", "")]
         ours = {_VARIABLE: json.dumps(self), f"{_VARIABLE}_PREFIX": sys.prefix, f"{_VARIABLE}_PID": str(os.getpid())}
         return {**os.environ, **ours, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

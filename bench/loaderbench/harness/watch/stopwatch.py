@@ -44,7 +44,10 @@ def queued_seconds() -> float:
 
 
 class Stopwatch:
-    """For one thread at a time. ``owner`` is told of the loaders and the processes that start inside its stages."""
+    """Adds up the time of each stage. Only one thread at a time may use it.
+
+    ``owner`` is told of the loaders and the processes that start inside its stages.
+    """
 
     def __init__(self, owner: Any = None) -> None:
         self.owner, self.stack = owner, list[str]()
@@ -90,7 +93,7 @@ class Stopwatch:
         self._switch(old, self.stack[-1] if self.stack else None)
 
     def batch_is_made(self) -> None:
-        """A worker's counts them. In the training process, the batches that arrive are counted."""
+        """Count a batch, in a worker's stopwatch. The training process counts the batches that arrive instead."""
 
 
 def timed(stage: str, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:

@@ -39,7 +39,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return record.iterate(lambda: iter(loader), "device" if hasattr(loader, "base_dataloader") else stage)
 
     def __next__(self) -> Any:
-        """For an iterator that was wrapped as it is."""
+        """Return the next batch, where what was wrapped is an iterator and not a loader."""
         if not isinstance(self.__wrapped__, Iterator):
             raise TypeError(f"'{type(self.__wrapped__).__name__}' object is not an iterator")
         if self._self_iterator is None:
@@ -47,7 +47,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return next(self._self_iterator)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy, as in a spawned rank, is watched there."""
+        """Pickle the loader so that its copy, as in a spawned rank, is watched too."""
         settings = self._self_recorder.settings if self._self_recorder else WatchSettings(None, quiet=True)
         return partial(watch, output=settings.output, quiet=settings.quiet), (self.__wrapped__,)
 
@@ -55,9 +55,9 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return Watched(copy.deepcopy(self.__wrapped__, memo), self._self_recorder)
 
     def figures(self) -> dict[str, float]:
-        """For a logger: ``wait_share``, and the mean ``wait_seconds`` and ``step_seconds``, since the last call.
+        """Return ``wait_share``, and the mean ``wait_seconds`` and ``step_seconds``, since the last call, for a logger.
 
-        On a GPU there is ``gpu_idle_share`` too. It is empty if no step has ended since then.
+        On a GPU there is ``gpu_idle_share`` too. The dict is empty if no step has ended since the last call.
         """
         if self._self_record is None:
             return {}
@@ -71,7 +71,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return figures | ({"gpu_idle_share": idle / (idle + busy)} if busy else {})
 
     def result(self) -> Result | None:
-        """All that this rank has recorded so far, as ``load_result`` gives it. None if watching has failed."""
+        """Return all that this rank has recorded so far, as ``load_result`` would, or None if watching has failed."""
         return safe(self._self_recorder.result)() if self._self_recorder else None
 
     def report(self) -> str:

@@ -22,7 +22,7 @@ _SITES_A_REPORT = _FETCHES_A_REPORT = 100
 
 
 class WorkerReport(msgspec.Struct):
-    """What a worker has done since its last one."""
+    """What a worker has done since its last report."""
 
     loader: int
     pid: int
@@ -32,7 +32,7 @@ class WorkerReport(msgspec.Struct):
 
 
 def _cpu_seconds_of(is_wanted: Callable[[str], bool]) -> float:
-    """Of this process's threads, by name."""
+    """Return the CPU seconds of those threads of this process whose names are wanted."""
     seconds = 0.0
     for thread in threading.enumerate():
         if is_wanted(thread.name):
@@ -42,7 +42,7 @@ def _cpu_seconds_of(is_wanted: Callable[[str], bool]) -> float:
 
 
 def _other_cpu_seconds() -> tuple[float, float]:
-    """Of multiprocessing's threads that send batches, and of all else that works beside the main thread."""
+    """Return the CPU seconds of the threads that send batches, and of all else that works beside the main thread."""
     sending = _cpu_seconds_of(lambda name: name == "QueueFeederThread" or name.endswith("(_serve)"))
     profiling, times = _cpu_seconds_of(lambda name: name.startswith("loaderbench")), os.times()
     beside = time.process_time() - time.thread_time() + times.children_user + times.children_system
@@ -89,7 +89,7 @@ class _WorkerStopwatch(Stopwatch):
 
 
 class WatchedTarget:
-    """Stands in for the function that a worker process runs, whether that is forked or spawned."""
+    """A stand-in for the function that a worker process runs, which watches it whether forked or spawned."""
 
     def __init__(self, target: Callable[..., Any], address: str, loader: int) -> None:
         self._target, self._address, self._loader = target, address, loader

@@ -21,7 +21,7 @@ def _start() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [path for path in sys.path if path != here]
     if os.environ.get("LOADERBENCH_WATCH_PREFIX") == sys.prefix:  # another Python may lack our dependencies
-        if importlib.util.find_spec("loaderbench") is None:  # it was started as bench/run.py, without an install
+        if importlib.util.find_spec("loaderbench") is None:  # watch was started as bench/run.py, without an install
             sys.path.append(os.path.abspath(f"{here}/../../../.."))
         from loaderbench.harness.watch import hooks
 
