@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from loaderbench.errors import some
 from loaderbench.reports import units
 from loaderbench.reports.breakdown import breakdown, finding, next_step, short
-from loaderbench.reports.document import Block, Code, Lines, Notes, Point, Table, Verdict, tabulate
+from loaderbench.reports.document import Block, Code, LineChart, Notes, Point, ReportTable, Verdict, tabulate
 from loaderbench.results import costs
 from loaderbench.results.schema import Diagnosis, Result
 from loaderbench.results.waiting import loader_share, loop_seconds, lost_share, slowest
 from loaderbench.results.watched import MAKING, LoaderWatch, RankWatch, Watch
 
-_RANKS_SHOWN = 16  # of more, those that wait most
+_RANKS_SHOWN = 16  # with more ranks than this, those that wait most are shown
 _FEW_BATCHES = 20
 _GROWTH_BYTES = 100e6
 _CROWDED = 0.2  # of the time that is spent waiting for a CPU
@@ -30,7 +30,7 @@ def loader_names(watch: Watch) -> list[str]:
     return names
 
 
-def _loops(watch: Watch, several_ranks: bool) -> Table:
+def _loops(watch: Watch, several_ranks: bool) -> ReportTable:
     rows = []
     for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
         worst = sorted(loader.ranks, key=lost_share)[-_RANKS_SHOWN:]
@@ -59,7 +59,7 @@ def _loops(watch: Watch, several_ranks: bool) -> Table:
     )
 
 
-def _timelines(watch: Watch) -> Iterator[Lines]:
+def _timelines(watch: Watch) -> Iterator[LineChart]:
     for name, loader in zip(loader_names(watch), watch.loaders, strict=True):
         series = {
             f"rank {rank.rank}": [Point(when - watch.began, 100 * share) for when, share in rank.timeline]
@@ -67,22 +67,22 @@ def _timelines(watch: Watch) -> Iterator[Lines]:
             if rank.timeline
         }
         if series:
-            yield Lines(f"Waiting over time: {name}", "seconds since the launch", "% of the loop", series)
+            yield LineChart(f"Waiting over time: {name}", "seconds since the launch", "% of the loop", series)
 
 
-def _remedies(found: Diagnosis, loader: LoaderWatch) -> Table:
+def _remedies(found: Diagnosis, loader: LoaderWatch) -> ReportTable:
     rows = [[each.name, f"{units.number(each.gain)}x", "projected", short(each.how)] for each in found.remedies]
     rank = slowest(loader)
     if replayed := max(each.replayed_step_seconds or 0.0 for each in loader.ranks):
         gain = rank.period / replayed
         rows.insert(0, ["no loading at all", f"{units.number(gain)}x", "measured", "the ceiling, from --replay"])
-    return Table(
+    return ReportTable(
         "Remedies, by how much faster this loop would go", ["remedy", "gain", "basis", "how"] if rows else [], rows
     )
 
 
-def _limits(result: Result, watch: Watch) -> tuple[Table, list[str]]:
-    """The table, and a line to paste for each limit that is too low."""
+def _limits(result: Result, watch: Watch) -> tuple[ReportTable, list[str]]:
+    """Return the table of the machine's limits, and a line to paste for each limit that is too low."""
     machines, used = result.environment.ranks, [rank.resources for loader in watch.loaders for rank in loader.ranks]
     on_a_host = max(Counter(machine.host for machine in machines).values())
     files, shm = max(each.open_files_needed for each in used), on_a_host * max(each.shm_bytes_needed for each in used)
@@ -103,7 +103,7 @@ def _limits(result: Result, watch: Watch) -> tuple[Table, list[str]]:
     lines = [f"ulimit -n {files}"] if files > file_limit else []
     if shm_limit is not None and _SHM_ROOM * shm > shm_limit:
         lines.append(f"docker run --shm-size={int(_SHM_ROOM * shm) // 2**20 + 1}m ...")
-    return Table("Limits", ["what", "seen", "worst case", "you have"], rows), lines
+    return ReportTable("Limits", ["what", "seen", "worst case", "you have"], rows), lines
 
 
 def _notes(result: Result, watch: Watch, loader: LoaderWatch) -> Iterator[str]:

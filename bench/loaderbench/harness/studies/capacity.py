@@ -13,11 +13,11 @@ from loaderbench.harness.case import Case, changed
 from loaderbench.harness.plugins import options_of
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.storage_curve import LOADS, Curve, StorageCurve
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results import capacity as model
 from loaderbench.results import stats
-from loaderbench.results.capacity import BackendNeed, Capacity, Need, SampleCost, TrainingJob
+from loaderbench.results.capacity import BackendNeed, Capacity, JobNeed, SampleCost, TrainingJob
 from loaderbench.results.schema import CaseResult
 from loaderbench.stores import BACKENDS, DEFAULT_SHARD_BYTES
 from loaderbench.stores.convert import Conversion
@@ -29,7 +29,7 @@ _BANDWIDTH_BOUND = 1.2  # times the requests, which the storage must give when t
 
 
 class Question(NamedTuple):
-    """The job as the user describes it. What is None is taken from this machine."""
+    """The training job as the user describes it. A field that is None is taken from this machine."""
 
     gpus: int
     gpus_per_node: int
@@ -51,8 +51,8 @@ def _job(session: Session, case: Case, asked: Question) -> TrainingJob:
     )
 
 
-def _loader(runner: Runner, case: Case, budget: Budget) -> CaseResult:
-    """A short cold run, so that its CPU time includes the fetching."""
+def _loader(runner: Runner, case: Case, budget: TimeBudget) -> CaseResult:
+    """Run a loader briefly on cold samples, so that its CPU time includes the fetching."""
     record, began = runner.add(case, "probe", case.engine), budget.spent()
     for number in range(1, _CPU_EPOCHS + 1):
         if budget.spent() - began < _CPU_SHARE_OF_BUDGET * budget.seconds:
@@ -62,7 +62,7 @@ def _loader(runner: Runner, case: Case, budget: Budget) -> CaseResult:
 
 
 def _cpu_seconds(record: CaseResult) -> float | None:
-    """Of one sample, in the worker and in the training process."""
+    """Return the CPU seconds of one sample, in the worker and in the training process together."""
     return record.summary.cpu_cores / record.summary.samples_per_s if record.summary else None
 
 
@@ -75,8 +75,11 @@ def _corpus_bytes(catalog: Catalog, size: int, scouts: Catalog, hours: float | N
     return hours * 3600 * scouts.footprint().bytes / float(seconds)
 
 
-def _other_backends(scouts: Catalog, case: Case, need: Need, sample: float, corpus: float) -> Iterator[BackendNeed]:
-    """``sample`` and ``corpus`` are bytes as stored now. Stores of arrays are sized by decoding a few samples."""
+def _other_backends(scouts: Catalog, case: Case, need: JobNeed, sample: float, corpus: float) -> Iterator[BackendNeed]:
+    """Project what the job would need after a conversion to each other backend.
+
+    ``sample`` and ``corpus`` are bytes as stored now. Stores of arrays are sized by decoding a few samples.
+    """
     options = options_of(changed(case, decoder="fast", sample_rate=None))
     as_arrays, as_files = (Conversion(scouts, name, options).estimated_bytes() for name in ("memmap", "lmdb"))
     for name, backend in BACKENDS.items():
@@ -117,14 +120,14 @@ def capacity(session: Session, case: Case, asked: Question, seconds: float) -> N
         raise UsageError(
             "The manifest holds all its values itself, so there is no storage to load. Pick a file with -a."
         )
-    budget = Budget(session, seconds)
+    budget = TimeBudget(session, seconds)
     session.console.remark(
         f"This loads the storage as hard as it can for up to {seconds:g} s. If it is a shared server, others may "
         "notice. It only reads."
     )
     alone = changed(case, cache="cold", num_workers=1, step_time=0.0, step_size=None, epochs=_CPU_EPOCHS)
     with Runner(session, [changed(alone, max_seconds=_CPU_SECONDS)], LOADS) as runner:
-        alone, fresh = runner.cases[0], runner.fresh[case.data]
+        alone, fresh = runner.cases[0], runner.first_reads.fresh[case.data]
         given = _loader(runner, alone, budget)
         if (cpu_seconds := _cpu_seconds(given)) is None or given.storage is None or given.summary is None:
             raise DataError(f"The samples cannot be loaded. {given.error}")

@@ -12,8 +12,8 @@ from loaderbench.harness.runner import repack, subset
 from loaderbench.harness.runner.placement import Placement
 from loaderbench.harness.runner.runner import Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
 from loaderbench.harness.studies.remedies import measure_within, measured_remedy
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.harness.studies.wav_copy import wav_copy
 from loaderbench.reports import units
 from loaderbench.results.schema import Bottleneck, CaseResult, Diagnosis, Epoch, Stage
@@ -46,7 +46,7 @@ def _has_compressed_audio(catalog: Catalog) -> bool:
 
 
 def _seconds_each(record: CaseResult) -> float | None:
-    """What a sample takes on one rank."""
+    """Return the seconds that a sample takes on one rank."""
     return (record.config.ranks or 1) / record.summary.samples_per_s if record.summary else None
 
 
@@ -92,7 +92,7 @@ def _costliest(stages: list[Stage]) -> Bottleneck:
 def _add_remedies(
     runner: Runner, case: Case, staged: CaseResult, cleanup: contextlib.ExitStack
 ) -> dict[str, CaseResult]:
-    """Each remedy that applies, by the way to adopt it. Each changes one thing."""
+    """Add a case for each remedy that applies, and return them by the way to adopt each. A remedy changes one thing."""
     catalog, workers = runner.subsets[case.data], case.num_workers or 0
     records: dict[str, CaseResult] = {}
 
@@ -109,7 +109,7 @@ def _add_remedies(
     if workers:
         add("no workers", "--num-workers 0", num_workers=0)
     add("the direct engine", "DirectLoader (--engine direct)", engine="direct")
-    if catalog.origin:  # it is repacked already
+    if catalog.origin:  # the dataset is repacked already
         return records
     add("repacking", f"convert to {_store_for(case)}", backend=_store_for(case))
     if not catalog.has_paths:  # a copy as loose WAV files would change more than one thing
@@ -124,7 +124,7 @@ def _add_remedies(
 
 def diagnose(session: Session, case: Case, seconds: float) -> None:
     catalog, cases = session.data(case).catalog, [case]
-    budget = Budget(session, seconds)
+    budget = TimeBudget(session, seconds)
     if not catalog.origin:
         repack.refuse_inside(repack.work_dir(case), catalog, "--work-dir")
         cases.append(changed(case, backend=_store_for(case)))  # which keeps the subset small enough to be copied

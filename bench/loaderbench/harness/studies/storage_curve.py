@@ -14,7 +14,7 @@ from loaderbench.harness.measure.readers import Fetch, Fetched
 from loaderbench.harness.runner.fresh import FreshSamples
 from loaderbench.harness.runner.placement import requests_a_sample
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results.capacity import Ending, Load
 
 LOADS = 16  # about the number of loads in a curve, with its repeats
@@ -43,7 +43,7 @@ def _lacked_cpus(load: Load) -> bool:
 
 
 class StorageCurve:
-    def __init__(self, session: Session, case: Case, fresh: FreshSamples, budget: Budget) -> None:
+    def __init__(self, session: Session, case: Case, fresh: FreshSamples, budget: TimeBudget) -> None:
         self._session, self._case, self._fresh, self._budget = session, case, fresh, budget
         self._catalog, self._seconds = fresh.catalog, min(_LONGEST_LOAD, budget.seconds / _LOADS_IN_BUDGET)
         groups = self._catalog.groups
@@ -75,11 +75,11 @@ class StorageCurve:
         return [np.concatenate(pieces[reader % len(pieces) :: count]) for reader in own]
 
     def _run(self, fetch: Fetch, each: int, rate: float, loads_to_come: int) -> tuple[list[Fetched], int | None]:
-        """``each`` rank gets so many readers. ``rate`` is the samples/s that they are expected to reach."""
+        """Load the storage once, with ``each`` readers on every rank, who are expected to reach ``rate`` samples/s."""
         session, ranks, count = self._session, self._session.ranks, each * self._session.ranks.size
         rows, draw = self._rows(count, rate, loads_to_come)
         part, shares = self._catalog.take(rows), self._shares(rows, count)
-        if part.is_local and (draw is None or self._fresh.on_disk or part.shared_files):
+        if self._fresh.are_evicted or (part.is_local and draw is None):
             evict = pagecache.make_cold if self._fresh.on_disk else pagecache.drop
             paths = part.files(np.concatenate(shares))
             ranks.together("emptying the page cache", lambda: evict(paths, ranks.watchdog.beat))
@@ -125,7 +125,7 @@ class StorageCurve:
                 return loads, "time"
 
     def measure(self, guess: float) -> Curve:
-        """``guess`` is the samples/s that one reader on each rank may reach."""
+        """Measure the curve. ``guess`` is the samples/s that one reader on each rank may reach."""
         with self._session.console.bar("Loading the storage", unit="loads") as bar:
 
             def say(load: Load) -> None:

@@ -37,15 +37,15 @@ def _is_users(file: str) -> bool:
 
 
 def _function(code: CodeType) -> str:
-    """A comprehension counts for the function that it is in."""
+    """Return a function's name. A comprehension counts for the function that it is in."""
     name = code.co_qualname
     while name.endswith(("comp>", "<genexpr>")) and ".<locals>." in name:
         name = name.rpartition(".<locals>.")[0]
     return name
 
 
-class Samples:
-    """What was found for one loader."""
+class Profile:
+    """The lines at which the profiler found one loader, with their weights."""
 
     def __init__(self) -> None:
         self._sites: dict[tuple[str, str, str, int], Site] = {}
@@ -64,11 +64,14 @@ class Samples:
 
 
 class Profiler:
-    """Make it in the main thread. It samples while ``follow`` has named a stage, which began in the ``boundary``."""
+    """Samples the main thread, in which it must be made, for as long as ``follow`` has named a stage.
+
+    ``boundary`` is the function in which every stage begins. Frames outside it are not looked at.
+    """
 
     def __init__(self, boundary: CodeType) -> None:
         self._boundary = boundary
-        self._target: tuple[Samples, str] | None = None
+        self._target: tuple[Profile, str] | None = None
         self._timer: ThreadTimer | None = None
         self._unsampled = 0.0  # CPU time in stages since the last sample, up to the last pause
         self._resumed = 0.0
@@ -81,7 +84,7 @@ class Profiler:
         watcher = (threading.get_ident(), clock)
         threading.Thread(target=self._look_for_blocks, args=watcher, name="loaderbench profiler", daemon=True).start()
 
-    def follow(self, target: tuple[Samples, str] | None, cpu_clock: float) -> None:
+    def follow(self, target: tuple[Profile, str] | None, cpu_clock: float) -> None:
         if self._timer and self._target is None and target is not None:
             self._resumed = cpu_clock
             self._timer.resume()
@@ -99,14 +102,14 @@ class Profiler:
                 return place
             if "/loaderbench/harness/" in file:
                 return None
-            if not file.endswith(("/_utils/fetch.py", "/data/dataloader.py", "/direct/builder.py")):
+            if not file.endswith(("/_utils/fetch.py", "/data/dataloader.py", "/stages/builder.py")):
                 outermost = place
             frame = frame.f_back
         return outermost
 
     @safe
     def _on_timer(self, number: int, frame: FrameType | None) -> None:
-        """A long call into C gets one signal at its end, so a sample weighs the CPU time since the one before."""
+        """Take a sample, which weighs the CPU time since the one before: a long call into C gets only one signal."""
         if target := self._target:
             now = time.thread_time()
             weight, self._unsampled, self._resumed = self._unsampled + now - self._resumed, 0.0, now

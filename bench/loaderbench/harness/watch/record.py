@@ -20,10 +20,10 @@ from loaderbench.harness.watch.profiler import GOLDEN_RATIO
 from loaderbench.harness.watch.replay import Replay
 from loaderbench.harness.watch.resources import ResourceWatch
 from loaderbench.harness.watch.safety import safe, say
-from loaderbench.harness.watch.settings import Settings
+from loaderbench.harness.watch.settings import WatchSettings
 from loaderbench.harness.watch.stopwatch import Stopwatch, queued_seconds, this_thread, timed
 from loaderbench.harness.watch.timeline import Timeline
-from loaderbench.harness.watch.worker import Report, WatchedTarget
+from loaderbench.harness.watch.worker import WatchedTarget, WorkerReport
 from loaderbench.loading.loader import DirectLoader
 from loaderbench.results import stats
 from loaderbench.results.watched import LoaderWatch, RankWatch
@@ -49,12 +49,12 @@ def description_of(loader: Any) -> LoaderWatch:
 
 
 class _Step(NamedTuple):
-    """One that is under way, with the clocks as it began."""
+    """A training step that is under way, with the clocks as it began."""
 
     epoch: int
     wait: float
     began: float
-    weight: int  # as for the stopwatch
+    weight: int  # how many batches this one stands for, where only some are timed
     cpu: float
     queued: float
     graph_nodes: int
@@ -71,14 +71,20 @@ class _Others:
 
     @property
     def seconds(self) -> float:
-        """Validation in the middle of an epoch is no part of a training step. A loader that is zipped with ours is."""
+        """The time to take off this step.
+
+        Validation in the middle of an epoch is no part of a training step. A loader that is zipped with ours is.
+        """
         return self.waits + self.steps if self.steps else 0.0
 
 
-class Record:
-    """``all_records`` are this process's, and ``address`` is where its workers report."""
+class LoaderRecord:
+    """The waits and the steps of one loader on this rank.
 
-    def __init__(self, loader: Any, all_records: list["Record"], address: str, settings: Settings) -> None:
+    ``all_records`` are this process's records, and ``address`` is where the loader's workers report.
+    """
+
+    def __init__(self, loader: Any, all_records: list["LoaderRecord"], address: str, settings: WatchSettings) -> None:
         self.description, self.figures = description_of(loader), RankWatch()
         self._all, self._number, self._address, self._settings = all_records, len(all_records), address, settings
         self._stopwatch, self.pinning = Stopwatch(self), Stopwatch()
@@ -98,7 +104,7 @@ class Record:
 
     @safe
     def describe(self, inner: Any) -> None:
-        """By a loader inside ours, if that is where the workers are."""
+        """Describe this record by a loader inside the watched one, if that is where the workers are."""
         found = description_of(inner)
         if self.description.kind == "iterable" or found.num_workers > self.description.num_workers:
             self.description = found
@@ -160,7 +166,10 @@ class Record:
 
     @safe
     def get_nothing(self) -> None:
-        """An epoch has begun or ended. That time counts for the next batch, if one ever comes."""
+        """Note that an epoch has begun or ended.
+
+        The time that this took counts for the next batch, if one ever comes.
+        """
         seconds = time.perf_counter() - self._asked
         self._tell_others(self._asked, seconds)
         self._stall += seconds
@@ -238,13 +247,13 @@ class Record:
 
     # For the recorder's thread.
 
-    def take_report(self, report: Report) -> None:
+    def take_report(self, report: WorkerReport) -> None:
         (self.figures.new_workers if report.is_first else self.figures.workers).add(report.work)
         self._fetches.extend((report.pid, *fetch) for fetch in report.fetches)
         self.resources.note_worker(report.pid)
 
     def snapshot(self, rank: int) -> LoaderWatch:
-        """``to_builtins`` holds the GIL throughout, so the loop cannot change the figures halfway."""
+        """Copy the figures so far. ``to_builtins`` holds the GIL throughout, so the loop cannot change them halfway."""
         figures = msgspec.convert(msgspec.to_builtins(self.figures), RankWatch)
         figures.main.add(self._stopwatch.work())
         figures.main.add(self.pinning.work())
@@ -254,9 +263,9 @@ class Record:
 
 
 class _Iterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """It passes for the loader's own iterator, whose class and attributes Lightning looks at."""
+    """A timing proxy for a loader's own iterator, whose class and attributes Lightning looks at."""
 
-    def __init__(self, iterator: Iterator[Any], record: Record, epoch: int, stage: str) -> None:
+    def __init__(self, iterator: Iterator[Any], record: LoaderRecord, epoch: int, stage: str) -> None:
         super().__init__(iterator)
         self._self_state = record, epoch, stage  # wrapt keeps names that start so on the proxy
 

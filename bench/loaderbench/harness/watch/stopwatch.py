@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from loaderbench.harness.watch.profiler import Profiler, Samples
+from loaderbench.harness.watch.profiler import Profile, Profiler
 from loaderbench.harness.watch.safety import safe
 from loaderbench.results.watched import MAKING, Spent, Work
 
@@ -44,7 +44,10 @@ def queued_seconds() -> float:
 
 
 class Stopwatch:
-    """For one thread at a time. ``owner`` is told of the loaders and the processes that start inside its stages."""
+    """Adds up the time of each stage. Only one thread at a time may use it.
+
+    ``owner`` is told of the loaders and the processes that start inside its stages.
+    """
 
     def __init__(self, owner: Any = None) -> None:
         self.owner, self.stack = owner, list[str]()
@@ -53,7 +56,7 @@ class Stopwatch:
         self.reset()
 
     def reset(self) -> None:
-        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Samples()
+        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Profile()
 
     def work(self) -> Work:
         return Work(batches=self.batches, stages=self.stages.copy(), sites=self._samples.sites())
@@ -90,7 +93,7 @@ class Stopwatch:
         self._switch(old, self.stack[-1] if self.stack else None)
 
     def batch_is_made(self) -> None:
-        """A worker's counts them. In the training process, the batches that arrive are counted."""
+        """Count a batch, in a worker's stopwatch. The training process counts the batches that arrive instead."""
 
 
 def timed(stage: str, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:

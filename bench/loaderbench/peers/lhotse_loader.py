@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.errors import UsageError
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
-class _Batches(Dataset[Any]):
+class _CutDataset(Dataset[Any]):
     def __init__(self, audio: str, rate: int | None) -> None:
         self._audio, self._rate = audio, rate
 
@@ -31,7 +31,7 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     if audio is None:
         raise UsageError("Lhotse's cuts need an audio annotation.")
     cuts = []
-    for record in records[rank::world_size]:  # its sampler would repeat cuts to even out the ranks
+    for record in records[rank::world_size]:  # Lhotse's sampler would repeat cuts to even out the ranks
         cut = Recording.from_file(record.pop(audio), recording_id=record["key"]).to_cut()
         cut.custom = {"others": record}
         cuts.append(cut)
@@ -39,5 +39,5 @@ def build(case: Case, rank: int, world_size: int) -> Any:
         CutSet.from_cuts(cuts), max_cuts=case.batch_size, shuffle=case.shuffle, seed=case.seed, world_size=1, rank=0
     )
     return DataLoader(
-        _Batches(audio, case.sample_rate), sampler=sampler, batch_size=None, **common.worker_options(case)
+        _CutDataset(audio, case.sample_rate), sampler=sampler, batch_size=None, **common.worker_options(case)
     )

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from loaderbench.harness.runner.session import Session
 
 
-class Budget:
-    """Seconds that count from when it is made. All ranks go by rank 0's clock, so that they decide alike."""
+class TimeBudget:
+    """The seconds that a study may take, from now on. All ranks go by rank 0's clock, so that they decide alike."""
 
     def __init__(self, session: Session, seconds: float) -> None:
         self._session, self.seconds, self._began = session, seconds, time.monotonic()
