@@ -16,9 +16,11 @@ from torch.utils.data import BatchSampler, RandomSampler, Subset
 
 from helpers import BOTH, QUICK, assert_equal, corpus
 from loaderbench import DirectLoader, GenericDataset, autocollate
+from loaderbench.catalog.base import Sharding
 from loaderbench.cli import main
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.budget import Budget
+from loaderbench.loading.order.parts import Corpus, Part, quotas
 from loaderbench.loading.order.plan import Cursor, Lengths, Plan
 from loaderbench.loading.stages.pipeline import pipeline_of
 from loaderbench.loading.transport.pool import round_of
@@ -34,6 +36,16 @@ def keys(loader):
     return [batch["key"] for batch in loader]
 
 
+def sharded(blocks, sample_bytes=None, in_sequence=False, first=0, quota=None, blocks_a_file=1):
+    """A corpus of shards. With no ``sample_bytes``, each of its samples is read alone."""
+    blocks, units = np.asarray(blocks), None if sample_bytes is None else np.asarray(blocks)
+    sharding = Sharding(blocks, np.arange(len(blocks) - 1) // blocks_a_file, units, sample_bytes or 0, in_sequence)
+    return Corpus((Part(np.arange(blocks[-1]) + first, sharding),), blocks[-1] if quota is None else quota)
+
+
+STORAGES = [{}, {"sample_bytes": 10**5}, {"sample_bytes": 10**7}, {"sample_bytes": 10**5, "in_sequence": True}]
+
+
 @st.composite
 def plans(draw):
     sizes = draw(st.lists(st.integers(0, 6), min_size=1, max_size=70).filter(sum))
@@ -47,8 +59,7 @@ def plans(draw):
         drop_last=draw(st.booleans()),
         equal_steps=draw(st.booleans()),
         lengths=Lengths(lambda rows: rows * 7 % 11, samples) if draw(st.booleans()) else None,
-        blocks=np.cumsum([0, *sizes]) if has_blocks else None,
-        buffer=draw(st.sampled_from([0, 5])) if has_blocks else 0,
+        corpora=(sharded(np.cumsum([0, *sizes]), **draw(st.sampled_from(STORAGES))),) if has_blocks else (),
     )
 
 
@@ -139,18 +150,18 @@ def test_without_its_repeats_an_epoch_has_each_sample_once_however_it_is_resumed
 
 
 @pytest.mark.parametrize("samples", [400, 20_000])
-@pytest.mark.parametrize("has_blocks", [False, True])
-def test_a_budget_pads_little_and_gives_the_ranks_similar_lengths(samples, has_blocks):
+@pytest.mark.parametrize("storage", [None, *STORAGES[:2]], ids=str)
+def test_a_budget_pads_little_and_gives_the_ranks_similar_lengths(samples, storage):
     lengths = np.random.default_rng(0).uniform(1, 12, samples).astype(np.float32)
-    blocks = np.arange(0, samples + 1, 100) if has_blocks else None
+    corpora = () if storage is None else (sharded(np.arange(0, samples + 1, 100), **storage),)
     plan = Plan(
-        samples=samples, shuffle=True, world_size=2, equal_steps=True, budget=Budget(lengths, 100), blocks=blocks
+        samples=samples, shuffle=True, world_size=2, equal_steps=True, budget=Budget(lengths, 100), corpora=corpora
     )
     shares = [listed(plan.batches(Cursor(0), rank)) for rank in (0, 1)]
     longest = np.array([[lengths[batch].max() for batch in share] for share in shares])
     padded = longest * [list(map(len, share)) for share in shares]
     assert 1 - lengths.sum() / padded.sum() < 0.08 and padded.mean() > 85
-    assert np.median(longest.min(0) / longest.max(0)) > 0.93
+    assert np.median(longest.min(0) / longest.max(0)) > (0.93 if not storage else 0.85 if samples > 400 else 0.6)
     again = set(map(frozenset, listed(plan.batches(Cursor(1))))) & set(map(frozenset, shares[0] + shares[1]))
     assert len(again) <= len(shares[0]) // 10
 
@@ -178,31 +189,104 @@ def test_batches_may_differ_in_size():
 
 
 def test_a_stream_is_mixed_well_and_its_reader_holds_about_a_buffer():
-    plan = Plan(samples=40_000, batch_size=8, shuffle=True, blocks=np.array([0, 40_000]), buffer=200)
-    batches = plan.batches(Cursor(0))
-    lane = batches[::8].rows
-    held = np.maximum.accumulate(lane) - np.arange(len(lane))
-    assert sorted(lane) == list(range(5000)) and held.max() < 300
-    assert np.mean([np.ptp(rows) for rows in batches]) > 400
+    corpus = sharded(np.arange(0, 40_001, 80), 10**5, in_sequence=True)
+    plan = Plan(samples=40_000, batch_size=8, shuffle=True, corpora=(corpus,))
+    lane = plan.batches(Cursor(0))[::8].rows
+    by_unit = [np.flatnonzero(lane // 80 == unit) for unit in np.unique(lane // 80)]
+    held = len(lane) - np.searchsorted(np.sort([places[0] for places in by_unit for _ in places]), np.arange(len(lane)))
+    assert (np.arange(len(lane), 0, -1) - held).max() * 10**5 < 100 * 2**20
+    assert np.mean(np.diff(lane) == 1) < 0.02
 
 
-def test_each_lane_reads_each_of_its_blocks_in_one_go():
-    batches = Plan(samples=4000, batch_size=8, shuffle=True, blocks=np.arange(0, 4001, 100)).batches(Cursor(0))
-    for turn in range(8):
-        blocks = batches[turn::8].rows // 100
-        assert np.count_nonzero(np.diff(blocks)) + 1 == len(set(blocks.tolist())) <= 7
+@pytest.mark.parametrize("storage", STORAGES[:2] + STORAGES[3:], ids=str)
+@pytest.mark.parametrize("files", [4, 5, 16, 100])
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("way", ["count", "bucket", "budget"])
+def test_a_batch_draws_on_four_files(storage, files, ranks, way):
+    random = np.random.default_rng(0)
+    blocks = np.cumsum([0, *random.integers(90, 110, 3 * files)])
+    lengths = random.uniform(4, 12, blocks[-1]).astype(np.float32)
+    ways = {"bucket": {"lengths": Lengths(lambda rows: 99 * lengths[rows], len(lengths))}, "count": {}}
+    plan = Plan(
+        samples=len(lengths),
+        batch_size=32,
+        shuffle=True,
+        world_size=ranks,
+        corpora=(sharded(blocks, **storage, blocks_a_file=3),),
+        **ways.get(way, {"budget": Budget(lengths, 280)}),
+    )
+    for rank in range(ranks):
+        batches = [rows for rows in plan.batches(Cursor(0), rank) if len(rows) > 20]
+        drawn_on = np.mean([len(set(blocks[::3].searchsorted(rows, "right"))) for rows in batches])
+        assert drawn_on >= (4 if files > 4 else 3.9)  # a true shuffle also misses one of four now and then
+
+
+@pytest.mark.parametrize(("block_mib", "lanes"), [(1, 8), (16, 8), (64, 4), (128, 2), (500, 1)])
+def test_large_blocks_get_fewer_lanes(block_mib, lanes):
+    corpus = sharded(np.arange(0, 20_001, 100), block_mib * 2**20 / 100)
+    assert sorted(Plan(samples=20_000, shuffle=True, corpora=(corpus,)).turns) == list(range(lanes))
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 100])
 @pytest.mark.parametrize("workers", range(1, 18))
 @pytest.mark.parametrize("step", [0, 3])
 def test_workers_get_equal_work_and_share_few_blocks(blocks, workers, step):
-    plan = Plan(samples=blocks * 400, batch_size=4, shuffle=True, blocks=np.arange(blocks + 1) * 400)
+    plan = Plan(samples=blocks * 400, batch_size=4, shuffle=True, corpora=(sharded(np.arange(blocks + 1) * 400, 100),))
     batches = plan.batches(Cursor(0, step))
-    owners = round_of(batches.turns, workers)
+    owners, strands = round_of(batches.turns, workers), plan.lanes.strands
     assert Counter(owners) == dict.fromkeys(range(workers), len(owners) // workers)
     reads = {(owner, block) for owner, rows in zip(cycle(owners), batches) for block in (rows // 400).tolist()}
-    assert len(reads) < (blocks + workers if 8 % workers == 0 else (blocks + 8) * (1 + workers / 8))
+    assert len(reads) < (blocks + strands * workers if 8 % workers == 0 else (blocks + 8 * strands) * (1 + workers / 8))
+
+
+@st.composite
+def weighted_plans(draw):
+    corpora, first = [], 0
+    for _ in range(draw(st.integers(1, 5))):
+        parts = []
+        for size in draw(st.lists(st.integers(1, 30), min_size=1, max_size=4)):
+            shards = sharded([0, size // 3, size], first=first, **draw(st.sampled_from(STORAGES)))
+            parts.append(shards.parts[0] if draw(st.booleans()) else Part(np.arange(size) + first))
+            first += size
+        corpora.append(tuple(parts))
+    weights = draw(
+        st.lists(st.sampled_from([0, 0.001, 1, 3]), min_size=len(corpora), max_size=len(corpora)).filter(sum)
+    )
+    lengths = np.random.default_rng(draw(st.integers(0, 99))).lognormal(1, 1, first).astype(np.float32)
+    return Plan(
+        samples=first,
+        batch_size=3,
+        shuffle=draw(st.booleans()),
+        world_size=draw(st.integers(1, 3)),
+        equal_steps=draw(st.booleans()),
+        budget=Budget(np.sort(lengths) if draw(st.booleans()) else lengths, 25) if draw(st.booleans()) else None,
+        corpora=tuple(map(Corpus, corpora, quotas(weights, first))),
+        is_weighted=True,
+    )
+
+
+@given(weighted_plans())
+@settings(max_examples=300, deadline=None)
+def test_weights_are_exact_lose_nothing_and_go_round_each_corpus(plan):
+    times = np.zeros(plan.samples, int)
+    for epoch in range(6):
+        batches = [batch for rank in range(plan.world_size) for batch in without_repeats(plan, Cursor(epoch), rank)]
+        draws = np.array([draw for batch in batches for draw in batch])
+        assert len(set(draws.tolist())) == len(draws) == plan.samples
+        for batch in batches if plan.budget else ():
+            assert len(batch) < 2 or len(batch) * plan.budget.lengths[np.mod(batch, plan.samples)].max() <= 25.001
+        times += np.bincount(draws % plan.samples, minlength=plan.samples)
+        for each in plan.corpora:
+            own = times[np.concatenate([part.rows for part in each.parts])]
+            assert own.sum() == (epoch + 1) * each.quota and np.ptp(own) <= 1
+
+
+def test_a_budget_with_weights_has_few_more_batches_than_it_needs():
+    lengths = np.random.default_rng(0).lognormal(1.5, 0.6, 20_000).astype(np.float32)
+    corpora = (Corpus((Part(np.arange(3000)),), 14_000), Corpus((Part(np.arange(3000, 20_000)),), 6000))
+    plan = Plan(samples=20_000, shuffle=True, budget=Budget(lengths, 200), corpora=corpora, is_weighted=True)
+    needed = len(plan.budget.cuts(lengths[plan.batches(Cursor(0)).rows % 20_000]).starts)
+    assert needed <= plan.steps() < 1.03 * needed
 
 
 @pytest.fixture(scope="module")

@@ -47,6 +47,16 @@ class Footprint(NamedTuple):
     files: int
 
 
+class Sharding(NamedTuple):
+    """How samples lie in shards. An epoch's order depends on it, so it must not depend on where the shards are."""
+
+    blocks: Array  # the first row of each shard, or in Parquet of each row group, and then the end
+    files: Array  # the number of each block's shard
+    units: Array | None = None  # like ``blocks``, for what is fetched in one go; None if each sample is fetched alone
+    sample_bytes: float = 0  # on average, where there are units
+    in_sequence: bool = False  # any stretch of a block can be fetched, so its samples are best kept in their order
+
+
 class Origin(NamedTuple):
     """The conversion that wrote a store."""
 
@@ -142,9 +152,13 @@ class Catalog(ABC):
         return True
 
     @property
-    def blocks(self) -> Array | None:
-        """Where samples are fetched in bulk, as from shards: the first row of each block, and then the end."""
+    def sharding(self) -> Sharding | None:
+        """How the samples lie in shards; None where they are as well read in any order."""
         return None
+
+    @property
+    def blocks(self) -> Array | None:
+        return self.sharding.blocks if self.sharding else None
 
     @property
     def nbytes(self) -> int:

@@ -2,38 +2,38 @@
 
 import math
 import warnings
-import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from loaderbench.catalog.base import Tick
+from loaderbench.catalog.base import Sharding, Tick
 from loaderbench.columns import Array
 from loaderbench.columns.ragged import offsets_of
 from loaderbench.errors import UsageError
-from loaderbench.io.files import stamps
-from loaderbench.loading import lengths
+from loaderbench.loading import identity, lengths
+from loaderbench.loading.order import version1
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.budget import Budget
+from loaderbench.loading.order.parts import Corpus, Part, quotas
 from loaderbench.loading.order.plan import Lengths, Plan
-from loaderbench.loading.order.shuffle import Part, quotas
 from loaderbench.loading.stages.pipeline import Pipeline, pipeline_of
-
-_SIZES_KEPT = 16  # in a loader's state, to tell data apart that has the same keys
 
 
 def _is_plain(dataset: Any, kind: type) -> bool:
-    """Whether it is of that class, or of a subclass that gives the same items."""
+    """Whether a dataset is of that class, or of a subclass that gives the same items."""
     names = ("__getitem__", "__getitems__", "__len__")
     return isinstance(dataset, kind) and all(getattr(type(dataset), n, None) is getattr(kind, n, None) for n in names)
 
 
 def _resolve(dataset: Any, leaves: list[Any]) -> Array | None:
-    """Where each item is among the samples of all ``leaves``, to which it adds. None if not all are ours."""
+    """Add a dataset's GenericDatasets to ``leaves``, and give each item's place among the samples of all leaves.
+
+    The result is None if any item is not from a GenericDataset.
+    """
     if pipeline_of(dataset):
         if not any(dataset is leaf for leaf in leaves):
             leaves.append(dataset)
@@ -50,11 +50,11 @@ def _resolve(dataset: Any, leaves: list[Any]) -> Array | None:
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """It has no leaves if the dataset must be asked for its items."""
+    """A dataset's leaves are the GenericDatasets in it. One that must be asked for its items has no leaves."""
 
     samples: int
     leaves: tuple[Any, ...] = ()
-    places: Array | None = None  # of each item among the samples of all leaves; None where it is the one leaf itself
+    places: Array | None = None  # of each item among the samples of all leaves; None if the dataset is the leaf
     corpora: tuple[int, ...] = ()  # the lengths of a ConcatDataset's datasets
     _budgets: dict[object, Budget] = field(default_factory=dict)  # which plans for other numbers of ranks share
 
@@ -74,7 +74,7 @@ class Source:
 
     @property
     def is_one_dataset(self) -> bool:
-        """Whether it is a GenericDataset itself."""
+        """Whether the dataset is a GenericDataset itself."""
         return bool(self.leaves) and self.places is None
 
     @property
@@ -86,7 +86,7 @@ class Source:
         return offsets_of(np.array([len(leaf.keys) for leaf in self.leaves]))
 
     def locate(self, draws: Array) -> tuple[Array, Array]:
-        """The leaf of each, and its row there."""
+        """The leaf of each draw, and its row there."""
         items = draws % self.samples
         if self.places is None:
             return np.zeros(len(items), np.uint8), items
@@ -105,15 +105,8 @@ class Source:
     ) -> Plan:
         """``version`` 1 gives the order in which a saved state of that format finishes its epoch."""
         self.check(batching)
-        plans = [pipeline.plan() for pipeline in self.pipelines]
-        if self.is_one_dataset:
-            plan = plans[0]
-        else:
-            plan = Plan(samples=self.samples, buffer=max((each.buffer for each in plans), default=0))
-            if weights is not None or any(each.blocks is not None for each in plans):
-                plan = replace(plan, parts=self._parts(plans, weights), is_weighted=weights is not None)
-        return replace(
-            plan,
+        plan = Plan(
+            samples=self.samples,
             batch_size=batching.batch_size or 1,
             shuffle=shuffle,
             seed=seed,
@@ -121,10 +114,14 @@ class Source:
             drop_last=batching.drop_last,
             equal_steps=batching.equal_steps,
             dealing=batching.dealing,
-            version=version,
             lengths=self._rough_lengths if batching.bucket and not batching.limit else None,
             budget=self._budget(batching, tick),
+            corpora=self._corpora(weights),
+            is_weighted=weights is not None,
         )
+        if version == 1:
+            return version1.of(plan, [each.catalog for each in self.pipelines], weights, self.is_one_dataset)
+        return plan
 
     def check(self, batching: Batching, is_sampled: bool = False) -> None:
         batching.check()
@@ -151,30 +148,25 @@ class Source:
         if any(weight and not size for weight, size in zip(weights, self.corpora, strict=True)):
             raise UsageError("An empty dataset has a weight. Make that 0.")
 
-    def _parts(self, plans: list[Plan], weights: Sequence[float] | None) -> tuple[Part, ...]:
-        parts, shares = [], []
-        ends = np.cumsum(self.corpora or [self.samples])
-        for number, items in enumerate(np.split(np.arange(self.samples), ends[:-1])):
-            if not len(items):
-                continue
-            for part in self._by_leaf(items, plans) if plans else [Part(items, None, False, len(items))]:
-                parts.append(part)
-                shares.append(len(part.rows) * (1 if weights is None else weights[number] / len(items)))
-        if weights is None:
-            return tuple(parts)
-        counts = quotas(np.array(shares), self.samples).tolist()
-        return tuple(part._replace(quota=count) for part, count in zip(parts, counts, strict=True))
+    def _corpora(self, weights: Sequence[float] | None) -> tuple[Corpus, ...]:
+        if self.is_one_dataset:
+            return self.pipelines[0].plan().corpora
+        shardings = [pipeline.sharding for pipeline in self.pipelines]
+        if weights is None and not any(shardings):
+            return ()
+        sizes = self.corpora or (self.samples,)
+        counts = sizes if weights is None else quotas(weights, self.samples)
+        items = np.split(np.arange(self.samples), np.cumsum(sizes)[:-1])
+        return tuple(Corpus(self._parts(each, shardings), count) for each, count in zip(items, counts, strict=True))
 
-    def _by_leaf(self, items: Array, plans: list[Plan]) -> list[Part]:
+    def _parts(self, items: Array, shardings: list[Sharding | None]) -> tuple[Part, ...]:
+        if not len(items) or not self.leaves:
+            return (Part(items),) if len(items) else ()
         leaves, rows = self.locate(items)
-        parts = []
-        for leaf in np.unique(leaves).tolist():
-            own, own_rows, blocks = items[leaves == leaf], rows[leaves == leaf], plans[leaf].blocks
-            if blocks is not None:
-                as_stored = np.argsort(own_rows, kind="stable")
-                own, blocks = own[as_stored], own_rows[as_stored].searchsorted(blocks)
-            parts.append(Part(own, blocks, bool(plans[leaf].buffer), len(own)))
-        return parts
+        by_leaf = np.argsort(leaves, kind="stable")
+        numbers, starts = np.unique(leaves[by_leaf], return_index=True)
+        pairs = zip(numbers.tolist(), np.split(by_leaf, starts[1:]), strict=True)
+        return tuple(Part.of(items[own], rows[own], shardings[leaf], leaf) for leaf, own in pairs)
 
     def _of_items(self, measure: Callable[[Pipeline, Tick], Array], tick: Tick = lambda samples: None) -> Array:
         each = [measure(pipeline, tick) for pipeline in self.pipelines]
@@ -216,22 +208,12 @@ class Source:
 
     @cached_property
     def checksum(self) -> int:
-        """Of all that an epoch's order depends on. It leaves out where the data is, since that may move."""
-        checksum = zlib.crc32(ascii((self.samples, self.corpora)).encode())
-        arrays = [self.places]
-        for pipeline in self.pipelines:
-            arrays += [*pipeline.catalog.keys.to_buffers(), pipeline.plan().blocks]
-        for array in arrays:
-            if array is not None:
-                checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-        return checksum
+        return identity.checksum(self.samples, self.corpora, self.places, self.pipelines)
 
     @cached_property
     def some_sizes(self) -> list[int]:
         """The bytes of the files of a few samples."""
         if not self.leaves or not self.samples:
             return []
-        leaves, rows = self.locate(np.unique(np.linspace(0, self.samples - 1, _SIZES_KEPT).astype(np.int64)))
-        files = [self.pipelines[leaf].catalog.files(np.array([row])) for leaf, row in zip(leaves, rows, strict=True)]
-        found = [stamps(paths[:1]) if paths else [] for paths in files]
-        return [sum(stamp.size for stamp in each if stamp) for each in found]
+        places = zip(*self.locate(identity.sized_items(self.samples)), strict=True)
+        return [identity.file_size(self.pipelines[leaf].catalog, row) for leaf, row in places]

@@ -17,16 +17,17 @@ class Backend(NamedTuple):
     remote: bool = False  # it can be read from object storage
     shared_files: bool = True  # a file holds many samples
     sharded: bool = False  # --shard-bytes applies
-    streamed: bool = False  # its shards are read from front to back
+    ranged: bool = False  # any stretch of a shard can be read without the rest
+    streamed: bool = False  # its dataset is an IterableDataset
 
 
 BACKENDS = {
     "files": Backend("", remote=True),
     "pt": Backend("pt", decoded=True, remote=True, shared_files=False),
-    "pt-shards": Backend("pt_shards", decoded=True, remote=True, sharded=True),
+    "pt-shards": Backend("pt_shards", decoded=True, remote=True, sharded=True, ranged=True),
     "memmap": Backend("memmap", decoded=True),
     "tensordict": Backend("tensordict", decoded=True, library="tensordict"),
-    "webdataset": Backend("webdataset", library="webdataset", remote=True, sharded=True, streamed=True),
+    "webdataset": Backend("webdataset", library="webdataset", remote=True, sharded=True, ranged=True, streamed=True),
     "lmdb": Backend("lmdb", library="lmdb"),
     "hdf5": Backend("hdf5", decoded=True, library="h5py"),
     "parquet": Backend("parquet", library="pyarrow", remote=True, sharded=True),

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from loaderbench.catalog.reader import Fields, Mapped, Reader, ReadOptions
 from loaderbench.codecs.base import Codec, Encoded
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, describe_briefly, lacks_descriptors, printable, unreadable
-from loaderbench.io.files import library_input
 from loaderbench.observer import current
 from loaderbench.stores.catalog import StoreCatalog
 from loaderbench.stores.checksums import value_checksum
@@ -45,6 +44,7 @@ class _Handles:
     pid: int | None = None
     opened: Any = None
     checksums: Array  # where samples are checked
+    offsets: Array  # of each sample in its shard, for a store that keeps them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Handles, ()
@@ -127,10 +127,6 @@ class StoreReader(Reader):
 
     def close(self) -> None:
         self._handles.opened = self._handles.pid = None
-
-    def input(self, name: str, request_bytes: int) -> str | BinaryIO:
-        """One of the store's files, as ``library_input`` gives it."""
-        return library_input(self.catalog.path(name), self.catalog.manifest.sizes[name], request_bytes)
 
     def encoded(self, content: bytes, key: str, annotation: str, suffix: str) -> Encoded:
         """A file from the store. From format version 2 on, text was made Unicode as it was converted."""

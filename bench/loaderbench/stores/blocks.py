@@ -1,41 +1,42 @@
-"""Stores that are read a block of samples at a time, through a cache of recent blocks."""
+"""Stores whose samples are fetched in bulk, and held in the block cache until they are delivered."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
-from loaderbench.catalog.block_cache import BlockCache
-from loaderbench.observer import current
+from loaderbench.catalog.block_cache import BlockCache, Expected, Held
+from loaderbench.catalog.reader import Fields
+from loaderbench.columns import Array
 from loaderbench.stores.base import StoreReader
 
 
 class BlockReader(StoreReader):
-    """Each of its layout's ``shards`` is a block, and also has its size in ``bytes``."""
-
-    # The block being read is held here too, since siblings may push it out of the cache that they share.
-    _number: int | None = None
-    _block: Any = None
+    _expected: Expected | None = None
 
     @abstractmethod
-    def load_block(self, shard: dict[str, Any]) -> Any:
-        """Read one shard, and count its bytes as read."""
+    def load(self, shard: dict[str, Any], first: int, stored: Array) -> Sequence[Held]:
+        """Fetch some samples of one of the layout's ``shards``, whose own first sample is at ``first`` in the store."""
+
+    @abstractmethod
+    def unpack(self, held: Any, key: str) -> Fields:
+        """A sample's fields from what ``load`` gave for it, which a transform must not be able to change."""
 
     def connect(self) -> BlockCache:
-        return BlockCache(self.options.cache_bytes, workers=self.options.workers)
+        return BlockCache(self.catalog.unit_starts, self.options)
 
-    def block_of(self, stored: int) -> tuple[Any, int]:
-        """The block that holds a sample, and the sample's place in it."""
-        number = int(self.catalog.shard_of(stored))
-        if number == self._number:
-            current.tally.cache_hits += 1
-        else:
-            shard, self._number, self._block = self.layout["shards"][number], None, None  # so that it can be freed
-            self._block = self.handles().get(number, shard["bytes"], lambda: self.load_block(shard))
-            self._number = number
-        return self._block, stored - self.catalog.shard_starts.item(number)
+    def expect(self, rows: Array) -> None:
+        self._expected = self.handles().expect(self.catalog.stored(rows))
+
+    def _load_unit(self, unit: int, stored: Array) -> Sequence[Held]:
+        number = int(self.catalog.shard_of(stored[0]))
+        return self.load(self.layout["shards"][number], self.catalog.shard_starts.item(number), stored)
+
+    def fetch(self, stored: int, key: str) -> Fields:
+        return self.unpack(self.handles().take(stored, self._expected, self._load_unit), key)
 
     def close(self) -> None:
         super().close()
-        self._number = self._block = None
+        self._expected = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_number": None, "_block": None}
+        return self.__dict__ | {"_expected": None}

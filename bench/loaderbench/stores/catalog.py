@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
-from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Tick
+from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Sharding, Tick
 from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
 from loaderbench.columns import Array, StringArray
@@ -21,6 +22,8 @@ from loaderbench.observer import REPAIRED
 from loaderbench.stores import implementation, lookup, not_remote
 from loaderbench.stores import manifest as manifests
 from loaderbench.stores.manifest import Manifest, damaged, read_checked
+
+_UNIT_BYTES = 8 * 2**20  # of a shard, in one request: a worker holds a unit of each shard that it is drawing on
 
 
 def _check_files(root: str, manifest: Manifest) -> None:
@@ -137,11 +140,28 @@ class StoreCatalog(Catalog):
     def shard_of(self, stored: Any) -> Any:
         return self.shard_starts.searchsorted(stored, "right") - 1
 
-    @property
-    def blocks(self) -> Array | None:
+    @cached_property
+    def unit_starts(self) -> Array:
+        """Like ``shard_starts``, for the samples that are fetched in one go: a row group, or a stretch of a shard."""
+        if not lookup(self.backend).ranged:
+            return self.shard_starts
+        units = [np.zeros(1, np.int64)]
+        for shard, (start, end) in zip(self.manifest.layout["shards"], pairwise(self.shard_starts), strict=True):
+            count = min(end - start, -(-self.manifest.sizes[shard["file"]] // _UNIT_BYTES))
+            units.append(start + np.arange(1, count + 1) * (end - start) // count)
+        return np.concatenate(units)
+
+    @cached_property
+    def sharding(self) -> Sharding | None:
         if "shards" not in self.manifest.layout:
             return None
-        return self.shard_starts if self.kept is None else np.searchsorted(self.kept, self.shard_starts)
+        names, files = np.unique([shard["file"] for shard in self.manifest.layout["shards"]], return_inverse=True)
+        blocks, units = (
+            starts if self.kept is None else np.searchsorted(self.kept, starts)
+            for starts in (self.shard_starts, self.unit_starts)
+        )
+        sample_bytes = sum(self.manifest.sizes[name] for name in names.tolist()) / self.manifest.samples
+        return Sharding(blocks, files, units, sample_bytes, lookup(self.backend).ranged)
 
     def files(self, rows: Array) -> list[str]:
         stored = self.stored(rows)

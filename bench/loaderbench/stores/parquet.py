@@ -7,8 +7,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from loaderbench.catalog.block_cache import Held
 from loaderbench.catalog.reader import Fields
+from loaderbench.catalog.shard_reading import cell_value, read_row_group
 from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.columns import Array
 from loaderbench.observer import current
 from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.blocks import BlockReader
@@ -16,7 +19,6 @@ from loaderbench.stores.blocks import BlockReader
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 ROW_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
 _MOST_ROWS = 1000  # in a row group, as datasets has it
-_REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
 
 
 def _utf8(name: str) -> str:
@@ -80,20 +82,15 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockReader):
-    def load_block(self, shard: dict[str, Any]) -> Any:
-        with pq.ParquetFile(self.input(shard["file"], _REQUEST_BYTES), pre_buffer=False) as file:
-            names, group = list(map(_utf8, self.numbers)), file.metadata.row_group(shard["group"])
-            chunks = map(group.column, range(group.num_columns))
-            current.tally.bytes_read += sum(
-                chunk.total_compressed_size for chunk in chunks if chunk.path_in_schema.rpartition(".")[0] in names
-            )
-            return file.read_row_group(shard["group"], names, use_threads=False)
+    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
+        path, size = self.catalog.path(shard["file"]), self.catalog.manifest.sizes[shard["file"]]
+        columns = list(map(_utf8, self.numbers))
+        return read_row_group(path, size, shard["group"], shard["samples"], columns, stored - first)
 
-    def fetch(self, stored: int, key: str) -> Fields:
-        table, at = self.block_of(stored)
+    def unpack(self, held: dict[str, Any], key: str) -> Fields:
         fields = {}
         for name in self.numbers:
-            if file := table[_utf8(name)][at].as_py():
+            if file := cell_value(held[_utf8(name)]):
                 if not file["path"].startswith(_utf8(key)):
                     raise ValueError(f"{file['path']} stands in its place")
                 fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))

@@ -1,20 +1,24 @@
-"""Many samples in each torch.save file."""
+"""Many samples in each torch.save file. A reader fetches only the tensors that it needs, by their byte ranges."""
 
-import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from loaderbench.catalog.block_cache import Held
 from loaderbench.catalog.reader import Fields
+from loaderbench.catalog.shard_reading import SMALL_REQUEST_BYTES, read_spans
 from loaderbench.codecs.base import Codec
-from loaderbench.io import remote
+from loaderbench.columns import Array
+from loaderbench.io.files import library_input
 from loaderbench.observer import current
-from loaderbench.stores import tensors
+from loaderbench.stores import pt_index, tensors
 from loaderbench.stores.base import StoreWriter
 from loaderbench.stores.blocks import BlockReader
 
 _MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their bytes suggest
+_FIELD_BYTES = 500  # about what Python takes to describe one field of a sample
 
 
 class Writer(StoreWriter):
@@ -44,15 +48,26 @@ class Writer(StoreWriter):
 
 
 class Reader(BlockReader):
-    def load_block(self, shard: dict[str, Any]) -> Any:
-        path = self.catalog.path(shard["file"])
-        current.tally.bytes_read += shard["bytes"]
-        return tensors.load(path if self.catalog.is_local else io.BytesIO(remote.read(path)))
+    def _records(self, shard: dict[str, Any]) -> Held:
+        source = library_input(self.catalog.path(shard["file"]), shard["bytes"], SMALL_REQUEST_BYTES)
+        names = ("key", *self.numbers)
+        records = [{name: record[name] for name in names if name in record} for record in pt_index.read(source)]
+        return records, len(records) * len(names) * _FIELD_BYTES
 
-    def fetch(self, stored: int, key: str) -> Fields:
-        records, at = self.block_of(stored)
-        # Copies: a sample must neither keep an evicted shard alive nor let a transform change a cached one.
-        wanted = {name: tensors.cloned(records[at][name]) for name in ("key", *self.numbers) if name in records[at]}
-        fields = tensors.from_record(key, wanted, self.catalog.codecs)
+    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
+        cache, path = self.handles(), self.catalog.path(shard["file"])
+        records = cache.recent(path, lambda: self._records(shard))
+        if self.catalog.unit_starts[self.catalog.unit_starts.searchsorted(stored[-1], "right")] == first + len(records):
+            cache.forget(path)  # a shard is read from front to back
+        wanted = [(record := records[at], pt_index.places_in(record)) for at in (stored - first).tolist()]
+        spans = np.array([(place.start, place.end) for _, places in wanted for place in places]).reshape(-1, 2)
+        contents, samples = iter(read_spans(path, *spans.T)), []
+        for record, places in wanted:
+            own = {place.start: next(contents) for place in places}
+            samples.append(((record, own), sum(map(len, own.values())) + len(record) * _FIELD_BYTES))
+        return samples
+
+    def unpack(self, held: tuple[dict[str, Any], dict[int, bytes]], key: str) -> Fields:
+        fields = tensors.from_record(key, pt_index.with_tensors(*held), self.catalog.codecs)
         current.tally.bytes_used += tensors.size_of(fields)
         return fields

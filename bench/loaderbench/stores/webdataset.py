@@ -1,35 +1,30 @@
-"""Tar shards of the original bytes, streamed by the webdataset library.
+"""Tar shards of the original bytes, as the webdataset library writes and reads them.
 
 The byte offset of each sample is kept beside the shards. A reader can then start in the middle of one,
 so the samples split exactly over any number of ranks and workers, and none reads another's bytes.
 """
 
+import io
 import re
-import tarfile
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import numpy as np
 import webdataset
-from webdataset.tariterators import group_by_keys, tar_file_expander
 
+from loaderbench.catalog.block_cache import BlockCache, Held
 from loaderbench.catalog.reader import Fields, ReadOptions
+from loaderbench.catalog.shard_reading import open_tar, read_spans
 from loaderbench.codecs.base import Codec, last_suffix
 from loaderbench.columns import Array
-from loaderbench.errors import StorageError, describe_briefly
 from loaderbench.observer import current
-from loaderbench.stores.base import StoreReader, StoreWriter
+from loaderbench.stores.base import StoreWriter
+from loaderbench.stores.blocks import BlockReader
 from loaderbench.stores.catalog import StoreCatalog
-from loaderbench.stores.manifest import damaged, read_checked
+from loaderbench.stores.manifest import read_checked
 
 _OFFSETS = "offsets.int64"
-_LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES = 2**14, 8 * 2**20  # tarfile reads 10 kB at a time
-_LONG_GAP = 8  # samples that are not wanted; fewer are read and dropped, which costs less than a new request
-_ROWS_SORTED_AT_ONCE = 2**16  # so that a long epoch starts at once
 
 
 def _member_key(key: str) -> str:
@@ -75,86 +70,33 @@ class Writer(StoreWriter):
             self._end_shard()
 
 
-class Reader(StoreReader):
-    """Reads the rows that it expects in the order of their shards, and holds each until it is asked for.
-
-    The plan orders a stream as a shuffle buffer would, so the samples held are that buffer.
-    """
-
+class Reader(BlockReader):
     def __init__(self, catalog: StoreCatalog, options: ReadOptions) -> None:
         super().__init__(catalog, options)
         self._names = {self.layout["members"][name]: name for name in self.numbers}
-        self._forget()
 
-    def _forget(self) -> None:
-        self._stream: Iterator[tuple[int, Fields]] = iter(())
-        self._early: dict[int, list[Fields]] = {}  # a sample may be expected more than once
+    def connect(self) -> BlockCache:
+        self._handles.offsets = np.frombuffer(read_checked(self.catalog.root, self.catalog.manifest, _OFFSETS), "<i8")
+        return super().connect()
 
-    def connect(self) -> Array:
-        return np.frombuffer(read_checked(self.catalog.root, self.catalog.manifest, _OFFSETS), "<i8")
+    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
+        offsets = self._handles.offsets[first : first + shard["samples"]]
+        bounds, places = np.append(offsets, self.catalog.manifest.sizes[shard["file"]]), stored - first
+        contents = read_spans(self.catalog.path(shard["file"]), bounds[places], bounds[places + 1])
+        return [(content, len(content)) for content in contents]
 
-    def expect(self, rows: Array) -> None:
-        super().expect(rows)
-        self._forget()
-        self._stream = (sample for run in self._runs(rows) for sample in self._read_run(run))
-
-    def fetch(self, stored: int, key: str) -> Fields:
-        while stored not in self._early:
-            at, fields = next(self._stream)
-            self._early.setdefault(at, []).append(fields)
-        fields = self._early[stored].pop()
-        if not self._early[stored]:
-            del self._early[stored]
-        return fields
-
-    def close(self) -> None:
-        super().close()
-        self._forget()
-
-    def _runs(self, rows: Array) -> Iterator[Array]:
-        """Sorted rows that lie close together in one shard. Shards come in the order in which they are first needed."""
-        for start in range(0, len(rows), _ROWS_SORTED_AT_ONCE):
-            part = rows[start : start + _ROWS_SORTED_AT_ONCE]
-            shards = self.catalog.shard_of(self.catalog.stored(part))
-            for shard in dict.fromkeys(shards.tolist()):
-                wanted = np.sort(part[shards == shard])
-                yield from np.split(wanted, np.flatnonzero(np.diff(self.catalog.stored(wanted)) > _LONG_GAP) + 1)
-
-    def _open(self, name: str, samples: int) -> Any:
-        """A shard, to read about so many samples from."""
-        manifest = self.catalog.manifest
-        likely_bytes = 2 * samples * manifest.bytes // manifest.samples  # twice the mean, so that one request does
-        source = self.input(name, min(likely_bytes + _LEAST_REQUEST_BYTES, _MOST_REQUEST_BYTES))
-        return open(source, "rb") if isinstance(source, str) else source
-
-    def _read_run(self, rows: Array) -> Iterator[tuple[int, Fields]]:
-        wanted = dict(zip(self.catalog.stored(rows).tolist(), rows.tolist(), strict=True))
-        times = Counter(self.catalog.stored(rows).tolist())
-        places = range(min(wanted), max(wanted) + 1)
-        name = self.layout["shards"][self.catalog.shard_of(places[0])]["file"]
-        try:
-            with self._open(name, len(places)) as file:
-                counted = file.seek(self.handles()[places[0]])
-                samples = islice(group_by_keys(tar_file_expander([{"url": name, "stream": file}])), len(places))
-                for stored, members in zip(places, samples, strict=True):
-                    if stored in wanted:
-                        fetched = file.raw.tell()  # what the file's buffer holds has been read too
-                        current.tally.bytes_read += fetched - counted
-                        counted = fetched
-                        for _ in range(times[stored]):
-                            yield stored, self._fields(members, self.catalog.keys[wanted[stored]])
-        except StorageError as error:  # the library has appended to its arguments
-            raise StorageError(str(error.args[0]).partition(" @ <")[0]) from None
-        except (OSError, ValueError, tarfile.TarError) as error:  # the rest of the stream is lost with it
-            raise StorageError(*damaged(self.catalog.root, f"{name}: {describe_briefly(error)}").args) from None
-
-    def _fields(self, members: dict[str, Any], key: str) -> Fields:
-        if members["__key__"] != _member_key(key):
-            raise ValueError(f"{members['__key__']} stands where {key} should")
-        fields = {}
-        for member, content in members.items():
-            field, dot, suffix = member.partition(".")
-            if field in self._names:
-                fields[self._names[field]] = self.encoded(content, key, self._names[field], dot + suffix)
-                current.tally.bytes_used += len(content)
+    def unpack(self, held: bytes, key: str) -> Fields:
+        fields, member_key = {}, _member_key(key)
+        with open_tar(io.BytesIO(held)) as archive:
+            for member in archive:
+                stem, _, rest = member.name.partition(".")
+                if stem != member_key:
+                    raise ValueError(f"{member.name} stands in its place")
+                field, dot, suffix = rest.partition(".")
+                if name := self._names.get(field):
+                    content = held[member.offset_data : member.offset_data + member.size]
+                    fields[name] = self.encoded(content, key, name, dot + suffix)
+                    current.tally.bytes_used += len(content)
+            if held[archive.offset :].strip(b"\0"):  # tarfile ends without a word at a damaged header
+                raise ValueError("a header of its tar has changed")
         return fields

@@ -1,36 +1,34 @@
 """Other people's Parquet files, as Hugging Face datasets writes them: indexed once, and then read by row group."""
 
-import contextlib
 import posixpath
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from loaderbench.catalog.base import Footprint
-from loaderbench.catalog.block_cache import BlockCache
+from loaderbench.catalog.base import Footprint, Sharding
+from loaderbench.catalog.block_cache import BlockCache, Expected, Held
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
 from loaderbench.catalog.corpus.names import ROLE_OF, is_wanted, normal, pick, with_role
 from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, column_of
 from loaderbench.catalog.reader import Fields, Reader, ReadOptions
+from loaderbench.catalog.shard_reading import cell_value, column_chunks, is_file, open_parquet, read_row_group
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.errors import DataError, StorageError, describe_briefly, lacks_descriptors, printable, unreadable
+from loaderbench.errors import DataError, printable, unreadable
 from loaderbench.io import remote
-from loaderbench.io.files import library_input, read_sample, stamps
+from loaderbench.io.files import read_sample, stamps
 from loaderbench.observer import current
 from loaderbench.system.threads import in_parallel
 
-_REQUEST_BYTES = 2**16  # pyarrow asks for whole column chunks, so only the footer's small reads need merging
 # For bytes that come without a name. Any others are taken for audio, whose decoder goes by the content.
 _MAGIC = {
     ".flac": rb"fLaC",
@@ -45,56 +43,31 @@ _MAGIC = {
 }
 
 
-@contextlib.contextmanager
-def _opened(path: str, size: int | None = None) -> Iterator[Any]:
-    try:
-        if size is None:
-            size = stamp.size if (stamp := stamps([path])[0]) else 0
-        source = library_input(path, size, _REQUEST_BYTES)
-        with pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        if lacks_descriptors(error):
-            raise
-        raise unreadable(path, f"it is not a whole Parquet file ({describe_briefly(error)})") from None
-
-
-def _is_file(type: Any) -> bool:
-    """Whether a column holds files: as bytes, or as a struct of ``bytes`` and ``path``."""
-    is_struct = pa.types.is_struct(type) and {"bytes", "path"} <= {each.name for each in type}
-    return bool(is_struct or pa.types.is_binary(type) or pa.types.is_large_binary(type))
-
-
 def _is_text(type: Any) -> bool:
     type = type.value_type if pa.types.is_dictionary(type) else type
     return bool(pa.types.is_string(type) or pa.types.is_large_string(type))
 
 
-def _chunks(group: Any, columns: set[str]) -> Iterator[Any]:
-    chunks = map(group.column, range(group.num_columns))
-    return (each for each in chunks if {each.path_in_schema, each.path_in_schema.partition(".")[0]} & columns)
-
-
 def _holds_bytes(file: Any, column: str) -> bool:
     groups = map(file.metadata.row_group, range(file.num_row_groups))
-    chunks = (chunk for group in groups for chunk in _chunks(group, {f"{column}.bytes"}))
+    chunks = (chunk for group in groups for chunk in column_chunks(group, {f"{column}.bytes"}))
     is_struct = pa.types.is_struct(file.schema_arrow.field(column).type)
     return not is_struct or any(not each.statistics or each.statistics.null_count < each.num_values for each in chunks)
 
 
 def holds_files(path: str, job: Job) -> bool:
     """If not, it is a manifest."""
-    with _opened(path) as file:
+    with open_parquet(path) as file:
         columns = pick(file.schema_arrow.names, job.annotations, path).values()
-        return any(_is_file(file.schema_arrow.field(name).type) and _holds_bytes(file, name) for name in columns)
+        return any(is_file(file.schema_arrow.field(name).type) and _holds_bytes(file, name) for name in columns)
 
 
 def as_manifest(path: str, job: Job) -> Table:
     job.files.append(path)
-    with _opened(path) as file:
+    with open_parquet(path) as file:
         schema, columns = file.schema_arrow, {}
         for name in (name for name in schema.names if is_wanted(name, job.annotations)):
-            if _is_file(type := schema.field(name).type):
+            if is_file(type := schema.field(name).type):
                 if pa.types.is_struct(type):
                     columns[name] = _paths(file, name)
             else:
@@ -116,14 +89,14 @@ def _suffix_of(content: bytes | None, path: str | None, own: tuple[str, ...]) ->
 
 def _kinds(path: str, job: Job) -> tuple[dict[str, str], dict[str, str]]:
     """The column and the kind of each annotation, by the first file."""
-    with _opened(path) as file:
+    with open_parquet(path) as file:
         picked, kinds = pick(file.schema_arrow.names, job.annotations, path), {}
         if start := with_role("start", file.schema_arrow.names):
             job.remarks.append(f"Audio inside Parquet is taken to be cut already, so the column '{start}' is not used.")
         for name, column in picked.items():
             type = file.schema_arrow.field(column).type
             kinds[name] = "text" if _is_text(type) or ROLE_OF.get(normal(column)) == "text" else "array"
-            if _is_file(type):
+            if is_file(type):
                 values = (batch[0][0].as_py() for batch in file.iter_batches(1, columns=[column]))
                 value = next(filter(None, values), b"")
                 content, named = (value["bytes"], value["path"]) if isinstance(value, dict) else (value, None)
@@ -144,7 +117,7 @@ class _Shard(NamedTuple):
 def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
     """Only the footer and the small columns are read."""
     size = stamp.size if (stamp := stamps([path])[0]) else 0
-    with _opened(path, size) as file:
+    with open_parquet(path, size) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
         if absent := [column for column in picked.values() if column not in schema.names]:
             raise DataError(printable(f"{path} has no column '{absent[0]}', as the first file has. Leave it out."))
@@ -152,11 +125,11 @@ def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
         keys, present = joined(f"{posixpath.basename(path).rpartition('.')[0]}/", rows), {}
         for name, column in reversed(picked.items()):
             type, present[name] = schema.field(column).type, np.ones(count, bool)
-            if _is_file(type) and pa.types.is_struct(type):
+            if is_file(type) and pa.types.is_struct(type):
                 named = file.read([f"{column}.path"])[column].combine_chunks()
                 present[name] = as_numpy(named.is_valid())
                 keys = pc.coalesce(without_suffix(pc.struct_field(named, "path").cast(TEXT)), keys)
-            elif not _is_file(type) and not pa.types.is_nested(type):
+            elif not is_file(type) and not pa.types.is_nested(type):
                 present[name] = as_numpy(file.read([column])[column].combine_chunks().is_valid())
         if (ids := with_role("id", schema.names)) and not pa.types.is_nested(schema.field(ids).type):
             keys = pc.coalesce(file.read([ids])[ids].combine_chunks().cast(TEXT), keys)
@@ -164,7 +137,7 @@ def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
         if (timed := with_role("duration", schema.names)) and pa.types.is_floating(schema.field(timed).type):
             seconds = as_numpy(file.read([timed])[timed].combine_chunks().cast(pa.float64()))
         groups = [
-            (group.num_rows, sum(chunk.total_compressed_size for chunk in _chunks(group, set(picked.values()))))
+            (group.num_rows, sum(chunk.total_compressed_size for chunk in column_chunks(group, set(picked.values()))))
             for group in map(file.metadata.row_group, range(file.num_row_groups))
         ]
     job.tick(count)
@@ -178,7 +151,7 @@ class ParquetCatalog(CorpusCatalog):
     layout = "parquet"
 
     def reader(self, options: ReadOptions) -> Reader:
-        return ParquetReader(self, options, BlockCache(options.cache_bytes, workers=options.workers))
+        return ParquetReader(self, options)
 
     def shard(self, block: int) -> str:
         return self.full(self.lists["shards"][self.settings["blocks"][block][0]])
@@ -186,9 +159,12 @@ class ParquetCatalog(CorpusCatalog):
     def entry(self, row: int, key: str) -> dict[str, str]:
         return dict.fromkeys(self.annotations, self.shard(self.numbers("/block").item(row)))
 
-    @property
-    def blocks(self) -> Array:
-        return self.runs("/block")
+    @cached_property
+    def sharding(self) -> Sharding:
+        """A sample's bytes are those of all columns, so that the order does not depend on which are picked."""
+        blocks, (files, _, rows, _) = self.runs("/block"), np.array(self.settings["blocks"]).T
+        sample_bytes = sum(self.settings["sizes"]) / rows.sum()
+        return Sharding(blocks, files[self.numbers("/block")[blocks[:-1]]], blocks, sample_bytes)
 
     def files(self, rows: Array) -> list[str]:
         return list(dict.fromkeys(map(self.shard, np.unique(self.numbers("/block")[rows]).tolist())))
@@ -200,9 +176,10 @@ class ParquetCatalog(CorpusCatalog):
 
 
 class ParquetReader(Reader):
-    def __init__(self, catalog: ParquetCatalog, options: ReadOptions, cache: BlockCache) -> None:
-        self._catalog, self._options, self._cache = catalog, options, cache
-        self._held: tuple[int, Any] = (-1, None)  # the block being read, which siblings may push out of the cache
+    def __init__(self, catalog: ParquetCatalog, options: ReadOptions, cache: BlockCache | None = None) -> None:
+        self._catalog, self._options = catalog, options
+        self._cache = cache or BlockCache(catalog.sharding.blocks, options)
+        self._expected: Expected | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._catalog.reader, (self._options,)
@@ -210,44 +187,39 @@ class ParquetReader(Reader):
     def sibling(self) -> Reader:
         return ParquetReader(self._catalog, self._options, self._cache)
 
+    def expect(self, rows: Array) -> None:
+        self._expected = self._cache.expect(rows)
+
     def close(self) -> None:
-        self._held = (-1, None)
+        self._expected = None
         self._cache.clear()
 
-    def _load(self, block: int) -> Any:
-        catalog = self._catalog
-        shard, group, rows, size = catalog.settings["blocks"][block]
-        with _opened(catalog.shard(block), catalog.settings["sizes"][shard]) as file:
-            table = file.read_row_group(group, list(set(catalog.settings["picked"].values())), use_threads=False)
-        if len(table) != rows:
-            raise StorageError(f"{printable(catalog.shard(block))} has changed since it was indexed. Run again.")
-        current.tally.bytes_read += size
-        return table
+    def _load(self, unit: int, rows: Array) -> list[Held]:
+        catalog, settings = self._catalog, self._catalog.settings
+        block = catalog.numbers("/block").item(rows[0])
+        shard, group, count, _ = settings["blocks"][block]
+        columns, places = list(settings["picked"].values()), catalog.numbers("/row")[rows]
+        return read_row_group(catalog.shard(block), settings["sizes"][shard], group, count, columns, places)
 
     def read(self, row: int, key: str) -> Fields:
-        catalog, block = self._catalog, self._catalog.numbers("/block").item(row)
-        if block == self._held[0]:
-            current.tally.cache_hits += 1
-        else:
-            self._held, size = (-1, None), catalog.settings["blocks"][block][3]
-            self._held = block, self._cache.get(block, size, lambda: self._load(block))
+        catalog, cells = self._catalog, self._cache.take(row, self._expected, self._load)
+        shard = catalog.shard(catalog.numbers("/block").item(row))
         fields: Fields = {}
         for name, column in catalog.settings["picked"].items():
             if catalog.has(name, row):
-                cell = self._held[1][column][catalog.numbers("/row").item(row)]
-                fields[name] = self._value(cell, catalog.shard(block), f"{name}/{key}")
+                fields[name] = self._value(cells[column], shard, f"{name}/{key}")
                 if catalog.annotations[name].kind == "text" and isinstance(fields[name], int | float):
                     fields[name] = str(fields[name])
         return fields
 
     def _value(self, cell: Any, shard: str, label: str) -> Any:
         try:
-            value = cell.as_py()
+            value = cell_value(cell)
         except UnicodeError:
             raise unreadable(f"{shard}: {label}", "it is not UTF-8 text") from None
-        if value is not None and not _is_file(cell.type):
+        if value is not None and isinstance(cell, pa.Scalar):
             return value.strip() if isinstance(value, str) else as_value(value)
-        content, path = (value["bytes"], value["path"]) if isinstance(value, dict) else (value, None)
+        content, path = (value["bytes"], value["path"]) if value else (None, None)
         if content is None:
             if not path:
                 raise unreadable(f"{shard}: {label}", "it is null")

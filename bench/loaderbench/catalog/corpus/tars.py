@@ -4,20 +4,21 @@ import contextlib
 import os
 import tarfile
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from loaderbench.catalog.annotations import is_hidden
-from loaderbench.catalog.base import Footprint
+from loaderbench.catalog.base import Footprint, Sharding
 from loaderbench.catalog.corpus import jsonl
 from loaderbench.catalog.corpus.base import Column, CorpusCatalog, as_value
 from loaderbench.catalog.corpus.keys import made_unique, strings_of
 from loaderbench.catalog.corpus.names import ROLE_OF, NoColumn, normal, pick
 from loaderbench.catalog.corpus.table import TEXT, Job
 from loaderbench.catalog.reader import Announced, Fields, Reader, ReadOptions
+from loaderbench.catalog.shard_reading import open_tar
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.codecs.registry import codec_for
@@ -49,7 +50,7 @@ def _damaged(path: str, cause: object) -> DataError:
 
 def _listed(file: BinaryIO, path: str, size: int, job: Job) -> list[Member]:
     members: dict[str, Member] = {}
-    with tarfile.open(fileobj=file, mode="r:", errors="backslashreplace", encoding="utf-8") as archive:
+    with open_tar(file) as archive:
         while info := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             name = info.name.removeprefix("./")
@@ -176,9 +177,10 @@ class TarCatalog(CorpusCatalog):
     def entry(self, row: int, key: str) -> dict[str, str]:
         return {name: f"{member.name} in {self.shard(row)}" for name, member in self.members(row, key).items()}
 
-    @property
-    def blocks(self) -> Array:
-        return self.runs("/shard")
+    @cached_property
+    def sharding(self) -> Sharding:
+        blocks = self.runs("/shard")
+        return Sharding(blocks, np.arange(len(blocks) - 1))
 
     def files(self, rows: Array) -> list[str]:
         return [self.full(self.lists["shards"][number]) for number in np.unique(self.numbers("/shard")[rows]).tolist()]
@@ -188,7 +190,7 @@ class TarCatalog(CorpusCatalog):
 
     def footprint(self) -> Footprint:
         size = sum(int((self.numbers(f"{name}/size") + tarfile.BLOCKSIZE).sum()) for name in self.annotations)
-        return Footprint(size, len(self.blocks) - 1)
+        return Footprint(size, len(self.sharding.files))
 
 
 class TarReader(Reader):

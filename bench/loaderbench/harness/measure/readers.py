@@ -40,9 +40,10 @@ class Fetched(NamedTuple):
 
 
 def whole_samples(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
-    """Fetch each sample as a loader does. A shard that is fetched whole is one read, of all its samples."""
+    """Fetch each sample as a loader does. Samples that are fetched in bulk are one read."""
     catalog, touch = pipeline.catalog, Consumer(torch.device("cpu"))  # a view of a memory map has not been read yet
-    block_ends = set() if (blocks := catalog.blocks) is None else set(blocks.tolist())
+    units = catalog.sharding.units if catalog.sharding else None
+    unit_ends = set() if units is None else set(units.tolist())
     with contextlib.closing(pipeline.reader()) as reader:
         reader.expect(rows)
         tally = Tally()
@@ -57,7 +58,7 @@ def whole_samples(pipeline: Pipeline, rows: Array) -> Iterator[Tally]:
             finally:
                 tally.add(counts)
             tally.samples += 1
-            if not (tally.cache_misses or tally.cache_hits) or row + 1 in block_ends:
+            if not (tally.cache_misses or tally.cache_hits) or row + 1 in unit_ends:
                 yield tally
                 tally = Tally()
 

@@ -14,8 +14,8 @@ _BATCHES_LOOKED_AT = 200
 
 def _mean_sources(catalog: Catalog, batches: list[Array]) -> float:
     """The different shards in a batch, or where there are none, the different folders."""
-    if (blocks := catalog.blocks) is not None:
-        return fmean(len(np.unique(blocks.searchsorted(rows, "right"))) for rows in batches)
+    if shards := catalog.sharding:
+        return fmean(len(np.unique(shards.files[shards.blocks.searchsorted(rows, "right") - 1])) for rows in batches)
     return fmean(len({catalog.keys[row].rpartition("/")[0] for row in rows.tolist()}) for rows in batches)
 
 

@@ -22,13 +22,13 @@ _SAMPLES_COUNTED = 128
 def requests_a_sample(catalog: Catalog) -> float:
     """The files that reading a sample opens, or the places in a shared file that it jumps to.
 
-    A shard or a row group that is read from front to back is one request for all its samples.
+    A row group, or a stretch of a shard that is fetched in one go, is one request for all its samples.
     """
     if catalog.has_paths:
         rows = catalog.spread(_SAMPLES_COUNTED).tolist()
         return fmean(len(catalog.paths(row, catalog.keys[row])) for row in rows)
-    if (blocks := catalog.blocks) is not None and catalog.backend != "tars-in-place":
-        return int(np.count_nonzero(np.diff(blocks))) / len(catalog)
+    if catalog.sharding and catalog.sharding.units is not None:
+        return int(np.count_nonzero(np.diff(catalog.sharding.units))) / len(catalog)
     return len(catalog.annotations) if catalog.shared_files else 1
 
 

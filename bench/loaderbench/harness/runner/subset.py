@@ -12,7 +12,7 @@ from loaderbench.harness.case import Case
 from loaderbench.harness.measure import pagecache
 from loaderbench.harness.runner.history import note_read
 from loaderbench.harness.runner.session import Session
-from loaderbench.loading.order.plan import Plan
+from loaderbench.loading.order.shuffle import fair_sample
 from loaderbench.results.summary import fits_in_memory
 from loaderbench.stores import DEFAULT_SHARD_BYTES
 
@@ -36,7 +36,9 @@ def cache_for(case: Case, session: Session) -> str:
 
 
 def _draw(catalog: Catalog, count: int, case: Case) -> Array:
-    return Plan(samples=len(catalog), shuffle=case.shuffle, seed=case.seed, blocks=catalog.groups).draw(count)
+    return (
+        fair_sample(len(catalog), catalog.groups, count, case.seed) if case.shuffle else np.arange(len(catalog))[:count]
+    )
 
 
 def _affordable(session: Session, catalog: Catalog, rows: Array, warm: bool, seconds: float) -> int:

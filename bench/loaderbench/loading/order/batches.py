@@ -50,6 +50,10 @@ class Batches(Ragged[Array]):
         rest.turns = self.turns[first:] + self.turns[:first]
         return rest
 
+    def ending_in(self, repeated: Array) -> Self:
+        """These batches and one more, of samples that are only there to even out the ranks."""
+        return self.cut(np.append(self.rows, repeated), self._offsets.array, len(repeated))
+
     def append(self, value: Array) -> None:
         self._push(value)
 

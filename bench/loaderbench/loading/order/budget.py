@@ -6,7 +6,7 @@ Hugging Face Trainer assume: they would cut a longer epoch short.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,11 +20,21 @@ _GROUP_RATIO = 1.1  # of a group's longest sample to its shortest, which makes t
 _LEAST_BATCHES = 1.5  # in a group, or a small dataset would have the same batches in every epoch
 
 
-class Layout(NamedTuple):
+class Cuts(NamedTuple):
     """How some samples are cut into batches, once they are lined up by group, the longest first."""
 
     groups: Array  # of each sample
+    capacities: list[int]  # the samples in a batch of each group
     starts: Array  # of each batch in that line
+
+    @classmethod
+    def of(cls, groups: Array, capacities: list[int]) -> "Cuts":
+        """A group's last batch is filled up from the next group."""
+        starts, batched = [np.empty(0, np.int64)], 0
+        for end, size in zip(np.bincount(groups, minlength=len(capacities)).cumsum(), capacities, strict=True):
+            starts.append(np.arange(batched, end, size))
+            batched += len(starts[-1]) * size
+        return cls(groups, capacities, np.concatenate(starts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,42 +47,66 @@ class Budget:
         most = self.most_samples or samples
         return max(1, min(most, int(self.limit / longest))) if longest else most
 
-    def layout(self, lengths: Array) -> Layout:
+    def cuts(self, lengths: Array) -> Cuts:
+        """Form groups that suit samples of these lengths, and cut them into batches."""
         ascending, total = np.sort(lengths), len(lengths)
-        shortest, starts = [], [np.empty(0, np.int64)]
-        grouped = batched = 0
+        shortest, capacities, grouped = [], [], 0
         while grouped < total:
             longest = ascending[total - 1 - grouped]
             size = self._capacity(float(longest), total)
             end = total - int(ascending.searchsorted(longest / _GROUP_RATIO))
             if size > 1:
                 wanted = grouped + math.ceil(_LEAST_BATCHES * size)
-                # Equal lengths are not parted, so it stops before them: there may be any number.
+                # Equal lengths are not parted, so the group stops before them: there may be any number.
                 wider = total if wanted >= total else total - ascending.searchsorted(ascending[-1 - wanted], "right")
                 end = max(end, int(wider))
             shortest.append(ascending[total - end])
-            starts.append(np.arange(batched, end, size))  # the last is filled up from the next group
-            grouped, batched = end, batched + len(starts[-1]) * size
+            capacities.append(size)
+            grouped = end
         groups = len(shortest) - np.array(shortest[::-1], lengths.dtype).searchsorted(lengths, "right")
-        return Layout(groups.astype(np.min_scalar_type(len(shortest))), np.concatenate(starts))
+        return Cuts.of(groups.astype(np.min_scalar_type(len(shortest))), capacities)
 
     @cached_property
-    def whole(self) -> Layout:
-        return self.layout(self.lengths)
+    def whole(self) -> Cuts:
+        return self.cuts(self.lengths)
+
+    def in_whole_groups(self, rows: Array) -> Cuts:
+        """Cut ``rows`` into batches by the groups of the whole dataset."""
+        return Cuts.of(self.whole.groups.take(rows), self.whole.capacities)
+
+    def most_batches(self, cycles: Sequence[tuple[Array, int]]) -> int:
+        """A bound on ``in_whole_groups`` for any epoch that takes so many consecutive rows from each of some cycles.
+
+        A sample fills its share of one of its group's batches. Only the last batch, and those in which groups meet,
+        are not filled by their samples' shares.
+        """
+        capacities = np.array(self.whole.capacities)
+        batches = float(np.sum(1 - capacities[:-1] / capacities[1:]))
+        for rows, quota in cycles:
+            shares, size = 1 / capacities[self.whole.groups[rows]], len(rows)
+            laps, rest = divmod(quota, size)
+            sums = np.concatenate([[0], shares, shares[:rest]]).cumsum()
+            batches += laps * sums[size] + (sums[rest:] - sums[: size + 1])[:: math.gcd(quota, size)].max()
+        return int(batches + 1 - 0.5 / capacities[-1])
 
     def shuffled_in_groups(self, random: np.random.Generator) -> Array:
-        """This gives batches as random as a full shuffle does, and in half the time: a group fits the CPU's cache."""
+        """An order whose batches are as random as a full shuffle's, in half the time: a group fits the CPU's cache."""
         rows = np.argsort(self.whole.groups, kind="stable")
         for group in np.split(rows, np.cumsum(np.bincount(self.whole.groups))):
             random.shuffle(group)
         return rows
 
 
-class Lined(NamedTuple):
+class Lineup(NamedTuple):
     """The batches of all ranks, those of the longest samples first."""
 
     places: Batches  # of their samples in the epoch's order
     groups: Array  # of each batch
+
+    @property
+    def firsts(self) -> Array:
+        """The place of each batch's first sample."""
+        return np.asarray(self.places.rows[self.places.starts])
 
 
 def _split_until(starts: Array, samples: int, batches: int) -> Array:
@@ -84,39 +118,41 @@ def _split_until(starts: Array, samples: int, batches: int) -> Array:
     return starts
 
 
-def line_up(layout: Layout, least_batches: int) -> Lined:
+def line_up(cuts: Cuts, least_batches: int) -> Lineup:
     """The samples of a batch are neighbours in the epoch's order, as far as their lengths allow."""
-    places = np.argsort(layout.groups, kind="stable")
+    places = np.argsort(cuts.groups, kind="stable")
     # Every other group runs backwards, so that a batch which spans two has the ends or the starts of both.
-    for group in np.split(places, np.cumsum(np.bincount(layout.groups)))[1::2]:
+    for group in np.split(places, np.cumsum(np.bincount(cuts.groups)))[1::2]:
         group[:] = group[::-1]
-    starts = _split_until(layout.starts, len(places), least_batches)
-    if lacking := max(least_batches - len(starts), 0):  # samples must be repeated
-        starts = np.arange(least_batches)
-        places = np.append(places, np.resize(places[::-1], lacking))
-    return Lined(Batches.cut(places, starts), layout.groups[places[starts]])
+    starts = _split_until(cuts.starts, len(places), least_batches)
+    return Lineup(Batches.cut(places, starts), cuts.groups[places[starts]])
 
 
-def deal(
-    lined: Lined, count: int, world_size: int, random: np.random.Generator | None, keeps_order: bool
-) -> Iterator[Array]:
-    """For each rank, the numbers of its batches, ``count`` in all. At each step, all ranks have similar lengths.
+def choose(lineup: Lineup, count: int, world_size: int, random: np.random.Generator | None) -> tuple[Array, Array]:
+    """The numbers of up to ``count`` batches: those of whole steps, sorted, and those of an incomplete last step."""
+    chosen = (random.permutation(len(lineup.groups)) if random else np.argsort(lineup.firsts, kind="stable"))[:count]
+    in_whole_steps = len(chosen) - len(chosen) % world_size
+    return np.sort(chosen[:in_whole_steps]), chosen[in_whole_steps:]
 
-    With ``keeps_order``, each rank has one stretch of the epoch's order, and goes through it from front to back.
+
+def deal_by_group(lineup: Lineup, numbers: Array, world_size: int) -> Array:
+    """A row of batches for each rank, which goes through one stretch of each group. A step's batches share a group."""
+    firsts = lineup.firsts
+    changes = np.flatnonzero(np.diff(lineup.groups[numbers[::world_size]])) + 1
+    groups = np.split(numbers, changes * world_size)
+    table = np.hstack([each[np.argsort(firsts[each], kind="stable")].reshape(world_size, -1) for each in groups])
+    return table[:, np.argsort(firsts[table].sum(axis=0), kind="stable")]
+
+
+def deal_stretches(
+    lineup: Lineup, numbers: Array, world_size: int, pools: list[tuple[int, int]], random: np.random.Generator
+) -> Array:
+    """A row of batches for each rank, which goes through one stretch of the order, so that its reader holds little.
+
+    A batch is due when its last sample has been read. Within each pool, all ranks go through their lengths alike.
     """
-    firsts = lined.places.rows[lined.places.starts]
-    by_chance = np.argsort(firsts, kind="stable") if random is None else random.permutation(len(firsts))
-    in_whole_steps = count - count % world_size
-    numbers, last_step = np.sort(by_chance[:in_whole_steps]), by_chance[in_whole_steps:count]
-    if not len(numbers):
-        table = numbers.reshape(world_size, 0)
-    elif keeps_order:
-        changes = np.flatnonzero(np.diff(lined.groups[numbers[::world_size]])) + 1
-        groups = np.split(numbers, changes * world_size)
-        table = np.hstack([each[np.argsort(firsts[each], kind="stable")].reshape(world_size, -1) for each in groups])
-        table = table[:, np.argsort(firsts[table].sum(axis=0), kind="stable")]
-    else:
-        assert random is not None
-        table = random.permutation(numbers.reshape(-1, world_size)).T
-    for rank in range(world_size):
-        yield np.append(table[rank], last_step[rank : rank + 1])
+    lasts = np.maximum.reduceat(lineup.places.rows, lineup.places.starts)
+    table = numbers[np.argsort(lasts[numbers], kind="stable")].reshape(world_size, -1)
+    for start, end in pools if world_size > 1 else ():
+        table[:, start:end] = np.sort(table[:, start:end])[:, random.permutation(end - start)]
+    return table

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils._pytree import tree_leaves
 
-from loaderbench.catalog.base import Catalog
+from loaderbench.catalog.base import Catalog, Sharding
 from loaderbench.catalog.reader import DEFAULT_CACHE_BYTES, Fields, Reader, ReadOptions
 from loaderbench.codecs.audio import flac, mp3
 from loaderbench.codecs.base import last_suffix
 from loaderbench.codecs.options import Options
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, StorageError, printable
+from loaderbench.loading.order.parts import Corpus, Part
 from loaderbench.loading.order.plan import Plan
 from loaderbench.loading.stages.crop import Crop, CroppingReader
 from loaderbench.observer import Observer, current, observing
@@ -22,9 +23,6 @@ from loaderbench.observer import Observer, current, observing
 Sample = dict[str, Any]
 Transform = Callable[[Sample], Any]
 RATES = "sample_rates"  # the field that ``with_rates`` adds
-
-# A stream's shuffle buffer holds WebDataset's usual 1,000 samples, or two shards of the default size if that is less.
-_BUFFER_SAMPLES, _BUFFER_BYTES = 1000, 128 * 2**20
 
 
 class StoreOptions(NamedTuple):
@@ -66,13 +64,16 @@ class Pipeline(NamedTuple):
     index_file: str | None = None  # the file in which its catalog is saved
     observer: Observer | None = None  # of the samples that ``one`` and ``each`` deliver
 
+    @property
+    def sharding(self) -> Sharding | None:
+        """The shards that a shuffle must keep to, if there are any."""
+        return self.catalog.sharding if self.stores.keep_shards_together or self.catalog.streamed else None
+
     def plan(self) -> Plan:
         """A plan that suits the storage, for the caller to fill in with ``dataclasses.replace``."""
-        catalog, buffer = self.catalog, 0
-        if catalog.streamed:
-            buffer = max(1, min(_BUFFER_SAMPLES, _BUFFER_BYTES * len(catalog) // max(catalog.footprint().bytes, 1)))
-        blocks = catalog.blocks if self.stores.keep_shards_together or catalog.streamed else None
-        return Plan(samples=len(catalog), blocks=blocks, buffer=buffer)
+        samples = len(self.catalog)
+        corpora = (Corpus((Part(np.arange(samples), self.sharding),), samples),) if self.sharding else ()
+        return Plan(samples=samples, corpora=corpora)
 
     def reader(self, workers: int = 1) -> Reader:
         """For one of a rank's ``workers``."""

@@ -138,6 +138,8 @@ class ReadAhead(Reader):
         """Wait for the reads under way, so that none spills into what comes next."""
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+        if self._position < len(self._rows):
+            self._reader.expect(self._rows[:0])  # so that it holds nothing for the rest
         self._pool, self._rows = None, np.empty(0, int)
         self._in_threads.clear()
         while self._announced:
