@@ -44,7 +44,6 @@ def training_loader(options, device=None):
         GenericDataset(options.data, ["wavs"], crop=options.crop, transform=add_noise),
         shuffle=True,
         batch_seconds=options.batch_seconds,
-        equal_steps=True,
         collate_fn=collate,
         num_workers=options.workers,
         device=device,

@@ -21,13 +21,32 @@ from loaderbench.codecs.base import Encoded
 from loaderbench.codecs.options import Options
 from loaderbench.codecs.registry import codec_for
 from loaderbench.harness.synth import Recipe, synthesize
-from loaderbench.observer import observing
+from loaderbench.observer import Observer, Tally, observing
 from loaderbench.system import machine
 from object_store import free_port
 
 ROOT = Path(__file__).parent.parent
 BOTH = ("-a", "wavs", "speech_tokens")
 QUICK = (*BOTH, "--epochs", "2", "--decoder", "fast", "--timeout", "30")
+
+
+class Counts(Observer):
+    """Adds up the tallies of a loader's batches."""
+
+    def __init__(self, loader):
+        self.total, loader.observer = Tally(), self
+
+    def counted(self, tally):
+        self.total.add(tally)
+
+
+def torchrun(ranks):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
+
+
+def finished(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=150)
 
 
 def corpus(root, samples, **recipe):

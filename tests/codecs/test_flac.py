@@ -144,7 +144,9 @@ def test_kernels_compile_without_avx2_and_where_nothing_may_be_written(tmp_path,
     program = """
 import numba.core.caching, loaderbench as lb
 numba.core.caching.CacheImpl._locator_classes = []  # as when no folder can be written to
-((batch, tally),) = lb.DirectLoader(lb.GenericDataset("data", "wavs"), num_workers=0).deliveries()
+from helpers import Counts
+tally = Counts(loader := lb.DirectLoader(lb.GenericDataset("data", "wavs"), num_workers=0)).total
+(batch,) = loader
 print(tally.files.fast, int((batch["wavs"].double() * 32768).abs().sum()))
 """
     assert (

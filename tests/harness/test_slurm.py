@@ -117,9 +117,11 @@ def test_cpus_and_memory_are_divided_once(given, monkeypatch, data, variables, w
     assert cache.nbytes == 800 / neighbours
 
 
-def test_the_library_does_not_shard_by_slurms_variables(given, data):
+def test_the_library_does_not_guess_a_share_from_slurms_variables(given):
     given(TASK)
-    assert sum(len(batch["key"]) for batch in DirectLoader(GenericDataset(data, ["wavs"]), 8, num_workers=0)) == 21
+    with pytest.raises(UsageError, match=r"one of 5.*world_size=1"):
+        iter(DirectLoader(range(21)))
+    assert [len(DirectLoader(range(21), world_size=size)) for size in (1, 5)] == [21, 4]
 
 
 @pytest.fixture(scope="module")

@@ -183,7 +183,8 @@ def test_arguments_that_do_not_fit_are_refused(data, options, message):
 
 
 def test_workers_stay_when_a_framework_takes_only_as_many_batches_as_there_are(data):
-    loader = DirectLoader(GenericDataset(data, "wavs"), 8, num_workers=1, collate_fn=transforms.process_id)
+    options = {"num_workers": 1, "collate_fn": transforms.process_id, "persistent_workers": True}
+    loader = DirectLoader(GenericDataset(data, "wavs"), 8, **options)
     assert len({pid for _ in range(3) for pid in itertools.islice(loader, len(loader))}) == 1
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import assert_equal, audio, noise, npy, pt, riff_chunk, write
+from helpers import Counts, assert_equal, audio, noise, npy, pt, riff_chunk, write
 from loaderbench import DataError, DirectLoader, GenericDataset
 from loaderbench.cli import main
 
@@ -87,7 +87,8 @@ def test_only_the_window_is_read_also_inside_a_segment(tmp_path, format):
         "\n".join(json.dumps(each | {"audio": f"long.{format.lower()}"}) for each in lines)
     )
     dataset = GenericDataset("m.jsonl", "audio", crop=1, channels="keep")
-    ((batch, tally),) = DirectLoader(dataset, 2, num_workers=0).deliveries()
+    tally = Counts(loader := DirectLoader(dataset, 2, num_workers=0)).total
+    (batch,) = loader
     windows = (torch.from_numpy(samples[at : at + 16000].T / 32768).float() for at in range(320000, 320017))
     assert any(torch.equal(batch["audio"][1], window) for window in windows)
     assert tally.bytes_read < samples.nbytes / 5 and tally.audio_seconds == 2

@@ -74,7 +74,7 @@ def test_equal_to_a_data_loader_with_a_transform(data, method):
 
 def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
     subset = Subset(list(dataset), [5, 3, 1])
-    assert_equal(list(DirectLoader(subset, 2, num_workers=1)), stock(subset, 2))
+    assert_equal(list(DirectLoader(subset, 2, num_workers=1, collate_fn=autocollate)), stock(subset, 2))
     first_ten = type("FirstTen", (GenericDataset,), {"__len__": lambda self: 10})(
         pipeline_of(dataset).catalog.root, ["wavs"]
     )
@@ -213,14 +213,15 @@ def test_under_equal_steps_no_batch_is_empty(data, wrap):
     for row in (1, 3, 20):
         (data / f"wavs/{row:07}.wav").write_bytes(b"junk")
     dataset = wrap(GenericDataset(data, "wavs", on_error="skip"))
-    loaders = [DirectLoader(dataset, 2, rank=rank, world_size=2, equal_steps=True, num_workers=rank) for rank in (0, 1)]
+    options = {"equal_steps": True, "collate_fn": autocollate}
+    loaders = [DirectLoader(dataset, 2, rank=rank, world_size=2, num_workers=rank, **options) for rank in (0, 1)]
     with pytest.warns(UserWarning, match="no readable sample"):
         shares = list(map(keys, loaders))
     assert len(shares[0]) == len(shares[1]) == 6 and all(shares[0] + shares[1])
     assert [loader.filled_batches for loader in loaders] == [1, 1]
-    assert len(list(DirectLoader(dataset, collate_fn=len, num_workers=0))) == 18
+    assert len(list(DirectLoader(dataset, collate_fn=len, num_workers=0))) == (21 if type(dataset) is list else 18)
     with pytest.raises(DataError, match="none of 3 others"):
-        list(DirectLoader(Subset(dataset, [1, 3, 20]), equal_steps=True, num_workers=0))
+        list(DirectLoader(Subset(dataset, [1, 3, 20]), num_workers=0, **options))
 
 
 def test_errors_carry_the_files_name_and_the_loader_recovers(data):
@@ -229,6 +230,12 @@ def test_errors_carry_the_files_name_and_the_loader_recovers(data):
     (data / "wavs/0000009.wav").write_bytes(b"junk")
     with pytest.raises(DataError, match=r"0000009\.wav"):
         list(loader)
+    batches = iter(loader)
+    assert [next(batches)["key"][0] for _ in range(2)] == ["0000000", "0000004"]
+    with pytest.raises(DataError, match=r"0000009\.wav"):
+        next(batches)
+    rest = [dataset[row] for row in range(12, 21)]
+    assert_equal(list(batches), stock(rest, 4))
     with pytest.warns(UserWarning, match=r"0000009\.wav"):
         assert sum(map(len, keys(DirectLoader(GenericDataset(data, BOTH[1:], on_error="skip"), 4)))) == 20
     (data / "wavs/0000009.wav").write_bytes(good)

@@ -3,22 +3,31 @@
 import copy
 import json
 import pickle
+import random
 from collections import Counter
 from itertools import islice, permutations
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import ConcatDataset, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 import transforms
 from helpers import BOTH, ROOT, assert_equal, corpus
 from loaderbench import DataError, DirectLoader, GenericDataset
 from loaderbench.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*longer than batch_", "ignore:A sampler's")
+pytestmark = pytest.mark.filterwarnings("ignore:.*longer than batch_")
 
 LAYOUTS = ["folders", "manifest", "pt-shards", "webdataset", "subset", "mixed"]
 BATCHINGS = [
@@ -104,19 +113,114 @@ def test_the_rest_arrives_once_under_another_budget(datasets, first, then):
     assert sorted(seen + keys(after)) == datasets["folders"].keys.tolist()
 
 
-def test_an_iterator_keeps_its_epoch_and_a_resumed_pass_that_is_left_is_warned_of(datasets):
+def test_an_iterator_keeps_its_epoch(datasets):
     loader, iterators = DirectLoader(datasets["folders"], 8, True, num_workers=0), []
     expected = [keys(loader), keys(loader)]
     for epoch in (0, 1):
         loader.set_epoch(epoch)
         iterators.append(iter(loader))
     assert list(map(keys, iterators)) == expected
+
+
+def look(loader):
+    return next(iter(loader))
+
+
+def test_a_look_at_one_batch_uses_up_neither_an_epoch_nor_a_state(datasets):
+    def loader():
+        return DirectLoader(datasets["folders"], 4, True, num_workers=0)
+
+    plain, looked_at, states = loader(), loader(), []
+    look(looked_at)
     for _ in range(2):
-        taken(loader, 1)
-        loader.load_state_dict(loader.state_dict())
-    taken(loader, 1)
-    with pytest.warns(UserWarning, match="left 2 batches before its end"):
-        taken(loader, 1)
+        for expected, batch in zip(plain, looked_at, strict=True):
+            look(looked_at)
+            assert batch["key"] == expected["key"] and looked_at.state_dict() == plain.state_dict()
+            states.append(plain.state_dict())
+    resumed = loader()
+    resumed.load_state_dict(states[3])
+    look(resumed)
+    assert len(list(resumed)) == 6
+    look(resumed)
+    assert resumed.epoch == 1 and resumed.state_dict()["progress"] == {"epoch": 0, "finished": True}
+
+
+def test_a_program_that_trains_on_looks_gets_new_batches(datasets):
+    loader = DirectLoader(datasets["folders"], 4, True, num_workers=0)
+    assert len({tuple(look(loader)["key"]) for _ in range(20)}) == 17
+
+
+class Noisy:
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+OWN_ORDERS = {
+    "plain": dict,
+    "shuffle": lambda: {"shuffle": True},
+    "seed": lambda: {"shuffle": True, "seed": 4},
+    "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(3)},
+    "sampler": lambda: {"sampler": WeightedRandomSampler(range(22), 20)},
+}
+
+
+@pytest.mark.parametrize("order", OWN_ORDERS)
+@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("restores_torch", [False, True])
+@pytest.mark.filterwarnings("ignore:The state is from the last step")
+def test_a_users_dataset_resumes_exactly_from_every_step(order, is_told, restores_torch):
+    """A program that draws from torch's generator between batches must restore that itself."""
+
+    def run(state=None, generator_state=None, workers=0):
+        torch.manual_seed(9 if state else 1)
+        loader, steps = DirectLoader(Noisy(), 5, num_workers=workers, **OWN_ORDERS[order]()), []
+        if state:
+            loader.load_state_dict(json.loads(json.dumps(state)))
+            if restores_torch:
+                torch.set_rng_state(generator_state)
+        for epoch in range(loader.epoch, 3):
+            if is_told:
+                loader.set_epoch(epoch)
+            for batch in loader:
+                dropout = torch.rand(1).item() if restores_torch else 0
+                steps.append(((batch.tolist(), dropout), loader.state_dict(), torch.get_rng_state()))
+        return steps
+
+    whole = run()
+    for step, (_, *saved) in enumerate(whole):
+        rest = run(*saved, workers=2 if step == 6 and order != "generator" else 0)
+        assert [each[0] for each in rest] == [each[0] for each in whole[step + 1 :]], step
+
+
+def test_a_users_dataset_goes_on_under_other_ranks_and_a_stream_is_refused():
+    loader = DirectLoader(range(22), 5, True)
+    seen, state = torch.cat(taken(loader, 2)).tolist(), loader.state_dict()
+    for rank in range(3):
+        (resumed := DirectLoader(range(22), 2, True, rank=rank, world_size=3)).load_state_dict(state)
+        seen += torch.cat(list(resumed)).tolist()
+    assert sorted(seen) == list(range(22))
+    stream = DirectLoader(type("Stream", (IterableDataset,), {"__iter__": lambda self: iter(range(9))})())
+    taken(stream, 2)
+    with pytest.raises(DataError, match="middle of an IterableDataset"):
+        stream.load_state_dict(stream.state_dict())
+
+
+def test_a_sampler_that_each_rank_seeds_for_itself_needs_each_ranks_own_state():
+    def loader(rank):
+        torch.manual_seed(rank)
+        return DirectLoader(range(40), 4, sampler=WeightedRandomSampler([1] * 40, 20), rank=rank, world_size=2)
+
+    whole, states = [torch.cat(list(loader(rank))).tolist() for rank in (0, 1)], []
+    for rank in (0, 1):
+        taken(broken := loader(rank), 2)
+        states.append(broken.state_dict())
+    with pytest.raises(DataError, match="is rank 0's"):
+        loader(1).load_state_dict(states[0])
+    (resumed := loader(1)).load_state_dict(states[1])
+    assert whole[0] != whole[1] and torch.cat(list(resumed)).tolist() == whole[1][8:]
 
 
 def test_a_state_restores_the_random_numbers_of_all_later_epochs(datasets):
@@ -151,7 +255,7 @@ def test_a_state_at_the_end_of_an_epoch(datasets):
             assert keys(loader) == expected
     loader.load_state_dict(loader.state_dict())
     loader.set_epoch(0)
-    with pytest.warns(UserWarning, match="went back to 0"):
+    with pytest.raises(ValueError, match="went back to 0"):
         list(loader)
 
 
@@ -169,15 +273,18 @@ def test_a_sampler_resumes(datasets, make):
         return DirectLoader(datasets["folders"], 4, sampler=make(datasets["folders"]), num_workers=0)
 
     unbroken, broken, resumed = loader(), loader(), loader()
-    for each in (unbroken, broken):
-        each.set_epoch(0)
-        first = keys(each)
-        each.set_epoch(1)
-    expected = list(unbroken)
-    taken(broken, 2)
-    resumed.load_state_dict(broken.state_dict())
-    assert_equal(list(resumed), expected[2:])
-    assert keys(expected) != first
+    epochs = []
+    for each, stop in ((unbroken, None), (broken, 2)):
+        torch.manual_seed(1)
+        for epoch in range(2 if stop else 3):
+            each.set_epoch(epoch)
+            epochs.append(taken(each, stop if epoch else None))
+    state, before = json.loads(json.dumps(broken.state_dict())), torch.manual_seed(2).get_state()
+    resumed.load_state_dict(state)
+    assert_equal(list(resumed), epochs[1][2:])
+    resumed.set_epoch(2)
+    assert_equal(list(resumed), epochs[2])
+    assert keys(epochs[0]) != keys(epochs[1]) and torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
@@ -202,14 +309,13 @@ def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
         (state_of(ours, **in_order), ours, {"sampler": range(36, -1, -1)}, "another order"),
         (state_of(ours, **in_order), ours, {"rank": 0, "world_size": 2, **in_order}, "a sampler cannot"),
         (state_of(ours, **sharded(1)), ours, sharded(2), "another order"),
-        (state_of(ours) | {"format_version": 2}, ours, {}, "newer release"),
+        (state_of(ours) | {"format_version": 3}, ours, {}, "newer release"),
         (state_of(ours) | {"progress": {"epoch": -1}}, ours, {}, "damaged"),
         ({"_num_yielded": 3}, ours, {}, "not the state of a DirectLoader"),
     ]:
         loader = DirectLoader(dataset, 4, num_workers=0, **options)
         with pytest.raises(DataError, match=message):
             loader.load_state_dict(state)
-            list(loader)
 
 
 def test_a_pickled_loader_goes_on_from_a_loaded_state(datasets):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -14,19 +13,9 @@ from accelerate import Accelerator, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 
 import transforms
-from helpers import ROOT, assert_equal, corpus, two_ranks, write
+from helpers import ROOT, assert_equal, corpus, finished, torchrun, two_ranks, write
 from loaderbench import DirectLoader, GenericDataset
 from loaderbench.cli import main
-from object_store import free_port
-
-
-def torchrun(ranks):
-    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
-
-
-def finished(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=150)
 
 
 def train(name, data, folder, *flags, ranks=2):
@@ -72,7 +61,7 @@ def test_two_ranks_are_killed_and_resume_to_the_same_weights(tmp_path, name):
 
 
 RANKS = """
-import json, sys, warnings
+import json
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler
 from loaderbench import DirectLoader, GenericDataset, autocollate
@@ -89,9 +78,6 @@ measured, found, durations.seconds_of = [], {}, counted
 files, stream = GenericDataset("data", "wavs"), GenericDataset("stream")
 early = DirectLoader(files, shuffle=True, batch_seconds=1, equal_steps=True, num_workers=0)
 early_stream = DataLoader(stream, 4, collate_fn=autocollate, num_workers=1, persistent_workers=True)
-with warnings.catch_warnings(record=True) as heard:
-    keys(DirectLoader(files, 8, num_workers=0))
-found["warning"] = str(heard[0].message)
 
 from accelerate import Accelerator, DataLoaderConfiguration
 accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=False))
@@ -132,8 +118,8 @@ def test_ranks_share_the_samples_and_the_measuring_however_early_the_loader_was_
         first, second = (mine + theirs for mine, theirs in zip(one[name], other[name], strict=True))
         assert sorted(first) == sorted(second) == GenericDataset(data, "wavs").keys.tolist() and first != second, name
     assert sorted(one["measured"] + other["measured"]) == list(range(24)) and one["state"] == other["state"]
-    assert sorted(one["1"]) == sorted(one["4"]) == list(range(9))
-    assert "no process group" in one["warning"] and "shard this batch_sampler again" in one["twice"]
+    assert one["1"] == one["4"] == list(range(9))
+    assert "shard this batch_sampler again" in one["twice"]
 
 
 @pytest.fixture

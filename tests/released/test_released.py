@@ -35,6 +35,10 @@ PHRASES = {
     "watch": ["waits 83% of the time", "Bottleneck: collate", "train.py:7", "num_workers=5"],
 }
 # The methods that the released docs show. All others change freely.
+# CHANGELOG.md has the upgrade steps for these.
+NEW_DEFAULTS = {
+    f"DirectLoader.{name}" for name in ("collate_fn", "seed", "equal_steps", "prefetch_factor", "persistent_workers")
+}
 DOCUMENTED_METHODS = {
     *("append", "tolist", "to_tensordict", "from_tensordict"),
     *("batch_sampler", "set_epoch", "close", "state_dict", "load_state_dict"),
@@ -168,7 +172,9 @@ def test_every_documented_name_takes_the_same_arguments(interface):
             was_required = old[2] == "'_empty'"  # such an argument may gain a default
             assert new == old or (was_required and new[:2] == old[:2]), name
         defaults = {argument: default for argument, kind, default in now[name] if kind != "POSITIONAL_ONLY"}
-        assert all(defaults.get(each[0]) == each[2] for each in released if each not in positional), name
+        kept = [each for each in released if each not in positional and f"{name}.{each[0]}" not in NEW_DEFAULTS]
+        assert all(defaults.get(each[0]) == each[2] for each in kept), name
+        assert {each[0] for each in released} <= {each[0] for each in now[name]}, name
         assert all(each[2] != "'_empty'" for each in now[name] if each not in released), f"{name} needs a new argument"
 
 

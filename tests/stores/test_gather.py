@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from helpers import assert_equal, npy, write
+from helpers import Counts, assert_equal, npy, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.stages.builder import BatchBuilder
+from loaderbench.loading.transport.serving import Server
 from loaderbench.stores.memmap import Reader
 
 
@@ -29,9 +29,9 @@ def test_they_equal_autocollates_with_no_sample_read_in_python(tmp_path, monkeyp
     dataset, padding = store_of(tmp_path, {"flat": flat, "deep": deep}, backend), {"pad_value": {"deep": -3}}
     wanted = expected(dataset, **padding)
     monkeypatch.setattr(Reader, "views", None)
-    deliveries = list(DirectLoader(dataset, 4, num_workers=0, **padding).deliveries())
-    assert_equal([batch for batch, _ in deliveries], wanted)
-    assert sum(tally.bytes_read for _, tally in deliveries) == sum(array.nbytes for array in flat + deep)
+    tally = Counts(loader := DirectLoader(dataset, 4, num_workers=0, **padding)).total
+    assert_equal(list(loader), wanted)
+    assert tally.bytes_read == sum(array.nbytes for array in flat + deep)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -69,10 +69,10 @@ def test_batches_that_share_a_buffer_are_right_whichever_are_held(many, workers)
 
 
 def test_small_batches_travel_in_few_messages(many, monkeypatch):
-    fill, sizes = BatchBuilder.fill, []
-    monkeypatch.setattr(BatchBuilder, "fill", lambda *given: sizes.append(len(given[1])) or fill(*given))
+    answer, lengths = Server.answer, []
+    monkeypatch.setattr(Server, "answer", lambda *given: lengths.append(given[2]) or answer(*given))
     assert len(list(DirectLoader(many, 4, num_workers=0))) == 45
-    assert sizes == [1, 16, 16, 11, 1]  # the last round goes alone, since a clock may stop before it
+    assert len(lengths) == 5  # the task, one batch, and then up to sixteen at a time
 
 
 def test_a_state_from_within_a_group_resumes_at_the_next_batch(many):

@@ -171,6 +171,7 @@ class DirectLoader(Hosted):
         self.filled_batches, self._is_agreed = 0, False
         self._framework, self._pools, self._warner = Framework(), Pools(), Warner()
         self._skip: int | None = None
+        self._has_told_own_length = False  # before any framework had a say, len() gave that of this rank's share
         if min(num_workers, timeout, seed or 0) < 0 or (prefetch_factor is not None and prefetch_factor < 1):
             raise ValueError("prefetch_factor must be 1 or more, and num_workers, timeout and seed 0 or more")
         self._schedule.source.check(self._settings().batching, is_sampled=self._sampler is not None)
@@ -220,7 +221,7 @@ class DirectLoader(Hosted):
             return Share(0, 1)
         if self._sampler:
             return Share(*launched_rank())
-        return inferred_share(is_for_training=self.shuffle or bool(self._equal_steps))
+        return inferred_share(self.shuffle, bool(self._equal_steps))
 
     def _settings(self) -> LoaderSettings:
         (rank, world_size, *_), framework, sampler = self._share(), self._framework, self._sampler
@@ -333,6 +334,7 @@ class DirectLoader(Hosted):
             return whole + bool(rest and not self.drop_last)
         if not self._sampler and len(self.dataset) != self._schedule.source.samples:
             self._schedule.follow(self.dataset)
+        self._has_told_own_length |= self._share().is_inferred
         return self._schedule.steps(self._settings())
 
     def set_epoch(self, epoch: int) -> None:

@@ -37,9 +37,8 @@ def launched_rank() -> tuple[int, int]:
 def group_store(name: str) -> Any:
     """A part of the process group's key-value store. What was put there before a restart is out of sight."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.distributed_c10d.PrefixStore(  # type: ignore[attr-defined]
-        f"loaderbench/{attempt}/{name}", dist.distributed_c10d._get_default_store()
-    )
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(f"loaderbench/{attempt}/{name}", c10d._get_default_store())
 
 
 def measured_together(name: str, rows: Array, measure: Callable[[Array], Array]) -> Array:

@@ -42,17 +42,19 @@ def stated_share(rank: int | None, world_size: int | None) -> Share:
     return Share(rank, size)
 
 
-def inferred_share(is_for_training: bool) -> Share:
-    """The share of a loader that was told nothing. It ``is_for_training`` if it shuffles or has ``equal_steps``."""
+def inferred_share(shuffle: bool, equal_steps: bool) -> Share:
+    """The share of a loader that was given no rank. Asking for ``equal_steps`` shows that it is meant to shard."""
     rank, size = launched_rank()
     if size == 1:
         return Share(0, 1)
     if this_rank()[1] == 1:
         return Share(0, 1, f"This process is one of {size}, but there is no process group to shard by. {_EITHER}")
+    if equal_steps:
+        return Share(rank, size, is_inferred=True)
     if (state := sys.modules.get("accelerate.state")) and state.AcceleratorState._shared_state:
         doubt = f"accelerate runs {size} ranks, but this DirectLoader has not been through accelerator.prepare."
         return Share(0, 1, f"{doubt} Prepare it. Or: {_EITHER}", allows_look=True)
-    if not is_for_training:
+    if not shuffle:
         return Share(
             0, 1, f"There are {size} ranks, and an unshuffled loader may be meant for one or for all. {_EITHER}"
         )

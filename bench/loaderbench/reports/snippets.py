@@ -99,6 +99,8 @@ def direct_loader(record: CaseResult) -> Code:
     keywords = {"shuffle": case.shuffle, **_workers(case), **_unusual(case, "seed", "bucket"), "equal_steps": True}
     if case.device == "cuda" and case.pin_memory:
         keywords["device"] = "cuda"
+    if case.num_workers and (case.transform or case.codec):  # as they were timed; others stay by default
+        keywords["persistent_workers"] = True
     loader = _call("loader = DirectLoader", "dataset", _batch_argument(case), **keywords)
     return _script(record, ["from loaderbench import DirectLoader, GenericDataset"], loader, "loader")
 

@@ -19,6 +19,10 @@ from loaderbench.harness.feeds.base import Feed, Job
 from loaderbench.harness.feeds.dataloaders import forks_watched, many_workers_allowed
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.harness.plugins import Plugin
+from loaderbench.loading.frameworks.base import Framework
+from loaderbench.loading.loader import DirectLoader
+from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.share import Share
 
 
 def _children() -> set[int]:
@@ -100,7 +104,10 @@ def named_loader(job: Job) -> Any:
         raise UsageError(
             f"{job.case.loader} must take the arguments (case, rank, world_size); case has the options."
         ) from None
-    return function(job.case, job.rank, job.world_size)
+    loader = function(job.case, job.rank, job.world_size)
+    if isinstance(loader, DirectLoader) and not is_stream(loader.dataset):  # here, we are its framework
+        loader._framework = Framework(Share(job.rank, job.world_size))
+    return loader
 
 
 class UserFeed(IterableFeed):

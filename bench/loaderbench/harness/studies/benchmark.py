@@ -1,5 +1,6 @@
 """``loaderbench.benchmark``: the runner, for a loader that exists already."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -47,7 +48,7 @@ def benchmark(
         prefetch_factor=getattr(loader, "prefetch_factor", None) or 2,
     )
     case = msgspec.convert(msgspec.to_builtins(case), Case)  # checks the ranges
-    epoch = loader.epoch if isinstance(loader, DirectLoader) else 0
+    schedule = copy.copy(loader._schedule) if isinstance(loader, DirectLoader) else None
     ranks = Ranks(torch.device(device), timeout, embedded=True)
     try:
         session = Session(ranks, None, "run")
@@ -62,8 +63,8 @@ def benchmark(
                 runner.interleave([record])
     finally:
         ranks.close()
-        if isinstance(loader, DirectLoader):  # which counts each pass as an epoch
-            loader.epoch = epoch
+        if isinstance(loader, DirectLoader) and schedule:  # whose passes would use up epochs, and a loaded state
+            loader._schedule = schedule
     if record.summary is None:
         raise RuntimeError(f"The loader could not be timed: {record.error}")
     session.result.complete = True

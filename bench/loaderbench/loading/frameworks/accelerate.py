@@ -218,6 +218,13 @@ def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batch
 
 def _prepare(original: Callable[..., Any], accelerator: Any, *objects: Any, **keywords: Any) -> Any:
     loaders = [_adopt(accelerator, each) for each in objects if isinstance(each, Hosted)]
+    has_scheduler = any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in objects)
+    steps_for_all = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
+    if has_scheduler and steps_for_all and any(each._has_told_own_length for each in _loaders_of(accelerator)):
+        raise UsageError(
+            "len(loader) gave this rank's steps before prepare, where accelerate's scheduler counts those of all "
+            "ranks, so it would end early. Make the Accelerator first and leave out equal_steps, which prepare sets."
+        )
     deepspeed, key = getattr(accelerator.state, "deepspeed_plugin", None), "train_micro_batch_size_per_gpu"
     if loaders and deepspeed and deepspeed.is_auto(key):  # which accelerate fills in only from a DataLoader
         sizes = [loader.total_batch_size and loader.total_batch_size // loader.world_size for loader in loaders]

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from loaderbench.errors import UsageError
 
-DEALINGS = ("samples", "batches", "filled")
+DEALINGS = ("samples", "padded", "batches", "filled")
 
 
 class Batching(NamedTuple):
     """``dealing`` says how the ranks share the order.
 
     "samples": each rank gets its share of the samples, and cuts that into batches.
+    "padded": the same, once the order is filled up from its start to equal shares, as DistributedSampler does.
     "batches": the order is cut into batches, which go to the ranks in turn, so that gathering each step over the ranks
         gives the order back. The samples of an incomplete last step are split evenly among the ranks.
     "filled": as accelerate's BatchSamplerShard deals them. With ``equal_steps``, an incomplete last step is filled up

@@ -92,7 +92,7 @@ class Plan:
 
     @property
     def _in_turn(self) -> InTurn | None:
-        if self.dealing == "samples":
+        if self.dealing in ("samples", "padded"):
             return None
         return InTurn(self.batch_size, self.world_size, self.drop_last, self.equal_steps, self.dealing == "filled")
 
@@ -208,12 +208,14 @@ class Plan:
         if self._in_turn:
             return self._in_turn.steps(samples, rank)
         if self.equal_steps:  # the first ranks have a sample more than the last
-            rank = self.world_size - 1 if self.drop_last else 0
+            rank = self.world_size - 1 if self.drop_last and self.dealing != "padded" else 0
         share = len(range(rank, samples, self.world_size))
         return share // self.batch_size if self.drop_last else -(-share // self.batch_size)
 
     def _by_count(self, order: Array, random: np.random.Generator, ranks: Sequence[int]) -> Iterator[Batches]:
         """The ranks' shares differ by one sample at most. Where there are blocks, each share is one stretch."""
+        if self.dealing == "padded":
+            order = np.resize(order, -(-len(order) // self.world_size) * self.world_size)
         stretches = np.array_split(order, self.world_size)
         for rank in ranks:
             steps, own_random = self.steps_for(len(order), rank), copy.deepcopy(random)

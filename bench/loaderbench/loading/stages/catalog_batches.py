@@ -121,7 +121,7 @@ class CatalogBatches(BatchSource):
     def __post_init__(self) -> None:
         self._readers = Readers(max(self.workers, 1))
         self._lanes: dict[int, Lane] = {}
-        self.writes_in_place = self.collation.function is None
+        self.writes_in_place = not (self.collation.function or any(each.transform for each in self.pipelines))
 
     def load_kernels(self) -> None:
         """Load the compiled code now, so that forked workers do not each load their own."""

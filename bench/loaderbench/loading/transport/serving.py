@@ -49,12 +49,21 @@ class PackedBatch(NamedTuple):
     is_quick: bool = False
 
 
+class _Rebuilt(NamedTuple):
+    """Stands for an error that does not survive pickling. It is built anew from its text, as a DataLoader does."""
+
+    kind: type[Exception]
+    text: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.kind, (self.text,)
+
+
 def _pickled_error(error: Exception) -> bytes:
-    """An error that does not survive pickling is built anew from its text, as a DataLoader does."""
     trace = "" if isinstance(error, DataError) else "".join(traceback.format_exception(error))
-    for is_rebuilt in (False, True):
+    for stand_in in (error, _Rebuilt(type(error), str(error))):
         with contextlib.suppress(Exception):
-            pickled = pickle.dumps((type(error)(str(error)) if is_rebuilt else error, trace))
+            pickled = pickle.dumps((stand_in, trace))
             pickle.loads(pickled)
             return pickled
     return pickle.dumps((WorkerError(describe(error)), trace))
