@@ -111,7 +111,6 @@ def with_accelerate():
     sized = DirectLoader(NUMBERS, 4, True, equal_steps=True)
     schedule = torch.optim.lr_scheduler.LinearLR(torch.optim.SGD([torch.ones(1)]), total_iters=len(sized))
     found["sized"] = attempt(lambda: len(accelerator.prepare(sized, schedule)))
-    del sized
 
     def job():
         accelerator = Accelerator(cpu=True)

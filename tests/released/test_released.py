@@ -34,11 +34,11 @@ PHRASES = {
     "memory": ["list of dicts"],
     "watch": ["waits 83% of the time", "Bottleneck: collate", "train.py:7", "num_workers=5"],
 }
-# The methods that the released docs show. All others change freely.
 # CHANGELOG.md has the upgrade steps for these.
 NEW_DEFAULTS = {
     f"DirectLoader.{name}" for name in ("collate_fn", "seed", "equal_steps", "prefetch_factor", "persistent_workers")
 }
+# The methods that the released docs show. All others change freely.
 DOCUMENTED_METHODS = {
     *("append", "tolist", "to_tensordict", "from_tensordict"),
     *("batch_sampler", "set_epoch", "close", "state_dict", "load_state_dict"),

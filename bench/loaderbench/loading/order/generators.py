@@ -64,8 +64,11 @@ class Generators:
         self._stand_ins: GeneratorStates = {}
 
     @contextlib.contextmanager
-    def drawing(self, own: OwnGenerators) -> Iterator[GeneratorStates]:
-        """Gives a dict that, after the block, holds the earlier states of the generators that the block drew from."""
+    def drawing(self, own: OwnGenerators, matters: bool = True) -> Iterator[GeneratorStates]:
+        """Give a dict that, after the block, holds the earlier states of the generators that the block drew from.
+
+        If what the block draws ``matters`` to the batches, later states will keep those generators.
+        """
         moved: GeneratorStates = {}
         with random_state_kept() if self._stand_ins else contextlib.nullcontext():
             restore(self._stand_ins, own)
@@ -73,7 +76,7 @@ class Generators:
             yield moved
             after = _states(own)
         moved.update({name: state for name, state in before.items() if after[name] != state})
-        self._used |= moved.keys()
+        self._used.update(moved if matters else ())
         self._stand_ins = {name: after[name] for name in self._stand_ins}
 
     def saved(self, own: OwnGenerators) -> GeneratorStates:

@@ -60,46 +60,48 @@ class Position:
         self.is_told = False  # by set_epoch
         self.loaded: State | None = None  # until a pass that counts has begun
         self._counted: Pass | None = None
-        self._tentative: Pass | None = None
+        self._tentative: list[Pass] = []  # begun since then, the latest last
         self._looks = 0
 
+    def _passes(self) -> list[Pass]:
+        return [*filter(None, [self._counted]), *self._tentative]
+
     def set_epoch(self, epoch: int) -> None:
-        for each in filter(None, (self._counted, self._tentative)):
+        for each in self._passes():
             each.advances = False
-        self.epoch, self.is_told, self._tentative = epoch, True, None
+        self.epoch, self.is_told, self._tentative = epoch, True, []
         if self._counted and (self._counted.progress.finished or self._counted.progress.epoch != epoch):
             self._counted = None
 
     def load(self, state: State) -> None:
-        for each in filter(None, (self._counted, self._tentative)):
+        for each in self._passes():
             each.is_superseded = True
-        self.loaded, self._counted, self._tentative, self._looks = state, None, None, 0
+        self.loaded, self._counted, self._tentative, self._looks = state, None, [], 0
         self.epoch = state.progress.epoch + state.progress.finished
 
     def make_way(self) -> None:
         """Settle what the latest pass was, before another begins."""
-        earlier, looks = self._tentative, self._looks
-        if earlier is None or (self._counted and self._counted.is_open):
+        if not self._tentative or (self._counted and self._counted.is_open):
             return
-        looks += earlier.handed_out
-        is_side_by_side = earlier.is_open and not earlier.handed_out and not self.loaded  # as in zip(loader, loader)
+        latest = self._tentative[-1]
+        looks = self._looks + latest.handed_out
+        is_side_by_side = latest.is_open and not latest.handed_out and not self.loaded  # as in zip(loader, loader)
         if is_side_by_side or looks > _MOST_LOOKS:
-            self.count(earlier)
+            self.count(latest)
         self._looks = looks
 
     def begin(self, this_pass: Pass) -> None:
-        self._tentative = this_pass
+        self._tentative = [*(each for each in self._tentative if each.is_open), this_pass]
 
     def count(self, this_pass: Pass) -> None:
         if this_pass.is_superseded:
             return
-        self._counted, self._tentative, self.loaded, self._looks = this_pass, None, None, 0
+        self._counted, self._tentative, self.loaded, self._looks = this_pass, [], None, 0
         if this_pass.advances:
             self.epoch = this_pass.progress.epoch + 1
 
     def current(self) -> Pass | None:
-        """The pass that the program is training on, or last trained on."""
-        counted, tentative = self._counted, self._tentative
-        if not (tentative and tentative.handed_out):
-            return counted
-        return tentative if counted is None or (tentative.is_open and not counted.is_open) else counted
+        """The pass that the program is training on, or else the one that it last trained on."""
+        counted = [*filter(None, [self._counted])]
+        passes = counted + [each for each in reversed(self._tentative) if each.handed_out]
+        return next((each for each in passes if each.is_open), passes[0] if passes else None)

@@ -154,13 +154,14 @@ class Schedule:
         progress = Progress(epoch, [Stretch(batching, skip, self._lengths(batching, settings))])
         seeds = EpochSeeds(self.global_seed(settings), self.order_seed(settings), epoch)
         base_seed = self.base_seed if keeps_workers else None
-        if self.follows_torch(settings):
-            with self.generators.drawing(settings.own_generators):
-                base_seed = progress.base_seed = _drawn_seed(settings.generator) if base_seed is None else base_seed
-            seeds = seeds._replace(global_seed=base_seed)
+        follows_torch = self.follows_torch(settings)
+        if base_seed is None and (self.source.leaves or (skip and not follows_torch)):
+            base_seed = seeds.for_workers(settings.rank)
         elif base_seed is None:
-            is_drawn = not (self.source.leaves or skip)
-            base_seed = _drawn_seed(settings.generator) if is_drawn else seeds.for_workers(settings.rank)
+            with self.generators.drawing(settings.own_generators, matters=follows_torch):
+                base_seed = _drawn_seed(settings.generator)
+        if follows_torch:
+            progress.base_seed, seeds = base_seed, seeds._replace(global_seed=base_seed)
         if settings.shuffles_as_sampler:
             progress.torch_seed = seeds.seed + epoch
         self.base_seed = base_seed
