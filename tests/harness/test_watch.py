@@ -83,21 +83,39 @@ def compute(seconds):
         pass
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_waits_for_a_cpu_change_neither_the_cause_nor_what_mending_it_gains(workers, watch, monkeypatch):
-    """A sleep that the scheduler's clock reports as a wait for a CPU stands in for a busy machine."""
-    stood_in, really_queued = [], stopwatch.queued_seconds
-    monkeypatch.setattr(stopwatch, "queued_seconds", lambda: really_queued() + sum(stood_in))
+@pytest.fixture
+def wait_for_a_cpu(monkeypatch):
+    """A stand-in for a busy machine: a sleep that the scheduler's clock reports as a wait for a CPU."""
+    slept, really_queued = [], stopwatch.queued_seconds
+    monkeypatch.setattr(stopwatch, "queued_seconds", lambda: really_queued() + sum(slept))
 
+    def wait(seconds):
+        time.sleep(seconds)
+        slept.append(seconds)
+
+    return wait
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_waits_for_a_cpu_change_neither_the_cause_nor_what_mending_it_gains(workers, watch, wait_for_a_cpu):
     def collate(samples):
         compute(0.03)
-        time.sleep(0.15)
-        stood_in.append(0.15)
+        wait_for_a_cpu(0.15)
         return samples
 
     found = train(watch(DataLoader(range(8), collate_fn=collate, num_workers=workers)), step=0.001).diagnosis
     assert (found.bottleneck, found.hot_spots[0].function) == ("collate", "compute")
     assert [each.gain > 2 for each in found.remedies if each.name == "mend compute"] == [True]
+
+
+def test_a_sampler_is_not_blamed_for_its_waits_for_a_cpu(watch, wait_for_a_cpu):
+    def sampler():
+        for number in range(8):
+            wait_for_a_cpu(0.1)
+            yield number
+
+    found = train(watch(DataLoader(range(8), sampler=sampler(), collate_fn=lambda _: compute(0.03)))).diagnosis
+    assert (found.bottleneck, found.hot_spots[0].function) == ("collate", "compute") and found.hot_spots[0].share > 0.5
 
 
 def test_workers_that_restart_are_named_and_a_loader_that_keeps_up_is_not_blamed(watch):

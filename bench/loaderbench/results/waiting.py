@@ -117,6 +117,8 @@ def cause(loader: LoaderWatch, rank: RankWatch, wait: float, step: float) -> Bot
         each_epoch = rank.stalls / rank.waits * work  # an epoch's first batch is awaited even from idle workers
         are_busy = max(work / max(loader.num_workers, 1), each_epoch) > _BUSY_WORKERS * (wait + step)
         blamed = max(in_workers, key=lambda name: in_workers[name]) if are_busy else "transfer"
+        # What is left of the wait has the waits for a CPU in it, so the sampler is weighed with its own too.
+        seconds["sampler"] += sum(part.queued for part in parts if part.stage == "sampler" and not part.in_workers)
         seconds[blamed] += wait - sum(seconds.values())
     return max(seconds, key=lambda name: seconds[name], default="dataset")
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from loaderbench.harness.watch.profiler import Profile, Profiler
 from loaderbench.harness.watch.safety import safe
-from loaderbench.results.watched import MAKING, Spent, Work
+from loaderbench.results.watched import Spent, Work
 
 T = TypeVar("T")
 
@@ -65,15 +65,15 @@ class Stopwatch:
         return self.stages[stage].wall if stage in self.stages else 0.0
 
     def _switch(self, old: str | None, new: str | None) -> None:
-        # Only these two need to tell a slow disk from a busy machine, and asking the scheduler costs most.
-        asks = old in MAKING or new in MAKING
+        # Only the user's own parts must be told from a busy machine, and asking the scheduler costs most.
+        asks = old in PROFILED or new in PROFILED
         wall, cpu, queued = time.perf_counter(), time.thread_time(), queued_seconds() if asks else 0.0
         if old is not None:
             spent = self.stages.get(old) or self.stages.setdefault(old, Spent())
             weight = 1 if old == "restart" else self.weight
             spent.wall += weight * (wall - self._clocks[0])
             spent.cpu += weight * (cpu - self._clocks[1])
-            if old in MAKING:
+            if old in PROFILED:
                 spent.queued += weight * (queued - self._clocks[2])
         self._clocks = wall, cpu, queued
         profiler = this_thread.profiler
