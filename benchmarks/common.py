@@ -30,7 +30,7 @@ BOTH = ("-a", "wavs", "speech_tokens")
 
 
 class Figure(NamedTuple):
-    """Only ``what`` and ``measured`` are saved and published. The others are for the terminal and the exit status."""
+    """One result of a benchmark. Only ``what`` and ``measured`` are published; the rest is for the terminal."""
 
     what: str
     target: str
@@ -88,7 +88,7 @@ def race(rivals: dict[str, list[Iterable[Any]]], turns: int = 9) -> dict[str, li
 
 
 def at_least(what: str, floor: float, ours: list[float], theirs: list[float]) -> Figure:
-    """From the seconds of turns that were taken side by side."""
+    """A ratio of speeds with its floor, from the seconds of turns that were taken side by side."""
     gain = stats.ratio(theirs, ours, paired=True)
     return Figure(what, f"at least {floor:g}x", units.times(gain), gain.value >= floor)
 

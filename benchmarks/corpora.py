@@ -32,7 +32,7 @@ _SHARDS = 8
 
 
 def _manifest(lines: int) -> Path:
-    """Its folder is a link to itself under many names, so that every path is a file."""
+    """A large manifest, whose folder links to itself under many names so that every path is a file."""
     path = SCRATCH / f"manifest/{lines}.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -79,7 +79,7 @@ def _difference(loader: Iterable[Any], dataset: GenericDataset) -> float:
 
 
 def _is_precise(rates: Rates) -> bool:
-    """Of each loader's ratio to ours."""
+    """Whether each loader's ratio to ours has a narrow interval."""
     ratios = [stats.ratio(rates["direct"], each, paired=True) for each in rates.values() if each]
     return all(ratio.interval and ratio.interval[1] <= (1 + _PRECISION) * ratio.value for ratio in ratios)
 
@@ -91,7 +91,7 @@ def _race(
     is_comparable: bool = True,
     before_epoch: Callable[[], object] = lambda: None,
 ) -> Rates:
-    """Each takes part with its best setting. All figures are kept, with how far its values are from stock's."""
+    """Race the loaders at their best settings, and keep how far the values of each are from stock's."""
     best, trial_rates, rates, rows = {}, {}, Rates(), dict[str, Any]()
     for name, build in contenders.items():
         try:

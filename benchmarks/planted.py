@@ -20,7 +20,7 @@ _started = False
 
 
 def delay_after_slow_start(sample: Any) -> Any:
-    """As a transform that loads a tokenizer on its first call in each worker."""
+    """Act as a transform that loads a tokenizer on its first call in each worker."""
     global _started
     if not _started:
         _started = True
@@ -29,7 +29,7 @@ def delay_after_slow_start(sample: Any) -> Any:
 
 
 def delay_in_turn(sample: Any) -> Any:
-    """As storage that serves one worker at a time."""
+    """Act as storage that serves one worker at a time."""
     with open(__file__) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         return delay(sample)

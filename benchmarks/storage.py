@@ -66,7 +66,7 @@ def _new_user() -> Iterator[dict[str, str]]:
 
 
 def _script_rate(record: CaseResult, seconds: float, root: Path) -> float:
-    """Of the script that is printed for a row, in a process of its own. ``root`` is the dataset or store to read."""
+    """The rate of a row's printed script, in a process of its own. ``root`` is the dataset or store to read."""
     script = "\n".join(snippets.loader(record).lines).replace("range(2)", "range(10**6)")
     script = script.replace("...  # your training step", "stopwatch(batch)")
     script = script.replace(record.config.data, str(root)).replace("NEW_FOLDER", str(root))

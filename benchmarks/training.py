@@ -28,7 +28,7 @@ def _clips() -> GenericDataset:
 
 
 def _huge_dataset() -> GenericDataset:
-    """Each line is a segment of the same recording."""
+    """A manifest of ten million lines, each a segment of the same recording."""
     folder = SCRATCH / "ten-million"
     if not (folder / "train.jsonl").exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -51,7 +51,7 @@ def training_loader(options, device=None):
 
 
 class Model(torch.nn.Module):
-    """It predicts each frame from the one before, and logs the keys that it has seen."""
+    """A model that predicts each frame from the one before, and logs the keys that it has seen."""
 
     def __init__(self, options):
         super().__init__()

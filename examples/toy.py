@@ -110,7 +110,7 @@ def validation_loader():
 
 
 class Model(torch.nn.Module):
-    """It keeps its own account of its steps, so that watching can be checked against it."""
+    """A model that keeps its own account of its steps, so that watching can be checked against it."""
 
     def __init__(self, step_time):
         super().__init__()

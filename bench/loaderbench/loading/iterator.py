@@ -9,14 +9,18 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from loaderbench.codecs.audio.segment import SLACK_SECONDS
 from loaderbench.errors import DataError, UsageError, WorkerError
+from loaderbench.loading.dataset import GenericDataset
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.position import Pass
-from loaderbench.loading.share import Agreement
-from loaderbench.loading.stages.catalog_batches import CatalogBatches, catalog_work
-from loaderbench.loading.stages.user_batches import IndexTask, StreamedBatches
+from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.share import Agreement, outline
+from loaderbench.loading.stages.catalog_batches import CatalogBatches, assign_lanes
+from loaderbench.loading.stages.user_batches import IndexedBatches, IndexTask, StreamedBatches
 from loaderbench.loading.transport.pools import AnyPool
-from loaderbench.loading.transport.source import Arrival, Gap, Work
+from loaderbench.loading.transport.serving import WorkerOptions
+from loaderbench.loading.transport.source import Arrival, Assignment, BatchSource, Gap
 from loaderbench.observer import Tally
+from loaderbench.system.workers import worker_context
 
 if TYPE_CHECKING:
     from loaderbench.loading.loader import DirectLoader
@@ -24,8 +28,31 @@ if TYPE_CHECKING:
 _SPARES = 256  # samples that may fill an empty batch: if all of these are unreadable, so is the dataset
 
 
+def _batch_source(loader: "DirectLoader") -> BatchSource:
+    dataset, source, collation = loader.dataset, loader._schedule.source, loader._collation()
+    if loader._is_ours:
+        return CatalogBatches(dataset, source, collation, loader.num_workers, loader.observer, source.pipelines)
+    common = dataset, collation, loader.num_workers, loader.observer, source.samples, loader._is_batched
+    if is_stream(dataset):
+        return StreamedBatches(*common)
+    return IndexedBatches(*common, skips_none=isinstance(dataset, GenericDataset) or not collation.function)
+
+
+def _worker_options(loader: "DirectLoader") -> WorkerOptions:
+    return WorkerOptions(
+        loader.num_workers,
+        loader.prefetch_factor or 2,
+        worker_context(loader.multiprocessing_context).get_start_method(),
+        loader.worker_init_fn,
+        loader.timeout,
+        None if loader.device is None or loader.device.type == "cpu" else loader.device,
+        loader.pin_memory,
+        loader.observer,
+    )
+
+
 class BatchIterator:
-    """As a DataLoader's iterator does, this starts its workers at once, and goes on after an error in a batch."""
+    """A pass over a loader. Like a DataLoader's iterator, it starts its workers at once and goes on after an error."""
 
     _pass: Pass | None = None
     _pool: AnyPool | None = None
@@ -40,19 +67,31 @@ class BatchIterator:
                 self._start(this_pass)
 
     def _open(self) -> Pass:
-        loader = self._loader
-        self._share, self._pass = loader._open_pass(self._skip)
-        self._source, self._options = loader._batch_source(), loader._worker_options()
-        self._agreement = loader._agreement(self._share, self._pass.settings)
+        """Fix the pass's share, epoch and seeds, and the loader's arguments as they are now."""
+        loader, schedule = self._loader, self._loader._schedule
+        share = self._share = loader._share()
+        if share.doubt and not share.allows_look:
+            raise UsageError(share.doubt)
+        if not (hasattr(loader.dataset, "__len__") or loader._sampler or is_stream(loader.dataset)):
+            raise TypeError(f"A {type(loader.dataset).__name__} has no len(), so it needs a sampler.")
+        loader._framework.pass_begins(loader)
+        schedule.follow(loader.dataset)
+        self._source, self._options, settings = _batch_source(loader), _worker_options(loader), loader._settings()
+        keeps_workers = bool(loader._persistent_workers and loader.num_workers)
+        self._pass = schedule.open(settings, self._skip, loader._framework.counts_epochs, keeps_workers)
+        self._agreement = None
+        if share.is_inferred and not loader._is_agreed:
+            data = schedule.source.checksum, None if loader._is_ours else outline(loader.dataset), schedule.weights
+            self._agreement = Agreement((data, settings.batching, self._pass.seeds.seed))
         return self._pass
 
     def _start(self, this_pass: Pass) -> AnyPool:
         loader, observer = self._loader, self._options.observer
-        work = observer.run("sampler", self._work, this_pass)
+        assignment = observer.run("sampler", self._assignment, this_pass)
         pool: AnyPool = observer.run("restart", loader._pools.take, self._source, self._options, this_pass.base_seed)
         self._pool = pool
         try:
-            observer.run("restart", pool.begin, work)
+            observer.run("restart", pool.begin, assignment)
         except BaseException:
             self._discard()
             raise
@@ -61,13 +100,13 @@ class BatchIterator:
                 pool.take()
         return pool
 
-    def _work(self, this_pass: Pass) -> Work:
+    def _assignment(self, this_pass: Pass) -> Assignment:
         loader, settings, progress = self._loader, this_pass.settings, this_pass.progress
         workers, batching = max(self._options.workers, 1), settings.batching
         owners = list(range(workers)) if loader.in_order or loader._framework.needs_order else None
         if isinstance(self._source, StreamedBatches):
             requests = iter(()) if progress.finished else zip(count(), repeat(None))
-            return Work([(batching.batch_size, batching.drop_last)] * workers, requests, owners)
+            return Assignment([(batching.batch_size, batching.drop_last)] * workers, requests, owners)
         batches, spares, samples = loader._schedule.batches(this_pass), None, loader._schedule.source.samples
         if isinstance(batches, Batches):
             if batching.equal_steps:
@@ -75,11 +114,11 @@ class BatchIterator:
                 spares = spares if settings.sampler else loader._schedule.plan(settings).spares(_SPARES)
             if isinstance(self._source, CatalogBatches):
                 self._source.load_kernels()
-                return catalog_work(batches, progress.steps, workers, this_pass.seeds, spares)
+                return assign_lanes(batches, progress.steps, workers, this_pass.seeds, spares)
             batches = ((draws % samples).tolist() for draws in batches)
         early = set(progress.early)
         steps = ((step, (step, batch)) for step, batch in enumerate(batches, progress.steps) if step not in early)
-        return Work([IndexTask(this_pass.seeds, settings.rank, spares)] * workers, steps, owners)
+        return Assignment([IndexTask(this_pass.seeds, settings.rank, spares)] * workers, steps, owners)
 
     def __iter__(self) -> Self:
         return self
@@ -169,8 +208,10 @@ class BatchIterator:
         self.close()
 
     def _release(self) -> None:
+        """Leave the workers to the next pass if they persist. After a ``break`` they do so only if the user asked."""
         loader, pool = self._loader, self._pool
-        if pool and loader._keeps_workers(self._is_over):
+        is_asked, is_usual = loader._persistent_workers, loader.persistent_workers or not loader.num_workers
+        if pool and (is_asked or (is_usual and self._is_over)):
             self._pool = None
             self._options.observer.run("restart", loader._pools.keep, pool, self._is_over)
         self._discard()

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.utils.data import IterDataPipe, default_collate, default_convert
 
-from loaderbench.errors import UsageError
 from loaderbench.loading import frameworks
 from loaderbench.loading.dataset import GenericDataset, Warner
 from loaderbench.loading.frameworks.base import Framework, Hosted
@@ -18,17 +17,13 @@ from loaderbench.loading.iterator import BatchIterator
 from loaderbench.loading.order import checkpoint
 from loaderbench.loading.order import state as states
 from loaderbench.loading.order.batching import Batching
-from loaderbench.loading.order.position import LoaderSettings, Pass
+from loaderbench.loading.order.position import LoaderSettings
 from loaderbench.loading.order.samplers import UserSampler
 from loaderbench.loading.order.schedule import Schedule, is_stream
 from loaderbench.loading.ranks import launched_rank
-from loaderbench.loading.share import Agreement, Share, inferred_share, outline, stated_share
-from loaderbench.loading.stages.catalog_batches import CatalogBatches
+from loaderbench.loading.share import Share, inferred_share, stated_share
 from loaderbench.loading.stages.collate import Collation, autocollate
-from loaderbench.loading.stages.user_batches import IndexedBatches, StreamedBatches
 from loaderbench.loading.transport.pools import Pools
-from loaderbench.loading.transport.serving import WorkerOptions
-from loaderbench.loading.transport.source import BatchSource
 from loaderbench.loading.views import BatchSamplerView, sampler_view
 from loaderbench.observer import Observer
 from loaderbench.system import machine
@@ -357,54 +352,9 @@ class DirectLoader(Hosted):
         self._schedule.follow(self.dataset)
         checkpoint.load(self._schedule, state, self._settings(), is_settled=not self._share().doubt)
 
-    # A pass: see iterator.py.
-
     def __iter__(self) -> Iterator[Any]:
         skip, self._skip = self._skip, None
         return self.observer.iterate(self, lambda: BatchIterator(self, skip))
-
-    def _open_pass(self, skip: int | None) -> tuple[Share, Pass]:
-        if (share := self._share()).doubt and not share.allows_look:
-            raise UsageError(share.doubt)
-        if not (hasattr(self.dataset, "__len__") or self._sampler or is_stream(self.dataset)):
-            raise TypeError(f"A {type(self.dataset).__name__} has no len(), so it needs a sampler.")
-        self._framework.pass_begins(self)
-        self._schedule.follow(self.dataset)
-        keeps_workers = bool(self._persistent_workers and self.num_workers)
-        return share, self._schedule.open(self._settings(), skip, self._framework.counts_epochs, keeps_workers)
-
-    def _agreement(self, share: Share, settings: LoaderSettings) -> Agreement | None:
-        if self._is_agreed or not share.is_inferred:
-            return None
-        source = self._schedule.source
-        data = source.checksum, None if self._is_ours else outline(self.dataset)
-        return Agreement((data, settings.batching, self._schedule.order_seed(settings), self._schedule.weights))
-
-    def _batch_source(self) -> BatchSource:
-        source, collation = self._schedule.source, self._collation()
-        if self._is_ours:
-            return CatalogBatches(self.dataset, source, collation, self.num_workers, self.observer, source.pipelines)
-        common = self.dataset, collation, self.num_workers, self.observer, source.samples, self._is_batched
-        if is_stream(self.dataset):
-            return StreamedBatches(*common)
-        return IndexedBatches(*common, skips_none=isinstance(self.dataset, GenericDataset) or not collation.function)
-
-    def _worker_options(self) -> WorkerOptions:
-        device = None if self.device is None or self.device.type == "cpu" else self.device
-        return WorkerOptions(
-            self.num_workers,
-            self.prefetch_factor or 2,
-            worker_context(self.multiprocessing_context).get_start_method(),
-            self.worker_init_fn,
-            self.timeout,
-            device,
-            self.pin_memory,
-            self.observer,
-        )
-
-    def _keeps_workers(self, is_over: bool) -> bool:
-        """Whether a pass leaves its workers to the next. After a ``break`` they stay only if the user has asked."""
-        return bool(self._persistent_workers) or (is_over and (self.persistent_workers or not self.num_workers))
 
     def close(self) -> None:
         """End the workers. The next epoch starts new ones."""

@@ -48,7 +48,7 @@ class Feed(ABC):
 
     @abstractmethod
     def files(self, epoch: int) -> list[str]:
-        """What is to be made warm or cold for an epoch."""
+        """The files that are to be made warm or cold for an epoch."""
 
     def assigned(self, epoch: int) -> int | None:
         """The samples of this rank in a whole epoch, where that is known."""

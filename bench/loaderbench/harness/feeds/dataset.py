@@ -93,7 +93,7 @@ class DatasetFeed(Feed):
 
     @cached_property
     def plan(self) -> Plan:
-        """It is first needed while the case is prepared, where finding the lengths may take long or fail."""
+        """The plan, which is first made while the case is prepared, since finding the lengths may take long or fail."""
         return plan_for(self.job, self.catalog)
 
     def order(self, epoch: int) -> Batches:

@@ -30,7 +30,7 @@ def _children() -> set[int]:
 
 
 class IterableFeed(Feed):
-    """Its workers cannot be held, so all that they may prefetch is left untimed at both ends of the epoch."""
+    """A loader whose workers cannot be held. All that they may prefetch is left untimed at both ends of the epoch."""
 
     rounds_ahead = 0  # that a wrapper around the loader fetches
     loader: Any = None

@@ -20,7 +20,7 @@ from loaderbench.loading.order.batches import Batches
 from loaderbench.observer import Delivery
 
 
-class _Batches(Dataset[Any]):
+class _PreparedBatches(Dataset[Any]):
     def __init__(self, source: SampleSource) -> None:
         self._source = source
 
@@ -61,7 +61,7 @@ class PreparedFeed(IterableFeed, DatasetFeed):
         case = self.job.case
         torch.multiprocessing.set_sharing_strategy(case.sharing_strategy)
         loader: DataLoader[Any] = DataLoader(
-            _Batches(self.source),
+            _PreparedBatches(self.source),
             batch_sampler=self._sampler,
             collate_fn=as_it_is,
             pin_memory=case.pin_memory,

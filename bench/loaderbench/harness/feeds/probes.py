@@ -32,7 +32,7 @@ def _load_some(feed: DatasetFeed) -> list[tuple[list[Any], Tally]]:
 
 
 def _pinned(feed: DatasetFeed, batch: Any) -> Any:
-    """As the rows beside it have their batches: copying from unpinned memory is several times slower."""
+    """A batch, pinned if those of the other rows are: copying from unpinned memory is several times slower."""
     return tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch) if feed.job.case.pin_memory else batch
 
 

@@ -44,7 +44,7 @@ def _record_of(loader: Any) -> Any:
 
 
 def _iterate(stage: str, original: Callable[[Any], Any], loader: Any) -> Any:
-    """Only the outermost loader gets a record. ``stage`` is what its own time counts as."""
+    """Begin a pass, with a record if the loader is the outermost. The loader's own time counts as ``stage``."""
     if stopwatch := this_thread.stopwatch:
         if stopwatch.owner:
             stopwatch.owner.describe(loader)
@@ -73,7 +73,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, *arguments: Any) -> Any:
 
 
 def _begin_epoch(original: Callable[..., Any], iterator: Any, *arguments: Any, **keywords: Any) -> Any:
-    """This calls ``iter`` on the sampler. It is also the first chance to learn which thread pins for which loader."""
+    """Time a DataLoader's ``iter`` on its sampler, and learn which thread pins for that loader."""
     stopwatch, thread = this_thread.stopwatch, getattr(iterator, "_pin_memory_thread", None)
     if stopwatch and stopwatch.owner and thread:
         _pinners[thread] = stopwatch.owner.pinning

@@ -74,7 +74,7 @@ def _noting_checksums(batches: Iterator[Any], checksums: list[int]) -> Iterator[
 
 
 def of_this_rank(batches: Iterator[Any], this_pass: Pass) -> Iterator[Any]:
-    """This rank's batches of a sampler's. Where each rank has its own sampler, a shared state cannot check them."""
+    """This rank's share of a sampler's batches. They get checksums only where all ranks have the same sampler."""
     settings = this_pass.settings
     sampler = settings.sampler
     assert sampler is not None

@@ -72,7 +72,7 @@ _spare_numpy_generators: list[np.random.BitGenerator] = []
 
 
 class random_state_kept:
-    """Without workers, samples are loaded in the training process, whose own random numbers must not change.
+    """A block that leaves the global generators as they were, for loading samples in the training process.
 
     NumPy's generator is swapped for a spare one, since copying its state out and back in takes 120 µs.
     """

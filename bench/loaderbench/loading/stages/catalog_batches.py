@@ -25,7 +25,7 @@ from loaderbench.loading.stages.lane import Lane, Readers
 from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.loading.stages.spares import one_spare
 from loaderbench.loading.transport.packing import Allocate, torch_dtype
-from loaderbench.loading.transport.source import BatchSource, Gap, Work
+from loaderbench.loading.transport.source import Assignment, BatchSource, Gap
 from loaderbench.observer import Observer, current
 from loaderbench.system.compiling import kernels
 
@@ -58,7 +58,9 @@ class LaneTask(NamedTuple):
     spares: Array | None
 
 
-def catalog_work(batches: Batches, first_step: int, workers: int, seeds: EpochSeeds, spares: Array | None) -> Work:
+def assign_lanes(
+    batches: Batches, first_step: int, workers: int, seeds: EpochSeeds, spares: Array | None
+) -> Assignment:
     owners, tasks = round_of(batches.turns, workers), [LaneTask({}, seeds, spares) for _ in range(workers)]
     places = defaultdict(list)
     for place, (owner, lane) in enumerate(zip(owners, cycle(batches.turns))):
@@ -67,7 +69,7 @@ def catalog_work(batches: Batches, first_step: int, workers: int, seeds: EpochSe
         numbers = np.add.outer(np.arange(0, len(batches), len(owners)), own).ravel()
         if len(numbers := numbers[numbers < len(batches)]):
             tasks[owner].batches[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
-    return Work(tasks, zip(range(first_step, first_step + len(batches)), cycle(batches.turns)), owners)
+    return Assignment(tasks, zip(range(first_step, first_step + len(batches)), cycle(batches.turns)), owners)
 
 
 def _fields(pipeline: Pipeline) -> tuple[Any, ...]:

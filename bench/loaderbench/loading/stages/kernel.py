@@ -1,6 +1,6 @@
-"""Writing a large batch into its slot, compiled by numba.
+"""Writing a large batch into its buffer, compiled by numba.
 
-An ordinary store first fetches the memory that it overwrites. These go past the cache, which is over twice as fast
+An ordinary store first fetches the memory that it overwrites. Ours go past the cache, which is over twice as fast
 for a batch that would not fit there anyway. LLVM makes them of whichever vector instructions the CPU has.
 """
 
@@ -65,7 +65,7 @@ def _clear_line(_: Any, row: Any, at: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _finish_stores(_: Any) -> Any:
-    """Without this, another core could see them late."""
+    """A fence, without which another core could see the stores late."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("seq_cst")
@@ -75,7 +75,7 @@ def _finish_stores(_: Any) -> Any:
 
 @entry(numba.void(types.Array(numba.uint8, 1, "C", readonly=True), numba.uint8[::1]))
 def copy(source: Array, target: Array) -> None:
-    """Both have the same length."""
+    """Copy bytes to a target of the same length."""
     first = min(-int(np.int64(target.ctypes.data)) % _LINE_BYTES, len(target))
     end = len(target) - (len(target) - first) % _LINE_BYTES
     for at in range(first, end, _LINE_BYTES):

@@ -56,6 +56,8 @@ class _UserBatches(BatchSource):
 
 @dataclass(eq=False)
 class IndexedBatches(_UserBatches):
+    """The batches of a map-style dataset. The global generators are seeded once for each."""
+
     skips_none: bool  # a sample that is None was unreadable, as in a GenericDataset
 
     def begin(self, task: IndexTask) -> None:
@@ -96,7 +98,7 @@ class IndexedBatches(_UserBatches):
 
 @dataclass(eq=False)
 class StreamedBatches(_UserBatches):
-    """Each worker goes through its own copy of the dataset. Its generators are seeded once, as in a DataLoader."""
+    """The batches of an IterableDataset. Each worker goes through its own copy and is seeded once, as torch's are."""
 
     def begin(self, task: tuple[int, bool]) -> None:
         self._batch_size, self._drop_last = task

@@ -17,7 +17,7 @@ from loaderbench.loading.transport.buffer import SMALL_BYTES, SharedBuffer, Shar
 from loaderbench.loading.transport.device import Destination, destination_for
 from loaderbench.loading.transport.packing import Contents, Move
 from loaderbench.loading.transport.serving import BEGIN, REST, PackedBatch, Server, WorkerOptions
-from loaderbench.loading.transport.source import Arrival, BatchSource, Gap, Work
+from loaderbench.loading.transport.source import Arrival, Assignment, BatchSource, Gap
 from loaderbench.loading.transport.worker import LocalWorker, WorkerProcess, wait_for_answer
 
 # The batch in use, the one before it until its name is rebound, and two that a wrapper may fetch ahead.
@@ -100,12 +100,12 @@ class Pool:
         """Whether the pass is known to have no more batches."""
         return self._is_drawn and not (self._due or self._ahead)
 
-    def begin(self, work: Work) -> None:
-        self._requests, self._is_drawn = work.requests, False
-        self._owners = None if work.owners is None else cycle(work.owners)
+    def begin(self, assignment: Assignment) -> None:
+        self._requests, self._is_drawn = assignment.requests, False
+        self._owners = None if assignment.owners is None else cycle(assignment.owners)
         self._due: deque[_Member] = deque()  # the owner of each request that has been drawn and not yet answered
         self._ahead: deque[_Received] = deque()
-        for member, task in zip(self._members, work.tasks, strict=True):
+        for member, task in zip(self._members, assignment.tasks, strict=True):
             member.together, member.has_ended = 1, False
             member.send(BEGIN, task)
         for depth in range(self._options.prefetch if self._options.workers else 0):

@@ -37,7 +37,7 @@ class BatchSource(ABC):
         return None
 
 
-class Work(NamedTuple):
+class Assignment(NamedTuple):
     """One pass, as the workers get it."""
 
     tasks: list[Any]  # for ``begin``, one for each worker

@@ -1,7 +1,7 @@
 """The stand-in for a pool where batches need not leave the process that makes them."""
 
 from loaderbench.loading.transport.packing import allocate_privately
-from loaderbench.loading.transport.source import Arrival, BatchSource, Gap, Work
+from loaderbench.loading.transport.source import Arrival, Assignment, BatchSource, Gap
 from loaderbench.observer import Observer, observing
 
 
@@ -12,10 +12,10 @@ class Unbuffered:
         self._source, self._observer = source, observer
         self.is_usable, self.is_drained = True, False
 
-    def begin(self, work: Work) -> None:
-        self._requests, self.is_drained = work.requests, False
+    def begin(self, assignment: Assignment) -> None:
+        self._requests, self.is_drained = assignment.requests, False
         self._ahead: Arrival | None = None
-        self._observer.run("sampler", self._source.begin, work.tasks[0])
+        self._observer.run("sampler", self._source.begin, assignment.tasks[0])
 
     def take(self) -> Arrival | None:
         self.has_more()
