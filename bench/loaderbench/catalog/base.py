@@ -56,6 +56,11 @@ class Sharding(NamedTuple):
     sample_bytes: float = 0  # on average, where there are units
     in_sequence: bool = False  # any stretch of a block can be fetched, so its samples are best kept in their order
 
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether any sample of a block costs the whole block, as in Parquet."""
+        return self.units is not None and not self.in_sequence
+
 
 class Origin(NamedTuple):
     """The conversion that wrote a store."""

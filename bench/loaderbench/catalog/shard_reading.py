@@ -4,10 +4,11 @@ import contextlib
 import tarfile
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from loaderbench.catalog.block_cache import Held
@@ -76,20 +77,24 @@ def column_chunks(group: Any, columns: set[str]) -> Iterator[Any]:
             yield chunk
 
 
-def _copied(column: Any, row: int, holds_files: bool) -> Held:
-    """A cell that shares no memory with its row group."""
-    if holds_files:
-        with contextlib.suppress(UnicodeError):  # which ``cell_value`` raises for this sample alone
-            value = column[row].as_py()
-            file = value if isinstance(value, dict) or value is None else {"bytes": value, "path": None}
-            return file, len((file and file["bytes"]) or b"")
-    copy = pa.concat_arrays(column.slice(row, 1).chunks)
-    return copy[0], copy.get_total_buffer_size()
+class FileCell(NamedTuple):
+    """A cell of a Parquet column that holds files. Either part may be null."""
+
+    content: bytes | None
+    path: str | None
 
 
-def cell_value(cell: Any) -> Any:
-    """A cell from ``read_row_group`` as Python's values. A file is a dict of ``bytes`` and ``path``."""
-    return cell.as_py() if isinstance(cell, pa.Scalar) else cell
+def _cells(column: Any, rows: list[int]) -> list[Held]:
+    """Copies, so that the row group can be freed: a FileCell for a file, and otherwise one of pyarrow's scalars."""
+    if not is_file(column.type):
+        copies = [pa.concat_arrays(column.slice(row, 1).chunks) for row in rows]
+        return [(copy[0], copy.get_total_buffer_size()) for copy in copies]
+    paths: list[Any] = [None] * len(column)
+    if pa.types.is_struct(column.type):
+        paths = pc.struct_field(column, "path").cast(pa.large_binary()).to_pylist()
+        column = pc.struct_field(column, "bytes")
+    files = [FileCell(column[row].as_py(), paths[row] and paths[row].decode(errors="replace")) for row in rows]
+    return [(file, len(file.content or b"")) for file in files]
 
 
 def read_row_group(path: str, size: int, group: int, count: int, columns: Sequence[str], rows: Array) -> list[Held]:
@@ -100,8 +105,6 @@ def read_row_group(path: str, size: int, group: int, count: int, columns: Sequen
         current.tally.bytes_read += sum(chunk.total_compressed_size for chunk in chunks)
     if len(table) != count:
         raise StorageError(f"{printable(path)} has changed since it was indexed. Run again.")
-    arrays, samples = [(name, table[name], is_file(table[name].type)) for name in set(columns)], []
-    for row in rows.tolist():
-        cells = {name: _copied(column, row, holds_files) for name, column, holds_files in arrays}
-        samples.append(({name: cell for name, (cell, _) in cells.items()}, sum(size for _, size in cells.values())))
-    return samples
+    names = list(set(columns))
+    by_row = zip(*(_cells(table[name], rows.tolist()) for name in names), strict=True)
+    return [(dict(zip(names, (cell for cell, _ in cells), strict=True)), sum(n for _, n in cells)) for cells in by_row]

@@ -105,6 +105,7 @@ class Source:
     ) -> Plan:
         """``version`` 1 gives the order in which a saved state of that format finishes its epoch."""
         self.check(batching)
+        has_row_groups = any(each.sharding and each.sharding.is_read_whole for each in self.pipelines)
         plan = Plan(
             samples=self.samples,
             batch_size=batching.batch_size or 1,
@@ -115,7 +116,7 @@ class Source:
             equal_steps=batching.equal_steps,
             dealing=batching.dealing,
             lengths=self._rough_lengths if batching.bucket and not batching.limit else None,
-            budget=self._budget(batching, tick),
+            budget=self._budget(batching, tick, merges_rare_groups=shuffle and has_row_groups and version > 1),
             corpora=self._corpora(weights),
             is_weighted=weights is not None,
         )
@@ -187,12 +188,13 @@ class Source:
     def _rough_lengths(self) -> Lengths:
         return Lengths(self._rough_length, self.samples)
 
-    def _budget(self, batching: Batching, tick: Tick) -> Budget | None:
+    def _budget(self, batching: Batching, tick: Tick, merges_rare_groups: bool) -> Budget | None:
         if batching.limit is None:
             return None
-        if (key := batching[:3]) not in self._budgets:
+        if (key := (batching[:3], merges_rare_groups)) not in self._budgets:
             measure = lengths.tokens if batching.batch_seconds is None else lengths.seconds
-            self._budgets[key] = Budget(self._of_items(measure, tick), batching.limit, batching.batch_size)
+            found = self._of_items(measure, tick)
+            self._budgets[key] = Budget(found, batching.limit, batching.batch_size, merges_rare_groups)
         return self._budgets[key]
 
     def warn_of_long_samples(self, budget: Budget, in_seconds: bool) -> None:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from loaderbench.catalog.block_cache import Held
 from loaderbench.catalog.reader import Fields
-from loaderbench.catalog.shard_reading import cell_value, read_row_group
+from loaderbench.catalog.shard_reading import read_row_group
 from loaderbench.codecs.base import Codec, last_suffix
 from loaderbench.columns import Array
 from loaderbench.observer import current
@@ -90,9 +90,10 @@ class Reader(BlockReader):
     def unpack(self, held: dict[str, Any], key: str) -> Fields:
         fields = {}
         for name in self.numbers:
-            if file := cell_value(held[_utf8(name)]):
-                if not file["path"].startswith(_utf8(key)):
-                    raise ValueError(f"{file['path']} stands in its place")
-                fields[name] = self.encoded(file["bytes"], key, name, last_suffix(file["path"]))
-                current.tally.bytes_used += len(file["bytes"])
+            content, path = held[_utf8(name)]
+            if path is not None:
+                if not path.startswith(_utf8(key)):
+                    raise ValueError(f"{path} stands in its place")
+                fields[name] = self.encoded(content, key, name, last_suffix(path))
+                current.tally.bytes_used += len(content)
         return fields

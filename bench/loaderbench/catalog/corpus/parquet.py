@@ -17,7 +17,7 @@ from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, wit
 from loaderbench.catalog.corpus.names import ROLE_OF, is_wanted, normal, pick, with_role
 from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, column_of
 from loaderbench.catalog.reader import Fields, Reader, ReadOptions
-from loaderbench.catalog.shard_reading import cell_value, column_chunks, is_file, open_parquet, read_row_group
+from loaderbench.catalog.shard_reading import FileCell, column_chunks, is_file, open_parquet, read_row_group
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.codecs.registry import codec_for
@@ -214,12 +214,11 @@ class ParquetReader(Reader):
 
     def _value(self, cell: Any, shard: str, label: str) -> Any:
         try:
-            value = cell_value(cell)
+            if not isinstance(cell, FileCell) and (value := cell.as_py()) is not None:
+                return value.strip() if isinstance(value, str) else as_value(value)
         except UnicodeError:
             raise unreadable(f"{shard}: {label}", "it is not UTF-8 text") from None
-        if value is not None and isinstance(cell, pa.Scalar):
-            return value.strip() if isinstance(value, str) else as_value(value)
-        content, path = (value["bytes"], value["path"]) if value else (None, None)
+        content, path = cell if isinstance(cell, FileCell) else (None, None)
         if content is None:
             if not path:
                 raise unreadable(f"{shard}: {label}", "it is null")

@@ -18,6 +18,7 @@ from loaderbench.loading.order.batches import Batches
 
 _GROUP_RATIO = 1.1  # of a group's longest sample to its shortest, which makes the padding about 5%
 _LEAST_BATCHES = 1.5  # in a group, or a small dataset would have the same batches in every epoch
+_RARE_SHARE = 0.1  # of all batches: a group with fewer is rare
 
 
 class Cuts(NamedTuple):
@@ -42,6 +43,9 @@ class Budget:
     lengths: Array  # of each sample
     limit: float  # of a batch's samples times its longest
     most_samples: int | None = None
+    # A group's batch takes its samples from further apart, the rarer the group is. So where a sample costs a whole row
+    # group unless its neighbours are wanted at about the same time, rare groups are merged, which pads a little more.
+    merges_rare_groups: bool = False
 
     def _capacity(self, longest: float, samples: int) -> int:
         most = self.most_samples or samples
@@ -50,13 +54,16 @@ class Budget:
     def cuts(self, lengths: Array) -> Cuts:
         """Form groups that suit samples of these lengths, and cut them into batches."""
         ascending, total = np.sort(lengths), len(lengths)
-        shortest, capacities, grouped = [], [], 0
+        shortest, capacities, grouped, least = [], [], 0, _LEAST_BATCHES
+        if self.merges_rare_groups:
+            batches = max(float(lengths.sum()) / self.limit, total / self.most_samples if self.most_samples else 0)
+            least = max(least, _RARE_SHARE * batches)
         while grouped < total:
             longest = ascending[total - 1 - grouped]
             size = self._capacity(float(longest), total)
             end = total - int(ascending.searchsorted(longest / _GROUP_RATIO))
             if size > 1:
-                wanted = grouped + math.ceil(_LEAST_BATCHES * size)
+                wanted = grouped + math.ceil(least * size)
                 # Equal lengths are not parted, so the group stops before them: there may be any number.
                 wider = total if wanted >= total else total - ascending.searchsorted(ascending[-1 - wanted], "right")
                 end = max(end, int(wider))

@@ -53,7 +53,7 @@ def _unit_bytes(sharding: Sharding) -> float:
 
 def _row_groups(shardings: list[Sharding]) -> float:
     """How many blocks there would be if all shards were like those whose blocks must be read whole."""
-    whole = [each.blocks for each in shardings if each.units is not None and not each.in_sequence]
+    whole = [each.blocks for each in shardings if each.is_read_whole]
     if not whole:
         return math.inf
     share = sum(blocks[-1] for blocks in whole) / sum(each.blocks[-1] for each in shardings)
