@@ -13,7 +13,7 @@ from loaderbench.observer import current
 
 
 def _plain(image: Any) -> Any:
-    """As grey or RGB, with its alpha if it has one."""
+    """An image as grey or RGB, with its alpha if it has one."""
     if image.mode in ("L", "LA", "RGB", "RGBA"):
         return image
     if image.mode == "1":
@@ -42,6 +42,10 @@ class ImageCodec(Codec):
         # Pillow separates the channels several times faster than a transposing copy does.
         planes = b"".join(plane.tobytes() for plane in _plain(image).split())
         return np.frombuffer(planes, np.uint8).reshape(-1, image.height, image.width)
+
+    def count(self, annotation: str, value: Any) -> None:
+        channels = current.tally.files.image_channels
+        channels[annotation] = channels.get(annotation, 0) | 1 << len(value)
 
     def encode(self, value: Any) -> Encoded:
         from PIL import Image
