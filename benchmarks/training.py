@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import accelerate
 import numpy as np
 import soundfile
 import torch
@@ -44,7 +45,7 @@ def resume() -> Iterator[Figure]:
     for batching in batchings:
         options = {"shuffle": True, "equal_steps": True, "rank": 0, "num_workers": 1, **batching}
         loader = DirectLoader(_huge_dataset(), world_size=2, **options)
-        next(iter(loader._skipping(len(loader) * 9 // 10)))
+        next(iter(accelerate.skip_first_batches(loader, len(loader) * 9 // 10)))
         state = json.dumps(loader.state_dict())
         for ranks in (2, 3):
             dataset, began = _huge_dataset(), time.perf_counter()

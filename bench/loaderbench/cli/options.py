@@ -14,7 +14,7 @@ from loaderbench.errors import UsageError, suggestion
 from loaderbench.harness.case import Case
 
 
-class Option(NamedTuple):
+class CaseOption(NamedTuple):
     name: str
     annotation: Any
     kind: inspect.Type
@@ -30,7 +30,7 @@ class Option(NamedTuple):
         return "DATA" if self.name == "data" else "--" + self.name.replace("_", "-")
 
     def check(self, value: Any, where: str) -> Any:
-        """``value``, perhaps still text, as the option's type; a list of those for an option that sweeps."""
+        """Convert ``value``, which may still be text, to the option's type, or to a list if the option sweeps."""
         if self.sweep or isinstance(self.kind, inspect.VarTupleType):
             values = value if isinstance(value, list) else [value]
             if not values:
@@ -55,10 +55,12 @@ class Option(NamedTuple):
             raise UsageError(f"{where} cannot be {reprlib.repr(value)}. {cause}") from None
 
 
-def _option(field: msgspec.structs.FieldInfo) -> Option:
+def _option(field: msgspec.structs.FieldInfo) -> CaseOption:
     kind: Any = inspect.type_info(field.type)
     kind = kind.types[0] if isinstance(kind, inspect.UnionType) else kind
-    return Option(field.name, field.type, kind.type, field.default, kind.extra_json_schema["description"], **kind.extra)
+    return CaseOption(
+        field.name, field.type, kind.type, field.default, kind.extra_json_schema["description"], **kind.extra
+    )
 
 
 OPTIONS = {field.name: _option(field) for field in msgspec.structs.fields(Case)}

@@ -17,8 +17,8 @@ _MOST_BYTES = 256 * 2**10
 _MOST_DEPTH = 2  # options, whose values may be lists
 
 
-class _Loader(yaml.BaseLoader):
-    """Leaves every value as text for its option to read, so that a folder "2024" or "no" stays a name."""
+class _WorkloadParser(yaml.BaseLoader):
+    """A YAML parser that leaves every value as text for its option to read, so that a folder "2024" stays a name."""
 
     _depth = 0
 
@@ -49,7 +49,7 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         text = decode_text(read_at_most(path, _MOST_BYTES))
         # Text pasted from a web page may have a no-break space after a key.
-        content = yaml.load(text.replace(":\N{NO-BREAK SPACE}", ": "), _Loader)
+        content = yaml.load(text.replace(":\N{NO-BREAK SPACE}", ": "), _WorkloadParser)
     except OSError as error:
         raise UsageError(f"Cannot read the workload {path}: {error.strerror}.") from None
     except Refused as error:
@@ -69,7 +69,7 @@ def _with_absolute_file(codec: str) -> str:
 
 
 def write_workload(path: Path, settings: dict[str, Any]) -> None:
-    """Paths are made absolute, so that the file works from any folder."""
+    """Save settings as a workload file. Paths are made absolute, so that the file works from any folder."""
     content: dict[str, Any] = {"version": WORKLOAD_VERSION}
     for name, value in settings.items():
         if isinstance(value, list):  # an option that can sweep, with its one value
@@ -107,7 +107,7 @@ def read_workload(path: Path) -> dict[str, Any]:
 
 
 def settings_of(parsed: argparse.Namespace) -> dict[str, Any]:
-    """What the workload file and the flags ask for. Flags override the file."""
+    """Return the options that the workload file and the flags ask for. Flags override the file."""
     flags = {
         name: OPTIONS[name].check(value, OPTIONS[name].flag)
         for name, value in vars(parsed).items()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.runner.runner import Runner
-from loaderbench.harness.studies.budget import Budget
+from loaderbench.harness.studies.time_budget import TimeBudget
 from loaderbench.results.summary import rates
 
 EPOCHS_A_ROW = 8  # about as many as the probes of one row and engine take
@@ -20,10 +20,10 @@ _LONGEST_JUMP, _MOST_WORKERS = 16, 64
 
 class _Probe(NamedTuple):
     rate: float  # samples/s, or 0 if the setting cannot run
-    cpus: float = 0.0  # that a rank kept busy
+    cpus: float = 0.0  # the CPUs that a rank kept busy
 
 
-class Choice(NamedTuple):
+class ProbedCase(NamedTuple):
     """A case with its best settings, and the samples/s that decided them."""
 
     case: Case
@@ -34,7 +34,7 @@ class Choice(NamedTuple):
 def _probe(runner: Runner, case: Case, workers: int) -> _Probe:
     seconds = min(case.max_seconds or _PROBE_SECONDS, _PROBE_SECONDS)
     record = runner.add(changed(case, num_workers=workers, max_seconds=seconds, epochs=2), "search")
-    runner.session.result.cases.pop()  # it is no row of the table
+    runner.session.result.cases.pop()  # a probe is no row of the table
     runner.epoch(record, 1)
     if record.summary and record.epochs[0].seconds < _LONG_ENOUGH:
         runner.epoch(record, 2)
@@ -45,24 +45,26 @@ def _probe(runner: Runner, case: Case, workers: int) -> _Probe:
 
 
 def _fewest_workers(case: Case) -> int:
-    """Without a step, no workers can win although training would then wait for every batch.
+    """Return the fewest workers that a row may be given.
 
-    A DataLoader may still have none, so that it is compared at its best. The direct engine's row is printed as a script
-    to train with, so it may not.
+    Without a step, zero workers can win although training would then wait for every batch. A DataLoader may still have
+    none, so that it is compared at its best. The direct engine's row is printed as a script to train with, so it may
+    not.
     """
     return int(case.engine == "direct" and not case.step_time)
 
 
 def _probe_workers(runner: Runner, case: Case) -> dict[int, float]:
-    """The rate at the usual number of workers, at the fewest and at one a CPU; then more or fewer, while that pays.
+    """Return a case's rate by the number of workers.
 
-    Where the workers mostly wait, it goes straight to as many as the CPUs could keep busy.
+    The probes try the usual number, the fewest and one a CPU, and then more or fewer while that pays. Where the workers
+    mostly wait, they go straight to as many as the CPUs could keep busy.
     """
     cpus, fewest = runner.session.cpus, _fewest_workers(case)
     most = max(min(_MOST_WORKERS, runner.most_workers(case)), 1)
     usual = min(default_workers(case.engine, cpus), most)
     first = _probe(runner, case, usual)
-    budget = Budget(runner.session, _PROBING_SECONDS)  # from here, since the first probe may have had to convert
+    budget = TimeBudget(runner.session, _PROBING_SECONDS)  # from here, since the first probe may have had to convert
     found, openers = {usual: first.rate}, [fewest, max(int(cpus), 1)]
     if 0 < first.cpus < _WAITING_BELOW * min(max(usual, 1), cpus):
         openers = [min(math.ceil(max(usual, 1) * cpus / first.cpus), _LONGEST_JUMP, most)]
@@ -82,7 +84,7 @@ def _fewest_near_best(found: dict[int, float]) -> int:
 
 
 def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
-    """A row whose probes ran out of time must not lose to another only because that one got further."""
+    """Probe further the rows whose time ran out, so that none loses only because another row got further."""
     furthest = max(map(_fewest_near_best, probes.values()))
     for case, found in probes.items():
         may_gain = 0 < _fewest_near_best(found) == max(found) or max(found) < int(runner.session.cpus)
@@ -90,8 +92,8 @@ def _even_out(runner: Runner, probes: dict[Case, dict[int, float]]) -> None:
             found[workers] = _probe(runner, case, workers).rate
 
 
-def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> list[Choice]:
-    """The best for each case of what is ``left_open``: "num_workers", "engine" or both."""
+def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> list[ProbedCase]:
+    """Find each case's best value for the options that are ``left_open``: "num_workers", "engine" or both."""
     engines = {case: ["torch", "direct"] if "engine" in left_open else [case.engine] for case in cases}
     candidates = [changed(case, engine=engine) for case in cases for engine in engines[case]]
     probes: dict[Case, dict[int, float]] = {}
@@ -109,7 +111,7 @@ def choose_settings(runner: Runner, cases: list[Case], left_open: list[str]) -> 
         by_engine = {engine: max(probes[changed(case, engine=engine)].values()) for engine in engines[case]}
         best = changed(case, engine=max(by_engine, key=lambda engine: by_engine[engine]))
         choices.append(
-            Choice(
+            ProbedCase(
                 changed(best, num_workers=_fewest_near_best(probes[best])),
                 dict(sorted(probes[best].items())) if "num_workers" in left_open else {},
                 by_engine if "engine" in left_open else {},

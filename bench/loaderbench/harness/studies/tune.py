@@ -7,9 +7,9 @@ from loaderbench.harness.feeds import default_workers
 from loaderbench.harness.measure import limits
 from loaderbench.harness.runner.runner import BAR, Runner
 from loaderbench.harness.runner.session import Session
-from loaderbench.harness.studies.budget import Budget
-from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, Setting
-from loaderbench.loading.stages.assemble import load_kernel
+from loaderbench.harness.studies.search import LEAST_ROUNDS, NEAR_BEST, SEARCH_SHARE, Goal, Score, Search, WorkerSetting
+from loaderbench.harness.studies.time_budget import TimeBudget
+from loaderbench.loading.stages.catalog_batches import load_kernel
 from loaderbench.results.schema import CaseResult, Recommendation
 from loaderbench.results.summary import beats, is_noisy
 
@@ -57,20 +57,20 @@ def _rivals(pick: CaseResult, finals: list[CaseResult], utilization: float) -> l
 
 
 class _Tuner:
-    def __init__(self, runner: Runner, goal: Goal, budget: Budget) -> None:
+    def __init__(self, runner: Runner, goal: Goal, budget: TimeBudget) -> None:
         self._runner, self._goal, self.seconds_left = runner, goal, budget.left
         self._longest = runner.cases[0].max_seconds or goal.budget  # of any epoch
         seconds = min(self._longest, max(round(goal.budget / _PROBES, 2), _SHORTEST_PROBE))
         self._case = changed(runner.cases[0], max_seconds=seconds)
         self._search = Search(goal, seconds, self._probe, self.seconds_left)
-        self._probed: dict[Setting, CaseResult] = {}
+        self._probed: dict[WorkerSetting, CaseResult] = {}
 
-    def _case_for(self, setting: Setting, **changes: object) -> Case:
+    def _case_for(self, setting: WorkerSetting, **changes: object) -> Case:
         workers, prefetch, pinned = setting
         return changed(self._case, num_workers=workers, prefetch_factor=prefetch, pin_memory=pinned, **changes)
 
-    def _probe(self, setting: Setting) -> Score:
-        """One more short epoch. It needs no warm-up: start-up is never timed."""
+    def _probe(self, setting: WorkerSetting) -> Score:
+        """Time one more short epoch of a setting. A probe needs no warm-up, since start-up is never timed."""
         spent = 1 - self.seconds_left() / self._goal.budget
         self._bar.set_postfix_str(f"workers={setting.workers} prefetch={setting.prefetch}", refresh=False)
         self._bar.update(min(spent / SEARCH_SHARE, 1) - self._bar.n)
@@ -83,7 +83,7 @@ class _Tuner:
         return score if setting.workers else score._replace(workers_wanted=self._workers_wanted(record, score))
 
     def _workers_wanted(self, record: CaseResult, score: Score) -> int:
-        """From a probe without workers: enough to keep up with the step, but no more than the CPUs can keep busy."""
+        """Estimate the workers from a probe that had none: enough to keep up with the step, if the CPUs allow."""
         case, ranks = record.config, record.config.ranks or 1
         if not record.summary or not record.summary.cpu_cores:
             return 1
@@ -96,14 +96,17 @@ class _Tuner:
             wanted = min(wanted, record.measured_samples // (record.batch_samples * ranks * _BATCHES_A_WORKER))
         return round(wanted)
 
-    def search(self) -> list[Setting]:
+    def search(self) -> list[WorkerSetting]:
         with self._runner.session.console.bar("Searching", 1, shape=BAR) as self._bar:
             finalists = self._search.run(self._case.prefetch_factor, self._case.pin_memory)
             self._bar.update(1 - self._bar.n)
         return finalists
 
-    def _direct_setting(self, finalists: list[Setting]) -> Setting | None:
-        """For the direct engine beside the finalists, if there is time. It gets as many workers as they needed."""
+    def _direct_setting(self, finalists: list[WorkerSetting]) -> WorkerSetting | None:
+        """Return the setting for the direct engine beside the finalists, or None if there is no time for it.
+
+        It gets as many workers as the finalists needed.
+        """
         session, case, pick = self._runner.session, self._case, finalists[0]
         setting = pick._replace(workers=max(default_workers("direct", session.cpus), pick.workers))
         if case.engine != "torch" or self._search.seconds_to_confirm([*finalists[:2], setting]) > self.seconds_left():
@@ -111,8 +114,8 @@ class _Tuner:
         session.ranks.together("compiling", lambda: bool(load_kernel()))  # now, so that its time is known
         return setting if self._search.seconds_to_confirm([pick, setting]) <= self.seconds_left() else None
 
-    def confirm(self, finalists: list[Setting]) -> None:
-        """The search's own figures are biased, since it picked the luckiest. Fresh runs decide."""
+    def confirm(self, finalists: list[WorkerSetting]) -> None:
+        """Time the finalists afresh. The search's own figures are biased, since it picked the luckiest."""
         runner, search, case = self._runner, self._search, self._case
         direct = self._direct_setting(finalists)
         settings, left = [direct, *finalists] if direct else list(finalists), self.seconds_left()
@@ -121,7 +124,7 @@ class _Tuner:
         timed = left / (case.epochs + 1) - sum(map(search.overhead, settings))  # in each round of epochs
         seconds = min(max(round(_PLANNED_SHARE * timed / len(settings), 2), case.max_seconds), self._longest)
 
-        def add(setting: Setting, **changes: object) -> CaseResult:
+        def add(setting: WorkerSetting, **changes: object) -> CaseResult:
             return runner.add(self._case_for(setting, max_seconds=seconds, **changes), "confirm", "confirm")
 
         finals = [add(setting) for setting in sorted(settings[1:] if direct else settings)]
@@ -142,7 +145,7 @@ class _Tuner:
             runner.session.result.recommendation = self._recommend(pick, finals, rival)
 
     def _budget_wanted(self) -> float:
-        """What this took, and as much again as confirming two larger settings would, in whole tens of seconds."""
+        """Return the budget to advise: the time spent and that of confirming two larger settings, rounded up."""
         top = max(self._search.scores)
         larger = [top._replace(workers=factor * max(top.workers, 1)) for factor in (2, 4)]
         spent = self._goal.budget - min(self.seconds_left(), 0)
@@ -179,11 +182,11 @@ class _Tuner:
 def tune(session: Session, case: Case, budget: float, utilization: float, max_workers: int | None) -> None:
     if case.has_dataset:
         session.data(case)  # the budget starts after indexing
-    clock = Budget(session, budget)
+    clock = TimeBudget(session, budget)
     if max_workers is None:
         max_workers = max(_USUAL_MOST_WORKERS, int(2 * session.cpus))
     with Runner(session, [case], _PROBES) as runner:
-        if not case.is_users_loader and runner.makes_first_reads(case):
+        if not case.is_users_loader and runner.first_reads.in_every_epoch(case):
             max_workers = min(max_workers, max(runner.most_workers(runner.cases[0]), 1))
         goal = Goal(budget, utilization, max_workers, needs_workers=not case.step_time and max_workers > 0)
         tuner = _Tuner(runner, goal, clock)

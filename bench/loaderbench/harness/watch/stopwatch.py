@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from loaderbench.harness.watch.profiler import Profiler, Samples
+from loaderbench.harness.watch.profiler import Profile, Profiler
 from loaderbench.harness.watch.safety import safe
-from loaderbench.results.watched import MAKING, Spent, Work
+from loaderbench.results.watched import Spent, Work
 
 T = TypeVar("T")
 
@@ -44,7 +44,10 @@ def queued_seconds() -> float:
 
 
 class Stopwatch:
-    """For one thread at a time. ``owner`` is told of the loaders and the processes that start inside its stages."""
+    """Adds up the time of each stage. Only one thread at a time may use it.
+
+    ``owner`` is told of the loaders and the processes that start inside its stages.
+    """
 
     def __init__(self, owner: Any = None) -> None:
         self.owner, self.stack = owner, list[str]()
@@ -53,7 +56,7 @@ class Stopwatch:
         self.reset()
 
     def reset(self) -> None:
-        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Samples()
+        self.batches, self.stages, self._samples = 0, dict[str, Spent](), Profile()
 
     def work(self) -> Work:
         return Work(batches=self.batches, stages=self.stages.copy(), sites=self._samples.sites())
@@ -62,15 +65,15 @@ class Stopwatch:
         return self.stages[stage].wall if stage in self.stages else 0.0
 
     def _switch(self, old: str | None, new: str | None) -> None:
-        # Only these two need to tell a slow disk from a busy machine, and asking the scheduler costs most.
-        asks = old in MAKING or new in MAKING
+        # Only the user's own parts must be told from a busy machine, and asking the scheduler costs most.
+        asks = old in PROFILED or new in PROFILED
         wall, cpu, queued = time.perf_counter(), time.thread_time(), queued_seconds() if asks else 0.0
         if old is not None:
             spent = self.stages.get(old) or self.stages.setdefault(old, Spent())
             weight = 1 if old == "restart" else self.weight
             spent.wall += weight * (wall - self._clocks[0])
             spent.cpu += weight * (cpu - self._clocks[1])
-            if old in MAKING:
+            if old in PROFILED:
                 spent.queued += weight * (queued - self._clocks[2])
         self._clocks = wall, cpu, queued
         profiler = this_thread.profiler
@@ -90,7 +93,7 @@ class Stopwatch:
         self._switch(old, self.stack[-1] if self.stack else None)
 
     def batch_is_made(self) -> None:
-        """A worker's counts them. In the training process, the batches that arrive are counted."""
+        """Count a batch, in a worker's stopwatch. The training process counts the batches that arrive instead."""
 
 
 def timed(stage: str, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:

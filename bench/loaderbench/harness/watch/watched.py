@@ -10,10 +10,10 @@ import wrapt
 from torch.utils.data import DataLoader
 
 from loaderbench.harness.watch import hooks
-from loaderbench.harness.watch.record import Record
+from loaderbench.harness.watch.record import LoaderRecord
 from loaderbench.harness.watch.recorder import Recorder, as_text, the_recorder
 from loaderbench.harness.watch.safety import safe
-from loaderbench.harness.watch.settings import Settings, default_output
+from loaderbench.harness.watch.settings import WatchSettings, default_output
 from loaderbench.harness.watch.stopwatch import this_thread
 from loaderbench.loading.loader import DirectLoader
 from loaderbench.results.schema import Result
@@ -25,7 +25,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __init__(self, loader: Iterable[Any], recorder: Recorder | None) -> None:
         super().__init__(loader)
         self._self_recorder = recorder
-        self._self_record: Record | None = None
+        self._self_record: LoaderRecord | None = None
         self._self_iterator: Iterator[Any] | None = None
         self._self_logged = (0, 0.0, 0, 0.0, 0.0, 0.0)
 
@@ -39,7 +39,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return record.iterate(lambda: iter(loader), "device" if hasattr(loader, "base_dataloader") else stage)
 
     def __next__(self) -> Any:
-        """For an iterator that was wrapped as it is."""
+        """Return the next batch, where what was wrapped is an iterator and not a loader."""
         if not isinstance(self.__wrapped__, Iterator):
             raise TypeError(f"'{type(self.__wrapped__).__name__}' object is not an iterator")
         if self._self_iterator is None:
@@ -47,17 +47,17 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return next(self._self_iterator)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy, as in a spawned rank, is watched there."""
-        settings = self._self_recorder.settings if self._self_recorder else Settings(None, quiet=True)
+        """Pickle the loader so that its copy, as in a spawned rank, is watched too."""
+        settings = self._self_recorder.settings if self._self_recorder else WatchSettings(None, quiet=True)
         return partial(watch, output=settings.output, quiet=settings.quiet), (self.__wrapped__,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Watched":
         return Watched(copy.deepcopy(self.__wrapped__, memo), self._self_recorder)
 
     def figures(self) -> dict[str, float]:
-        """For a logger: ``wait_share``, and the mean ``wait_seconds`` and ``step_seconds``, since the last call.
+        """Return ``wait_share``, and the mean ``wait_seconds`` and ``step_seconds``, since the last call, for a logger.
 
-        On a GPU there is ``gpu_idle_share`` too. It is empty if no step has ended since then.
+        On a GPU there is ``gpu_idle_share`` too. The dict is empty if no step has ended since the last call.
         """
         if self._self_record is None:
             return {}
@@ -71,7 +71,7 @@ class Watched(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return figures | ({"gpu_idle_share": idle / (idle + busy)} if busy else {})
 
     def result(self) -> Result | None:
-        """All that this rank has recorded so far, as ``load_result`` gives it. None if watching has failed."""
+        """Return all that this rank has recorded so far, as ``load_result`` would, or None if watching has failed."""
         return safe(self._self_recorder.result)() if self._self_recorder else None
 
     def report(self) -> str:
@@ -98,5 +98,5 @@ def watch(loader: Iterable[Any], *, output: str | os.PathLike[str] | None = None
         return loader
     path = output or (None if quiet else default_output())
     hooks.install()
-    recorder = safe(the_recorder)(Settings(os.path.abspath(path) if path else None, quiet=quiet))
+    recorder = safe(the_recorder)(WatchSettings(os.path.abspath(path) if path else None, quiet=quiet))
     return Watched(loader, recorder)

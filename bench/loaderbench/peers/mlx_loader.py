@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
+from loaderbench.peers import common
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), max(case.num_workers or 0, 1)
     sounds, arrays = common.sounds_and_arrays(records, "mlx")
     items = [
@@ -20,7 +20,7 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
     ]
 
     def as_ours(batch: dict[str, Any]) -> dict[str, Any]:
-        """It gives sounds as [B, T, 1]."""
+        """Reshape a batch of mlx-data, which gives sounds as [B, T, 1], into one like ours."""
         ours: dict[str, Any] = {"key": [records[row]["key"] for row in batch["row"].tolist()], "shapes": {}}
         for name in sounds + arrays:
             values, shapes = torch.from_numpy(batch[name]), torch.from_numpy(batch[f"{name} shape"])
@@ -40,4 +40,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         stream = buffer.batch(case.batch_size).to_stream().prefetch(threads * case.prefetch_factor, threads)
         return map(as_ours, stream)
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

@@ -12,8 +12,8 @@ from spdl.pipeline import PipelineBuilder
 from loaderbench.codecs.audio.sound import to_float
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 def _decoded(path: str, rate: int | None) -> Any:
@@ -30,11 +30,11 @@ def _decoded(path: str, rate: int | None) -> Any:
     return common.resampled(mono, spdl.io.parse_wav(content).sample_rate if rate else 1, rate)
 
 
-def build(case: Case, rank: int, world_size: int) -> common.Epochs:
+def build(case: Case, rank: int, world_size: int) -> common.EpochIterable:
     records, threads = common.records(case), max(case.num_workers or 0, 1)
 
-    def load(batch: list[common.Record]) -> Any:
-        """A whole batch in each task: fewer stages cost less, as SPDL's best practices say."""
+    def load(batch: list[common.Fields]) -> Any:
+        """Load a whole batch in one task: fewer stages cost less, as SPDL's best practices say."""
         return autocollate(
             [{name: v if name == "key" else _decoded(v, case.sample_rate) for name, v in r.items()} for r in batch]
         )
@@ -51,4 +51,4 @@ def build(case: Case, rank: int, world_size: int) -> common.Epochs:
         with pipeline.auto_stop():
             yield from pipeline.get_iterator(timeout=case.timeout)
 
-    return common.Epochs(batches)
+    return common.EpochIterable(batches)

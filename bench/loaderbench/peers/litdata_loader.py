@@ -9,17 +9,17 @@ from litdata.streaming.cache import Cache
 
 from loaderbench.codecs.base import last_suffix
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
-def _decode(item: dict[str, Any], rate: int | None) -> common.Record:
+def _decode(item: dict[str, Any], rate: int | None) -> common.Fields:
     return {name: v if name == "key" else common.decoded(v["suffix"], rate, v["bytes"]) for name, v in item.items()}
 
 
 def build(case: Case, rank: int, world_size: int) -> Any:
     def write(folder: Path) -> None:
-        """The writer that litdata.optimize drives, without the processes that it would start."""
+        """Write the chunks with the writer that litdata.optimize drives, without the processes that it would start."""
         cache = Cache(str(folder), chunk_bytes="64MB")
         for number, record in enumerate(common.records(case)):
             cache[number] = {
@@ -42,4 +42,4 @@ def build(case: Case, rank: int, world_size: int) -> Any:
             )
         )
 
-    return common.Epochs(batches, common.files_in(folder))
+    return common.EpochIterable(batches, common.files_in(folder))

@@ -11,8 +11,8 @@ import datasets
 from torch.utils.data import DataLoader
 
 from loaderbench.harness.case import Case
-from loaderbench.harness.peers import common
 from loaderbench.loading.stages.collate import autocollate
+from loaderbench.peers import common
 
 
 def _decode(columns: dict[str, list[Any]], rate: int | None) -> dict[str, list[Any]]:
@@ -37,11 +37,11 @@ def build(case: Case, rank: int, world_size: int) -> Any:
     folder = common.packed(case, "huggingface", write)
 
     def batches(epoch: int) -> Any:
-        """Opened for each epoch, since the page cache cannot drop a file that stays mapped."""
+        """Open the dataset anew for an epoch, since the page cache cannot drop a file that stays mapped."""
         dataset = datasets.load_from_disk(folder).with_transform(partial(_decode, rate=case.sample_rate))
         rows = common.share(list(range(len(dataset))), case, epoch, rank, world_size)
         return iter(
             DataLoader(dataset, case.batch_size, sampler=rows, collate_fn=autocollate, **common.worker_options(case))
         )
 
-    return common.Epochs(batches, common.files_in(folder))
+    return common.EpochIterable(batches, common.files_in(folder))
