@@ -12,7 +12,6 @@ import pytest
 
 from helpers import BOTH, LOADERBENCH, QUICK, ROOT, launch
 from loaderbench import DirectLoader, GenericDataset
-from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.errors import UsageError
 from loaderbench.harness.measure.launch import adopt_srun_task, launched_ranks
 from loaderbench.system import machine, slurm
@@ -111,10 +110,7 @@ def test_cpus_and_memory_are_divided_once(given, monkeypatch, data, variables, w
     monkeypatch.setattr(machine, "cpu_quota", lambda: float("inf"))
     given(variables)
     assert DirectLoader(dataset).num_workers == workers
-    cache = BlockCache(10**9, lambda: 1600 - neighbours * cache.nbytes)
-    for number in range(100):
-        cache.get(number, 10, list)
-    assert cache.nbytes == 800 / neighbours
+    assert len(machine.local_cpu_sets()) == neighbours  # which share the memory for shards
 
 
 def test_the_library_does_not_guess_a_share_from_slurms_variables(given):

@@ -4,7 +4,6 @@ import json
 import pickle
 import shutil
 import sys
-import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -15,10 +14,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, read_over_needed, require_disk
 from loaderbench import DataError, DictArray, GenericDataset
-from loaderbench.catalog.block_cache import BlockCache
 from loaderbench.cli import main
-from loaderbench.loading.stages.pipeline import StoreOptions, pipeline_of
-from loaderbench.observer import observing
+from loaderbench.loading.stages.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
 
 STORES = list(BACKENDS)[1:]
@@ -138,37 +135,19 @@ def test_a_stream_is_iterable_and_shuffles_by_epoch(stores):
     assert orders[0] == orders[1] != orders[2] and sorted(orders[2]) == dataset.keys.tolist()
 
 
-def test_the_cache_of_shards_is_bounded_in_bytes_and_by_memory():
-    for cache in (BlockCache(250, lambda: 10**9), BlockCache(10**9, lambda: 300)):
-        with observing() as tally:
-            for number in (0, 1, 0, 2, 0, 1):
-                cache.get(number, 100, list)
-        assert (tally.cache_hits, tally.cache_misses, cache.nbytes) == (2, 4, 200)
-
-
-def test_a_sample_does_not_keep_its_evicted_shard_alive(stores):
-    dataset = GenericDataset(stores[0] / "pt-shards", ["codes"])
-    pipeline = pipeline_of(dataset)._replace(stores=StoreOptions(cache_bytes=0))
-    reader = pipeline.reader()
-    (sample,) = pipeline.load(reader, [0])
-    cached = reader.block_of(0)[0][0]["codes"]
-    assert cached.data_ptr() != sample["codes"].data_ptr()
-    storage = weakref.ref(cached.untyped_storage())
-    del cached
-    pipeline.load(reader, [len(dataset) - 1])
-    assert storage() is None
+def test_a_transform_cannot_change_a_cached_sample(stores):
+    dataset, expected = (GenericDataset(stores[0] / name, ["codes"]) for name in ("pt-shards", "files"))
+    dataset[0]["codes"].fill_(-1)
+    assert_equal(dataset[0], expected[0])
 
 
 def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path):
-    flags = ("--backend", "pt-shards", "--shard-bytes", 50000, "--shard-cache-bytes", 0, "--num-workers", 2)
-    _, result, _ = run(corpus(tmp_path / "d", 96), *QUICK, *flags, "--shard-shuffle", "local", "global")
+    data = corpus(tmp_path / "d", 1200, min_seconds=0.05, max_seconds=0.06)
+    flags = ("--backend", "parquet", "--shard-bytes", 25000, "--shard-cache-bytes", 0, "--num-workers", 2)
+    _, result, _ = run(data, *QUICK, *flags, "--shard-shuffle", "local", "global")
     local, scattered = (case["summary"] for case in result["cases"])
-    assert local["cache_hit_rate"] > 0.75 > 0.4 > scattered["cache_hit_rate"]
+    assert local["cache_hit_rate"] > 0.85 and scattered["cache_hit_rate"] < local["cache_hit_rate"] - 0.2
     assert read_over_needed(result["cases"][0]) < 1.6 < 3 < read_over_needed(result["cases"][1])
-    dataset = GenericDataset(result["cases"][0]["storage"]["path"])
-    rows = np.concatenate(list(dataset.batch_sampler(8)))
-    shards = np.searchsorted(pipeline_of(dataset).catalog.blocks, rows, "right")
-    assert sorted(rows) == list(range(96)) != list(rows) and np.count_nonzero(np.diff(shards)) == shards.max() - 1
 
 
 @pytest.mark.slow

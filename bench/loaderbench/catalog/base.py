@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     skip_broken: bool = False  # lines of a manifest
     encoding: str | None = None  # of manifests
     rebase: str | None = None  # OLD=NEW, for the paths in them
-    own_suffixes: tuple[str, ...] = ()  # that the user has decoders for
+    own_suffixes: tuple[str, ...] = ()  # the suffixes that the user has decoders for
 
 
 class Request(NamedTuple):
@@ -66,8 +66,8 @@ class Origin(NamedTuple):
     """The conversion that wrote a store."""
 
     seconds: float
-    sample_rate: int | None  # that it resampled audio to
-    unreadable: list[str]  # the files that it left out
+    sample_rate: int | None  # the rate that audio was resampled to
+    unreadable: list[str]  # the files that were left out
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -75,7 +75,7 @@ class Catalog(ABC):
     """A dataset's samples in a fixed order, and where their fields are. It is columnar, and reads no sample."""
 
     layout: ClassVar[str]  # a saved index keeps this name
-    has_paths: ClassVar[bool] = False  # its files can be named for each sample, by ``paths``
+    has_paths: ClassVar[bool] = False  # each sample has files of its own, which ``paths`` names
 
     root: str
     keys: StringArray
@@ -84,9 +84,9 @@ class Catalog(ABC):
     description: str = "annotation folders"
     durations: Buffer | None = None  # the seconds of each sample's leading sound, or NaN, as far as they are known
     backend: str = "files"
-    decoded: bool = False  # it holds values, not the files' bytes
+    decoded: bool = False  # the catalog's files hold values, not the source files' bytes
     shared_files: bool = False  # a file holds many samples, so reading one may bring in others
-    streamed: bool = False  # a shard is read from front to back
+    streamed: bool = False  # the dataset is an IterableDataset
     has_checksums: bool = False  # by which a reader can check each sample
     origin: Origin | None = None
 
@@ -115,7 +115,7 @@ class Catalog(ABC):
     @classmethod
     @abstractmethod
     def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
-        """The reverse of ``to_index``. It must not look at the dataset, which this machine may keep elsewhere."""
+        """A catalog from what ``to_index`` gave. This must not look at the dataset, which may have moved."""
 
     @abstractmethod
     def is_current(self, request: Request) -> bool:
@@ -134,7 +134,7 @@ class Catalog(ABC):
 
     @property
     def identity(self) -> str:
-        """Whatever decides its samples beside its keys and its files."""
+        """Whatever decides the catalog's samples beside its keys and its files."""
         return ""
 
     @property
@@ -144,11 +144,11 @@ class Catalog(ABC):
 
     @property
     def groups(self) -> Array | None:
-        """Like ``blocks``: the samples that share a file, and so are best measured all or none."""
+        """The first row of each run of samples that share a file, and then the end. A run is best measured whole."""
         return self.blocks
 
     def check_intact(self) -> None:
-        """Raise DataError if a quick look shows that its files were damaged since it was made."""
+        """Raise DataError if a quick look shows that the catalog's files were damaged since it was made."""
         return None
 
     @property
@@ -167,17 +167,17 @@ class Catalog(ABC):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes."""
+        """The memory that the catalog takes."""
         return self.keys.nbytes
 
     @property
     def is_local(self) -> bool:
-        """Whether it is read through this machine's page cache, rather than from a server."""
+        """Whether the samples are read through this machine's page cache, rather than from a server."""
         return not remote.is_url(self.root)
 
     @cached_property
     def is_on_disk(self) -> bool:
-        """Whether its files are on a disk of this machine, rather than on a file server or in object storage."""
+        """Whether the samples are on a disk of this machine, rather than on a file server or in object storage."""
         return is_on_local_disk(next(iter(self.files(self.spread(1))), "/"))
 
     @cached_property
@@ -213,7 +213,7 @@ class Catalog(ABC):
         return self.files(self.spread(_SAMPLES_CHECKED))
 
     def footprint(self) -> Footprint:
-        """What its samples take on the storage. This estimate suits files that each belong to one sample."""
+        """What the samples take on the storage. This estimate suits files that each belong to one sample."""
         paths, checked = self.some_files(), min(len(self), _SAMPLES_CHECKED)
         size = sum(stamp.size for stamp in stamps(paths) if stamp)
         return Footprint(size * len(self) // checked, len(paths) * len(self) // checked)

@@ -11,7 +11,7 @@ import numpy as np
 from loaderbench.catalog.annotations import folders_of
 from loaderbench.catalog.base import Catalog, Request, Tick
 from loaderbench.catalog.file_reader import FileReader
-from loaderbench.catalog.join import Locations, join
+from loaderbench.catalog.join import FileNames, join
 from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.scan import scan
 from loaderbench.columns import Array, StringArray
@@ -27,7 +27,7 @@ class FolderCatalog(Catalog):
     layout = "folders"
     has_paths = True
 
-    locations: dict[str, Locations]
+    locations: dict[str, FileNames]
     # How things stood when it was made, to tell whether a saved index is stale.
     folders: dict[str, list[str]] = field(default_factory=dict)  # of each annotation
     listed: StringArray = field(default_factory=StringArray)  # every folder that was listed, at any depth
@@ -93,7 +93,7 @@ class FolderCatalog(Catalog):
 
         listed, times = strings(), next(arrays)
         locations = {
-            name: Locations([(folder, suffix) for folder, suffix in places], next(arrays), next(arrays), strings())
+            name: FileNames([(folder, suffix) for folder, suffix in places], next(arrays), next(arrays), strings())
             for name, places in header["places"].items()
         }
         return cls(

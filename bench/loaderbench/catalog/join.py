@@ -20,7 +20,7 @@ _KEYS_SAMPLED = 1000  # to see which of their bytes vary
 
 
 @dataclass(frozen=True)
-class Locations:
+class FileNames:
     """Where one annotation's files are. A path is folder + key + suffix, so a byte or two a sample do."""
 
     places: list[tuple[str, str]]  # the (folder, suffix) pairs that occur
@@ -39,9 +39,9 @@ class Locations:
         folder, suffix = self.places[code - 1]
         return folder + key + suffix
 
-    def take(self, rows: Array) -> "Locations":
+    def take(self, rows: Array) -> "FileNames":
         _, new_rows, names = np.intersect1d(rows, self.respelled_rows.array, assume_unique=True, return_indices=True)
-        return Locations(
+        return FileNames(
             self.places, Buffer(self.codes.array[rows]), Buffer(new_rows), self.respelled_names.take(names)
         )
 
@@ -104,12 +104,12 @@ def _union(columns: list[Array]) -> Array:
     return np.compress(np.append(True, merged[1:] != merged[:-1]), merged)
 
 
-def _locations(listing: Listing, positions: Array) -> Locations:
-    """``positions`` holds each sample's place in the listing, or -1."""
+def _locations(listing: Listing, positions: Array) -> FileNames:
+    """The file names of a listing's samples. ``positions`` holds each sample's place in the listing, or -1."""
     codes = np.where(positions >= 0, listing.codes[positions], 0).astype(listing.codes.dtype)
     rows = np.flatnonzero(np.isin(positions, list(listing.respelled)))
     names = StringArray(listing.respelled[position] for position in positions[rows].tolist())
-    return Locations(listing.places, Buffer(codes), Buffer(rows), names)
+    return FileNames(listing.places, Buffer(codes), Buffer(rows), names)
 
 
 def _unread(listing: Listing, listings: list[Listing]) -> list[str]:
@@ -136,7 +136,7 @@ def _unread(listing: Listing, listings: list[Listing]) -> list[str]:
 
 
 def _summary(listing: Listing, lacking: Array, listings: list[Listing]) -> AnnotationSummary:
-    """``lacking`` holds the keys that only other annotations have."""
+    """What was found of one annotation. ``lacking`` holds the keys that only other annotations have."""
     return AnnotationSummary(
         kind=listing.kind,
         folders=list(map(printable, listing.folders)),
@@ -152,7 +152,7 @@ def _summary(listing: Listing, lacking: Array, listings: list[Listing]) -> Annot
 
 def join(
     listings: list[Listing], missing: str
-) -> tuple[StringArray, dict[str, Locations], dict[str, AnnotationSummary]]:
+) -> tuple[StringArray, dict[str, FileNames], dict[str, AnnotationSummary]]:
     """The sorted keys, and for each annotation where its files are and what was found."""
     by_name = {listing.annotation.name: listing for listing in listings}
     columns = {name: _sorted(listing) for name, listing in by_name.items()}

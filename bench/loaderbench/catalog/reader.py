@@ -1,5 +1,6 @@
 """What a reader is: the one thing that fetches samples. A catalog makes its own with ``reader()``."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ Fields = dict[str, Any]
 
 class ReadOptions(NamedTuple):
     sample_bytes: int = DEFAULT_SAMPLE_LIMIT
-    cache_bytes: int = DEFAULT_CACHE_BYTES  # for the shards that it keeps
+    cache_bytes: int = DEFAULT_CACHE_BYTES  # for the samples that are fetched in bulk, of all datasets together
     workers: int = 1  # of this rank, which share its memory; those of a DataLoader are counted without this
-    check_samples: bool = False  # compare each with its checksum, where there are any
+    check_samples: bool = False  # compare each sample with its checksum, where there are any
     decoder: str = "fast"  # for segments, which their reader decodes
 
 
@@ -38,45 +39,56 @@ class Gathered(NamedTuple):
     pad_into: Callable[[Array, float], bool]  # a batch and its pad value; False if they turn out to be otherwise
 
 
-class Announced(NamedTuple):
-    """A sample that the kernel is fetching. Call one of the two."""
+class Location(NamedTuple):
+    """Where some bytes of a field are."""
 
-    read: Callable[[], Fields]
-    cancel: Callable[[], None] = lambda: None
+    annotation: str
+    path: str  # or URL
+    start: int = 0
+    size: int | None = None  # None for a whole file
+
+
+def close_all(opened: dict[str, int]) -> None:
+    while opened:
+        os.close(opened.popitem()[1])
 
 
 class Reader(ABC):
-    """It pickles, and opens its handles in the process that uses them."""
+    """A reader fetches one catalog's samples. It pickles, and opens its handles in the process that uses them."""
 
-    announces = False  # ``announce`` does something
-    on_disk = False  # it reads files that cost little to open again
+    locates = False  # ``locate`` gives locations
     concurrent = False  # ``read`` may run in several threads, and gains by it where the storage is slow
 
     @abstractmethod
     def read(self, row: int, key: str) -> Fields: ...
 
+    def locate(self, row: int, key: str) -> list[Location]:
+        """The locations of a sample's fields, as far as they are known without reading. A field may have several."""
+        return []
+
+    def read_opened(self, row: int, key: str, opened: dict[str, int]) -> Fields:
+        """Read a sample, given descriptors of some of the whole files that ``locate`` names. It closes those."""
+        close_all(opened)
+        return self.read(row, key)
+
     def read_for_window(self, row: int, key: str) -> Fields:
-        """As ``read``, for a caller that wants little of the leading sound. That may be left Unread or Mapped."""
+        """Read a sample for a caller that wants little of its leading sound, which may be left Unread or Mapped."""
         return self.read(row, key)
 
     def expect(self, rows: Array) -> None:
-        """These rows will be read next, in this order. The handles are opened now, so that no read pays for it."""
+        """Tell the reader the rows that will be read next, in their order. It opens its handles, so no read has to."""
         return None
 
     def read_batch(self, rows: list[int]) -> list[Fields] | None:
-        """All of ``rows`` at once, as views whose pages may not have been fetched; None if it cannot."""
+        """Read all ``rows`` at once, as views whose pages may not have been fetched. Most readers give None."""
         return None
 
     def gather(self, rows: Array) -> dict[str, Gathered] | None:
-        """All of ``rows`` with no work in Python for each; None if it cannot."""
+        """Find all ``rows`` with no work in Python for each. A reader that cannot gives None."""
         return None
 
     def load_kernels(self) -> None:
-        """Those that ``gather`` needs, so that forked workers do not each load their own."""
-        return None
-
-    def announce(self, row: int, key: str) -> Announced | None:
-        """Have the kernel start fetching a sample, without waiting for it."""
+        """Load the compiled code that ``gather`` needs, so that forked workers do not each load their own."""
         return None
 
     def sibling(self) -> "Reader":

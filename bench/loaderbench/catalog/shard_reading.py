@@ -85,7 +85,7 @@ class FileCell(NamedTuple):
 
 
 def _cells(column: Any, rows: list[int]) -> list[Held]:
-    """Copies, so that the row group can be freed: a FileCell for a file, and otherwise one of pyarrow's scalars."""
+    """A column's cells as copies, so that the row group can be freed: FileCells, or else pyarrow's scalars."""
     if not is_file(column.type):
         copies = [pa.concat_arrays(column.slice(row, 1).chunks) for row in rows]
         return [(copy[0], copy.get_total_buffer_size()) for copy in copies]

@@ -9,9 +9,9 @@ EXAMPLES = 5  # kept of each kind of trouble
 
 @dataclass(frozen=True)
 class AnnotationSummary:
-    """Names are escaped for printing."""
+    """What indexing found of one annotation. Names in it are escaped for printing."""
 
-    kind: str  # its codec's
+    kind: str  # the kind of the annotation's codec
     folders: list[str]
     files: int
     skipped: dict[str, int] = field(default_factory=dict)  # other files, by suffix
@@ -20,7 +20,7 @@ class AnnotationSummary:
     lacking: int = 0  # samples that other annotations have and this one has not
     lacking_examples: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # such as of a suffix that may have been meant to load
-    column: str = ""  # that it is taken from, in a corpus
+    column: str = ""  # the column of a corpus that the annotation is taken from
 
 
 def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:

@@ -12,13 +12,13 @@ DEFAULT_SHARD_BYTES = 64 * 2**20  # a server's latency is small beside it, and a
 
 class Backend(NamedTuple):
     module: str  # "files" has none: it is the dataset as it stands
-    decoded: bool = False  # it stores arrays, not the files' bytes
+    decoded: bool = False  # a store holds arrays, not the files' bytes
     library: str | None = None  # what its pip extra, which has the backend's name, installs
-    remote: bool = False  # it can be read from object storage
+    remote: bool = False  # a store can be read from object storage
     shared_files: bool = True  # a file holds many samples
     sharded: bool = False  # --shard-bytes applies
     ranged: bool = False  # any stretch of a shard can be read without the rest
-    streamed: bool = False  # its dataset is an IterableDataset
+    streamed: bool = False  # a store's dataset is an IterableDataset
 
 
 BACKENDS = {
@@ -65,7 +65,7 @@ def not_remote(name: str) -> str | None:
 
 
 def implementation(name: str) -> ModuleType:
-    """The module with the backend's ``Writer`` and ``Reader``."""
+    """The module with the backend's ``WRITER`` and ``READER``."""
     if name in IN_PLACE:
         raise UsageError(
             f"{name} is only for a dataset that is such shards already. Choose from {', '.join(BACKENDS)}."

@@ -77,7 +77,7 @@ class StoreReader(Reader):
     def handles(self) -> Any:
         handles = self._handles
         if handles.pid != os.getpid():
-            handles.opened = None  # those inherited through a fork go first
+            handles.opened = None  # handles inherited through a fork go first
             try:
                 handles.opened = self.connect()
                 if self.options.check_samples:

@@ -34,7 +34,7 @@ def _check_files(root: str, manifest: Manifest) -> None:
 
 
 def repair_warnings(manifest: Manifest) -> list[str]:
-    """A store of arrays could not tell otherwise."""
+    """Warnings of the samples whose sound was incomplete, which a store of arrays could not tell otherwise."""
     if not manifest.repaired:
         return []
     return [f"The source of {some(manifest.repaired)} {REPAIRED} {manifests.NAME} lists all such samples."]
@@ -78,7 +78,7 @@ class StoreCatalog(Catalog):
 
     @classmethod
     def open(cls, request: Request, tick: Tick) -> Self | None:
-        """A request that names no annotation gets all of the store's."""
+        """The catalog of the store at the request's root, or None. With no annotations named, it has all of them."""
         root = request.root
         if (manifest := manifests.read(root)) is None:
             return None
@@ -122,7 +122,7 @@ class StoreCatalog(Catalog):
         return catalog if wanted.all() else catalog.take(np.flatnonzero(wanted))
 
     def reader(self, options: ReadOptions) -> Reader:
-        reader: Reader = implementation(self.backend).Reader(self, options)
+        reader: Reader = implementation(self.backend).READER(self, options)
         return reader
 
     def stored(self, rows: Any) -> Any:
@@ -142,7 +142,7 @@ class StoreCatalog(Catalog):
 
     @cached_property
     def unit_starts(self) -> Array:
-        """Like ``shard_starts``, for the samples that are fetched in one go: a row group, or a stretch of a shard."""
+        """The place in the store where each row group, or each stretch of one request, starts; and then the end."""
         if not lookup(self.backend).ranged:
             return self.shard_starts
         units = [np.zeros(1, np.int64)]
@@ -168,7 +168,7 @@ class StoreCatalog(Catalog):
         if shards := self.manifest.layout.get("shards"):
             names = list(dict.fromkeys(shards[number]["file"] for number in np.unique(self.shard_of(stored))))
         else:
-            names = implementation(self.backend).Reader(self, ReadOptions()).file_names(stored)
+            names = implementation(self.backend).READER(self, ReadOptions()).file_names(stored)
         return [self.path(name) for name in names]
 
     def sizes(self, rows: Array) -> Array:

@@ -11,7 +11,7 @@ from loaderbench.codecs.base import Encoded, last_suffix
 
 
 def file_digest(file: Any) -> str:
-    """Of a file that is open for reading."""
+    """The SHA-256 digest of a file that is open for reading."""
     return hashlib.file_digest(file, "sha256").hexdigest()
 
 

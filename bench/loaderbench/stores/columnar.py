@@ -133,15 +133,15 @@ def _shape(leaf: list[Any], index: Iterator[int]) -> list[int]:
 
 
 class ColumnarReader(StoreReader):
-    """``connect`` returns the flat arrays by name, as anything that slices to a NumPy array."""
+    """A reader of flat arrays. Its ``connect`` gives those by name, as anything that slices to a NumPy array."""
 
     def arrays(self) -> dict[str, str]:
         """The dtypes of the arrays that hold the annotations asked for."""
         wanted = {str(number) for number in self.numbers.values()}
         return {name: dtype for name, dtype in self.layout["arrays"].items() if name.split("_")[0] in wanted}
 
-    def spans(self, stored: int) -> Iterator[tuple[str, int, int]]:
-        """The array, start and length of each of a sample's leaves."""
+    def spans(self, stored: int) -> Iterator[tuple[str, str, int, int]]:
+        """The annotation, array, start and length of each of a sample's leaves."""
 
         def walk(structure: list[Any], index: Iterator[int]) -> Iterator[tuple[str, int, int]]:
             if structure[0] in ("dict", "list", "tuple"):
@@ -150,8 +150,8 @@ class ColumnarReader(StoreReader):
             else:
                 yield structure[1], next(index), math.prod(_shape(structure, index))
 
-        for _, structure, index in self._described(stored):
-            yield from walk(structure, index)
+        for name, structure, index in self._described(stored):
+            yield from ((name, *span) for span in walk(structure, index))
 
     def _entry(self, offsets: Any, index: Any, stored: int) -> list[int]:
         """A sample's part of an index, checked: a wrong offset or shape would give another sample's values."""
@@ -208,7 +208,7 @@ class ColumnarReader(StoreReader):
         }
 
     def views(self, stored: list[int]) -> list[Fields] | None:
-        """Many samples in one go, which is several times faster; None if a field is more than a sound or an array."""
+        """Read many samples at once, several times faster. A field that is no sound or array gives None."""
         arrays, structures, size = self.handles(), self.layout["structures"], 0
         samples: list[Fields] = [{} for _ in stored]
         for name, number in self.numbers.items():

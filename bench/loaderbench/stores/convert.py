@@ -72,7 +72,7 @@ class Conversion:
         return {name: summary.kind for name, summary in self.source.annotations.items()}
 
     def fingerprint(self, tick: Tick = lambda samples: None) -> str:
-        """It changes with the settings, and with any source file's name, size or time."""
+        """A digest that changes with the settings, and with any source file's name, size or time."""
         settings = (self.backend, self._kinds, self.on_error, self.shard_bytes, self.options.max_sample_bytes)
         resampling = self.options.sample_rate and (self.options.sample_rate, self.options.channels)
         digest = hashlib.sha256(ascii((_FINGERPRINT_VERSION, settings, resampling)).encode())
@@ -103,7 +103,7 @@ class Conversion:
         return sample._replace(fields=fields, checksums=checksums, repaired=sample.repaired or tally.files.repaired > 0)
 
     def _samples(self, rows: Array, jobs: int) -> Iterator[_Sample | DataError]:
-        """In their stored form, or else the reason why not."""
+        """The samples in their stored form, or for one that cannot be read, the error."""
         reader = self.source.reader(
             ReadOptions(self.options.max_sample_bytes, cache_bytes=0, check_samples=self.source.has_checksums)
         )
@@ -140,7 +140,7 @@ class Conversion:
     def _write(self, folder: Path, fingerprint: str, jobs: int, tick: Tick, gone: list[Written]) -> Manifest:
         backend = implementation(self.backend)
         began, samples, unreadable, repaired = time.perf_counter(), 0, [], []
-        writer: StoreWriter = backend.Writer(folder, self.source.codecs, self.shard_bytes)
+        writer: StoreWriter = backend.WRITER(folder, self.source.codecs, self.shard_bytes)
         with (
             contextlib.closing(writer),
             (folder / manifests.KEYS).open("wb") as keys,

@@ -18,7 +18,7 @@ _CHUNK_BYTES, _LEAST_CHUNK_BYTES = 2**18, 2**12  # within the range that h5py's 
 _FLUSH_BYTES, _FLUSH_ARRAYS = 2**20, 4096  # resizing a dataset is slow, so values are collected first
 
 
-class Writer(ColumnarWriter):
+class Hdf5Writer(ColumnarWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._file = h5py.File(folder / _NAME, "w", locking=False, rdcc_nbytes=0)
@@ -51,7 +51,7 @@ class Writer(ColumnarWriter):
         self._file.close()
 
 
-class Reader(ColumnarReader):
+class Hdf5Reader(ColumnarReader):
     def connect(self) -> dict[str, Any]:
         # Without a chunk cache HDF5 reads just the slice asked for, not the whole chunks around it.
         file = h5py.File(self.catalog.path(_NAME), "r", locking=False, rdcc_nbytes=0)
@@ -62,3 +62,6 @@ class Reader(ColumnarReader):
         if os.path.getsize(self.catalog.path(_NAME)) < self.catalog.manifest.sizes[_NAME]:
             raise ValueError(f"{_NAME} was cut short")  # HDF5 reads zeros past the end
         return fields
+
+
+WRITER, READER = Hdf5Writer, Hdf5Reader

@@ -24,7 +24,7 @@ def _entry(row: int, number: int) -> bytes:
     return b"%012d/%04d" % (row, number)
 
 
-class Writer(StoreWriter):
+class LmdbWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._environment: Any = lmdb.open(str(folder), map_size=2**30, lock=False, sync=False, mode=0o666)
@@ -74,7 +74,7 @@ _open: "weakref.WeakValueDictionary[tuple[int, int], _Shared]" = weakref.WeakVal
 _opening = threading.Lock()
 
 
-class Reader(StoreReader):
+class LmdbReader(StoreReader):
     def connect(self) -> _Shared:
         status = os.stat(self.catalog.path("data.mdb"))
         identity = status.st_dev, status.st_ino
@@ -104,3 +104,6 @@ class Reader(StoreReader):
                     current.tally.bytes_read += len(value)
                     current.tally.bytes_used += len(value)
         return fields
+
+
+WRITER, READER = LmdbWriter, LmdbReader

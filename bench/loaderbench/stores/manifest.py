@@ -71,7 +71,7 @@ def has_changed(content: bytes) -> bool:
 
 
 def read_checked(root: str, manifest: Manifest, name: str) -> bytes:
-    """One of the files that say where the samples are. A wrong byte in those would give the wrong sample."""
+    """Read and check a file that says where the samples are. A wrong byte in it would give the wrong sample."""
     content = read_bytes(f"{root}/{name}")
     if manifest.has_checksums and hashlib.sha256(content).hexdigest() != manifest.digests.get(name):
         raise damaged(root, f"{name} has changed")
@@ -79,7 +79,7 @@ def read_checked(root: str, manifest: Manifest, name: str) -> bytes:
 
 
 def parse(content: bytes | None, root: object, has_keys: bool) -> Manifest | None:
-    """None where this is no store: datasets have metadata.json files of their own."""
+    """A store's manifest, or None for a folder that is no store: datasets have metadata.json files of their own."""
     try:
         raw = json.loads(content or b"")
     except (ValueError, RecursionError):

@@ -8,17 +8,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from loaderbench.catalog.reader import Announced, Fields, Gathered
+from loaderbench.catalog.reader import Fields, Gathered, Location
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.stores.columnar import AS_NUMPY, ColumnarReader, ColumnarWriter
-from loaderbench.system import libc
 from loaderbench.system.compiling import kernels
 
 _UNSIGNED = {2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
-class Writer(ColumnarWriter):
+class MemmapWriter(ColumnarWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._files: dict[str, BinaryIO] = {}
@@ -34,18 +33,18 @@ class Writer(ColumnarWriter):
 
 
 def _pad_into(kernel: Any, values: Array, starts: Array, shapes: Array, batch: Array, fill: float) -> bool:
-    """The kernel copies bits, so it needs to know only the size of the dtype."""
+    """Pad arrays into a batch. The kernel copies bits, so it needs to know only the size of the dtype."""
     bits = _UNSIGNED[values.itemsize]
     fill_bits = np.array(fill, values.dtype).view(bits)[()] if fill else bits(0)
     lines = batch.reshape(len(batch), -1, batch.shape[-1])
     return bool(kernel.pad(values.view(bits), starts, shapes, fill_bits, lines.view(bits)))
 
 
-class Reader(ColumnarReader):
-    announces = True
+class MemmapReader(ColumnarReader):
+    locates, suffix = True, ".bin"
 
     def file_names(self, stored: Array) -> list[str]:
-        return [f"{name}.bin" for name in self.arrays()]
+        return [name + self.suffix for name in self.arrays()]
 
     def connect(self) -> dict[str, Array]:
         def mapped(path: str, dtype: str) -> Array:
@@ -60,7 +59,7 @@ class Reader(ColumnarReader):
         try:
             return self.views(rows if self.catalog.kept is None else self.catalog.kept[rows].tolist())
         except (LookupError, ValueError):
-            return None  # it is damaged, and reading the samples one by one will say which
+            return None  # the store is damaged, and reading the samples one by one will say which
 
     def load_kernels(self) -> None:
         self._kernel()
@@ -75,7 +74,7 @@ class Reader(ColumnarReader):
 
     @cached_property
     def _first_structures(self) -> dict[str, tuple[int, list[Any]]]:
-        """That of the first sample, for each annotation, and its number. It is empty unless all are plain tensors."""
+        """The first sample's structure and its number, by annotation. It is empty unless all are plain tensors."""
         structures = {name: each for name, each, _ in self._described(int(self.catalog.stored(0)))}
         arrays = self.handles()
         for name in self.numbers:
@@ -101,12 +100,13 @@ class Reader(ColumnarReader):
             return None  # likewise
         return fields
 
-    def announce(self, row: int, key: str) -> Announced | None:
-        arrays = self.handles()
-        try:
-            for name, start, count in self.spans(int(self.catalog.stored(row))):
-                item_bytes = arrays[name].itemsize
-                libc.will_need(arrays[name].ctypes.data + start * item_bytes, count * item_bytes)
-        except (LookupError, ValueError, RuntimeError):
-            return None  # likewise
-        return Announced(partial(self.read, row, key))
+    def locate(self, row: int, key: str) -> list[Location]:
+        arrays, locations = self.handles(), []
+        with contextlib.suppress(LookupError, ValueError, RuntimeError):  # likewise
+            for annotation, name, start, count in self.spans(int(self.catalog.stored(row))):
+                path, size = self.catalog.path(name + self.suffix), arrays[name].itemsize
+                locations.append(Location(annotation, path, start * size, count * size))
+        return locations
+
+
+WRITER, READER = MemmapWriter, MemmapReader

@@ -22,7 +22,7 @@ _MOST_ROWS = 1000  # in a row group, as datasets has it
 
 
 def _utf8(name: str) -> str:
-    """Parquet holds only valid UTF-8; the exact keys are kept beside it."""
+    """A name as valid UTF-8, which is all that Parquet holds. The exact keys are kept beside the shards."""
     return name.encode("utf-8", "backslashreplace").decode()
 
 
@@ -35,7 +35,7 @@ def _features(codecs: dict[str, Codec]) -> dict[str, str]:
     return {"huggingface": json.dumps({"info": {"features": features}})}
 
 
-class Writer(StoreWriter):
+class ParquetStoreWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._schema = pa.schema([("key", pa.string()), *((_utf8(name), _FILE) for name in codecs)], _features(codecs))
@@ -81,7 +81,7 @@ class Writer(StoreWriter):
             file.close()
 
 
-class Reader(BlockReader):
+class ParquetStoreReader(BlockReader):
     def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
         path, size = self.catalog.path(shard["file"]), self.catalog.manifest.sizes[shard["file"]]
         columns = list(map(_utf8, self.numbers))
@@ -97,3 +97,6 @@ class Reader(BlockReader):
                 fields[name] = self.encoded(content, key, name, last_suffix(path))
                 current.tally.bytes_used += len(content)
         return fields
+
+
+WRITER, READER = ParquetStoreWriter, ParquetStoreReader

@@ -32,8 +32,8 @@ _WORTHWHILE_BYTES = 2**30  # a smaller store is quickly written again
 _SHARD_SLACK = 2  # a part's size is estimated; it is split only if it comes to this many times a shard's
 
 
-class Plan(msgspec.Struct):
-    """A rerun goes by the same, however many ranks it has."""
+class Division(msgspec.Struct):
+    """How a conversion is divided into parts. A rerun keeps the division, however many ranks it has."""
 
     target: str
     fingerprint: str
@@ -54,12 +54,12 @@ class _Receipt(msgspec.Struct):
     small_files: dict[str, bytes]
 
 
-def _plan_file(target: str) -> str:
+def _division_file(target: str) -> str:
     return f"{target}/{_FOLDER}/plan.json"
 
 
 def are_worthwhile(conversion: Conversion, target: str, estimate: int) -> bool:
-    return lookup(conversion.backend).sharded and (estimate > _WORTHWHILE_BYTES or exists(_plan_file(target)))
+    return lookup(conversion.backend).sharded and (estimate > _WORTHWHILE_BYTES or exists(_division_file(target)))
 
 
 def _put(file: Path, path: str) -> None:
@@ -71,54 +71,58 @@ def _put(file: Path, path: str) -> None:
 
 @contextlib.contextmanager
 def _draft(target: str, scratch: Path) -> Iterator[Path]:
-    """On the target's disk, if it has one, so that its files can be renamed into place."""
+    """A folder for a draft, on the target's disk if it has one, so that its files can be renamed into place."""
     folder = scratch if remote.is_url(target) else Path(target, _FOLDER)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as name:
         yield Path(name)
 
 
-def begin(conversion: Conversion, target: str, fingerprint: str, estimate: int) -> Plan:
-    """For one process, which holds the target."""
+def begin(conversion: Conversion, target: str, fingerprint: str, estimate: int) -> Division:
+    """Divide a conversion into parts, or take up an earlier division. Only the process that holds the target may."""
     if remote.is_url(target):
         upload.claim(target, fingerprint)
-    if exists(path := _plan_file(target)):
-        plan = msgspec.json.decode(read_bytes(path), type=Plan)
-        if plan.fingerprint != fingerprint:
+    if exists(path := _division_file(target)):
+        division = msgspec.json.decode(read_bytes(path), type=Division)
+        if division.fingerprint != fingerprint:
             raise UsageError(
                 f"{printable(target)} holds an unfinished store of other data or settings. Remove it, or give another."
             )
         for draft in Path(target, _FOLDER).glob("draft-*"):  # of a run that was killed
             shutil.rmtree(draft, ignore_errors=True)
-        return msgspec.structs.replace(plan, target=target, began=time.time())
+        return msgspec.structs.replace(division, target=target, began=time.time())
     rows = len(conversion.source)
-    plan = Plan(target, fingerprint, rows, max(1, conversion.shard_bytes * rows // max(estimate, 1)), time.time())
+    division = Division(
+        target, fingerprint, rows, max(1, conversion.shard_bytes * rows // max(estimate, 1)), time.time()
+    )
     if remote.is_url(target):
-        remote.create(path, msgspec.json.encode(plan))
+        remote.create(path, msgspec.json.encode(division))
     else:
         conversion.require_room(Path(target), estimate)
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(path), msgspec.json.encode(plan))
-    return plan
+        write_atomically(Path(path), msgspec.json.encode(division))
+    return division
 
 
-def _read_receipt(plan: Plan, part: int) -> _Receipt | None:
+def _read_receipt(division: Division, part: int) -> _Receipt | None:
     try:
-        return msgspec.msgpack.decode(read_bytes(plan.receipt(part)), type=_Receipt)
+        return msgspec.msgpack.decode(read_bytes(division.receipt(part)), type=_Receipt)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
-def _is_done(plan: Plan, part: int) -> bool:
-    if (receipt := _read_receipt(plan, part)) is None:
+def _is_done(division: Division, part: int) -> bool:
+    if (receipt := _read_receipt(division, part)) is None:
         return False
     sizes = receipt.manifest.sizes
-    return [stamp and stamp.size for stamp in stamps([f"{plan.target}/{name}" for name in sizes])] == [*sizes.values()]
+    return [stamp and stamp.size for stamp in stamps([f"{division.target}/{name}" for name in sizes])] == [
+        *sizes.values()
+    ]
 
 
-def _write_part(conversion: Conversion, plan: Plan, part: int, draft: Path, jobs: int, tick: Tick) -> _Receipt:
+def _write_part(conversion: Conversion, division: Division, part: int, draft: Path, jobs: int, tick: Tick) -> _Receipt:
     try:
-        manifest = conversion.stage(draft, plan.fingerprint, jobs, tick, [])
+        manifest = conversion.stage(draft, division.fingerprint, jobs, tick, [])
     except NothingRead as error:
         nothing = {"samples": 0, "annotations": {}, "layout": {}, "sizes": {}, "file_count": 0, "bytes": 0}
         empty = {"backend": conversion.backend, "fingerprint": "", "seconds": 0, "unreadable": error.unreadable}
@@ -127,7 +131,7 @@ def _write_part(conversion: Conversion, plan: Plan, part: int, draft: Path, jobs
     names = {old: f"shard-{part:06d}-{number}{Path(old).suffix}" for number, old in enumerate(shards)}
     small_files = {name: (draft / name).read_bytes() for name in manifest.sizes if name not in names}
     for old, new in names.items():
-        _put(draft / old, f"{plan.target}/{new}")
+        _put(draft / old, f"{division.target}/{new}")
     for shard in manifest.layout["shards"]:
         shard["file"] = names[shard["file"]]
     manifest.sizes = {new: manifest.sizes[old] for old, new in names.items()}
@@ -135,31 +139,39 @@ def _write_part(conversion: Conversion, plan: Plan, part: int, draft: Path, jobs
     return _Receipt(manifest, small_files)
 
 
-def write(conversion: Conversion, plan: Plan, rank: int, ranks: int, jobs: int, tick: Tick, scratch: Path) -> None:
-    """One rank's parts, less those that are done."""
-    if not exists(_plan_file(plan.target)):
-        raise UsageError(f"This machine does not see {printable(plan.target)} as rank 0 does. Give a shared folder.")
-    for part in plan.parts[rank::ranks]:
-        rows = np.arange(part * plan.rows_a_part, min((part + 1) * plan.rows_a_part, plan.rows))
-        if _is_done(plan, part):
+def write(
+    conversion: Conversion, division: Division, rank: int, ranks: int, jobs: int, tick: Tick, scratch: Path
+) -> None:
+    """Write one rank's parts, less those that are done."""
+    if not exists(_division_file(division.target)):
+        raise UsageError(
+            f"This machine does not see {printable(division.target)} as rank 0 does. Give a shared folder."
+        )
+    for part in division.parts[rank::ranks]:
+        rows = np.arange(part * division.rows_a_part, min((part + 1) * division.rows_a_part, division.rows))
+        if _is_done(division, part):
             tick(len(rows))
             continue
         small = replace(
             conversion, source=conversion.source.take(rows), shard_bytes=_SHARD_SLACK * conversion.shard_bytes
         )
-        with _draft(plan.target, scratch) as draft:
-            receipt = _write_part(small, plan, part, draft, jobs, tick)
+        with _draft(division.target, scratch) as draft:
+            receipt = _write_part(small, division, part, draft, jobs, tick)
             write_atomically(draft / "receipt", msgspec.msgpack.encode(receipt))
-            _put(draft / "receipt", plan.receipt(part))
+            _put(draft / "receipt", division.receipt(part))
 
 
-def _joined(plan: Plan, draft: Path, beat: Callable[[], object]) -> Manifest:
+def _joined(division: Division, draft: Path, beat: Callable[[], object]) -> Manifest:
     """The manifest of all parts. Their small files are written end to end into ``draft``."""
     whole, unreadable = None, []
-    for part, receipt in enumerate(in_parallel(lambda part: _read_receipt(plan, part), plan.parts, remote.THREADS)):
+    for part, receipt in enumerate(
+        in_parallel(lambda part: _read_receipt(division, part), division.parts, remote.THREADS)
+    ):
         beat()
         if receipt is None:
-            raise WriteError(f"Part {part} of {printable(plan.target)} is lost. Convert again, which keeps the rest.")
+            raise WriteError(
+                f"Part {part} of {printable(division.target)} is lost. Convert again, which keeps the rest."
+            )
         for name, content in receipt.small_files.items():
             with (draft / name).open("ab") as file:
                 file.write(content)
@@ -179,23 +191,27 @@ def _joined(plan: Plan, draft: Path, beat: Callable[[], object]) -> Manifest:
     return whole
 
 
-def finish(plan: Plan, beat: Callable[[], object], scratch: Path) -> Manifest:
-    """For one process, once all parts are done."""
-    with _draft(plan.target, scratch) as draft:
-        manifest = _joined(plan, draft, beat)
+def finish(division: Division, beat: Callable[[], object], scratch: Path) -> Manifest:
+    """Join the parts into a store. One process calls this, once all parts are done."""
+    with _draft(division.target, scratch) as draft:
+        manifest = _joined(division, draft, beat)
         small_files = list(map(written, sorted(draft.iterdir())))
         staging.flush(draft, len(small_files))
         for file in small_files:
             manifest.sizes[file.path.name], manifest.digests[file.path.name] = file.size, file.digest
-            _put(file.path, f"{plan.target}/{file.path.name}")
+            _put(file.path, f"{division.target}/{file.path.name}")
         manifest.file_count, manifest.bytes = len(manifest.sizes) + 1, sum(manifest.sizes.values())
-        manifest.seconds = time.time() - plan.began
+        manifest.seconds = time.time() - division.began
         write_atomically(draft / manifests.NAME, manifests.serialize(manifest))
-        _put(draft / manifests.NAME, f"{plan.target}/{manifests.NAME}")
-    if remote.is_url(plan.target):
-        leftovers = [*map(plan.receipt, plan.parts), _plan_file(plan.target), f"{plan.target}/{manifests.STAGING}"]
+        _put(draft / manifests.NAME, f"{division.target}/{manifests.NAME}")
+    if remote.is_url(division.target):
+        leftovers = [
+            *map(division.receipt, division.parts),
+            _division_file(division.target),
+            f"{division.target}/{manifests.STAGING}",
+        ]
         for _ in in_parallel(remote.remove, leftovers, remote.THREADS):
             beat()
     else:
-        shutil.rmtree(os.path.join(plan.target, _FOLDER), ignore_errors=True)
+        shutil.rmtree(os.path.join(division.target, _FOLDER), ignore_errors=True)
     return manifest

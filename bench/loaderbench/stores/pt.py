@@ -22,7 +22,7 @@ def _name(stored: int) -> str:
     return f"samples/{stored // _FILES_A_FOLDER:06d}/{stored:09d}.pt"
 
 
-class Writer(StoreWriter):
+class PtWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._count = 0
@@ -38,7 +38,7 @@ class Writer(StoreWriter):
         return {}
 
 
-class Reader(StoreReader):
+class PtReader(StoreReader):
     concurrent = True
 
     def file_names(self, stored: Array) -> list[str]:
@@ -50,3 +50,6 @@ class Reader(StoreReader):
         current.tally.bytes_read += len(content)
         current.tally.bytes_used += tensors.size_of(fields)
         return fields
+
+
+WRITER, READER = PtWriter, PtReader

@@ -21,7 +21,7 @@ _MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their by
 _FIELD_BYTES = 500  # about what Python takes to describe one field of a sample
 
 
-class Writer(StoreWriter):
+class PtShardsWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._shards: list[dict[str, Any]] = []
@@ -47,7 +47,7 @@ class Writer(StoreWriter):
         return {"shards": self._shards}
 
 
-class Reader(BlockReader):
+class PtShardsReader(BlockReader):
     def _records(self, shard: dict[str, Any]) -> Held:
         source = library_input(self.catalog.path(shard["file"]), shard["bytes"], SMALL_REQUEST_BYTES)
         names = ("key", *self.numbers)
@@ -71,3 +71,6 @@ class Reader(BlockReader):
         fields = tensors.from_record(key, pt_index.with_tensors(*held), self.catalog.codecs)
         current.tally.bytes_used += tensors.size_of(fields)
         return fields
+
+
+WRITER, READER = PtShardsWriter, PtShardsReader

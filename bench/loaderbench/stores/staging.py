@@ -26,7 +26,7 @@ _RETRY_SECONDS = 0.5
 
 
 def _own_drafts(folder: Path) -> Path:
-    """Those of another host may be alive, whatever the lock says."""
+    """The folder of this host's drafts. Another host's drafts may be alive, whatever the lock says."""
     return folder / DRAFTS / socket.gethostname()
 
 
@@ -75,7 +75,7 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 
 def flush(draft: Path, file_count: int) -> None:
-    """The data must be on disk before the manifest says that it is."""
+    """Put a draft's data on disk, which must happen before the manifest says that it is there."""
     singly = file_count <= _FILES_SYNCED_SINGLY
     for path in files_below(draft) if singly else [draft]:
         descriptor = os.open(path, os.O_RDONLY)

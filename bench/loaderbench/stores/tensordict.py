@@ -10,7 +10,7 @@ from loaderbench.columns import Array
 from loaderbench.stores import memmap
 
 
-class Writer(memmap.Writer):
+class TensorDictWriter(memmap.MemmapWriter):
     def finish(self) -> dict[str, Any]:
         """A TensorDict needs its sizes up front, so the values are written first and then put in its place."""
         self.close()
@@ -22,9 +22,8 @@ class Writer(memmap.Writer):
         return super().finish()
 
 
-class Reader(memmap.Reader):
-    def file_names(self, stored: Array) -> list[str]:
-        return [f"{name}.memmap" for name in self.arrays()]
+class TensorDictReader(memmap.MemmapReader):
+    suffix = ".memmap"
 
     def connect(self) -> dict[str, Array]:
         mapped: Any = TensorDict.load_memmap(self.catalog.root, mode="r")
@@ -32,3 +31,6 @@ class Reader(memmap.Reader):
         for array in arrays.values():
             array.flags.writeable = False  # which tells those who get a slice to copy it
         return arrays
+
+
+WRITER, READER = TensorDictWriter, TensorDictReader

@@ -33,7 +33,7 @@ def size_of(value: Any) -> int:
 
 
 def to_record(key: str, fields: Fields, codecs: dict[str, Codec]) -> dict[str, Any]:
-    """Tensors are copied, since torch.save would write the whole storage behind a view."""
+    """A sample for torch.save. Tensors are copied, since that would write the whole storage behind a view."""
     return {"key": key} | {name: cloned(codecs[name].to_record(value)) for name, value in fields.items()}
 
 
@@ -44,7 +44,7 @@ def from_record(key: str, record: dict[str, Any], codecs: dict[str, Codec]) -> F
 
 
 def load(file: str | io.BytesIO) -> Any:
-    """torch ignores the zip's checksums. Reading the first member checks that of the keys and shapes."""
+    """Load a torch.save file. torch ignores the zip's checksums, so that of the keys and shapes is checked here."""
     with zipfile.ZipFile(file) as archive:
         archive.read(archive.infolist()[0])
         if any(member.external_attr for member in archive.infolist()):  # torch would deliver uninitialised memory

@@ -38,7 +38,7 @@ def claim(url: str, fingerprint: str) -> None:
 
 
 class _Uploader:
-    """Sends each shard as soon as the next has begun, so the local disk holds only a few."""
+    """An uploader sends each shard as soon as the next has begun, so the local disk holds only a few."""
 
     def __init__(self, folder: Path, url: str, tick: Tick) -> None:
         self._folder, self._url, self._tick, self._samples = folder, url, tick, 0

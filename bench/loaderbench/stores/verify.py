@@ -20,7 +20,7 @@ _REQUEST_BYTES = 8 * 2**20
 
 
 def identical(ours: Any, theirs: Any) -> bool:
-    """The same structure, and in each tensor the same dtype, shape and bits."""
+    """Whether two values have the same structure, and in each tensor the same dtype, shape and bits."""
     if type(ours) is not type(theirs):
         return False
     if isinstance(ours, torch.Tensor):

@@ -28,7 +28,7 @@ _OFFSETS = "offsets.int64"
 
 
 def _member_key(key: str) -> str:
-    """The library ends a key at its first dot, and skips names that start with two underscores."""
+    """A key as a tar holds it. The library ends a key at its first dot, and skips names that start with __."""
     return re.sub("^_", "%5F", quote(key, errors="surrogatepass").replace(".", "%2E"))
 
 
@@ -36,7 +36,7 @@ def _member_field(name: str, number: int) -> str:
     return name if re.fullmatch("[a-z][a-z0-9_-]*", name) else f"{number}-field"
 
 
-class Writer(StoreWriter):
+class WebdatasetWriter(StoreWriter):
     def __init__(self, folder: Path, codecs: dict[str, Codec], shard_bytes: int) -> None:
         super().__init__(folder, codecs, shard_bytes)
         self._members = {name: _member_field(name, number) for number, name in enumerate(codecs)}
@@ -70,7 +70,7 @@ class Writer(StoreWriter):
             self._end_shard()
 
 
-class Reader(BlockReader):
+class WebdatasetReader(BlockReader):
     def __init__(self, catalog: StoreCatalog, options: ReadOptions) -> None:
         super().__init__(catalog, options)
         self._names = {self.layout["members"][name]: name for name in self.numbers}
@@ -100,3 +100,6 @@ class Reader(BlockReader):
             if held[archive.offset :].strip(b"\0"):  # tarfile ends without a word at a damaged header
                 raise ValueError("a header of its tar has changed")
         return fields
+
+
+WRITER, READER = WebdatasetWriter, WebdatasetReader

@@ -82,12 +82,6 @@ def sync_file_system(descriptor: int) -> None:
     _checked(_libc.syncfs(descriptor))
 
 
-def will_need(address: int, size: int) -> None:
-    """Have the kernel start fetching this part of a memory map."""
-    into_page = address % mmap.PAGESIZE
-    _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)
-
-
 def make_private(address: int, content: bytes) -> None:
     """Put memory of this process alone, with this content, in place of the mapping at an address."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED

@@ -33,13 +33,15 @@ def as_value(value: Any) -> Any:
     if isinstance(value, list):
         try:
             return torch.tensor(value)
-        except (TypeError, ValueError, RuntimeError):  # they are no numbers, or the rows differ in length
+        except (TypeError, ValueError, RuntimeError):  # the items are no numbers, or the rows differ in length
             return [as_value(item) for item in value]
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def version_of(sources: list[finding.Source], files: list[str]) -> str:
-    return hashlib.sha256(ascii((sources, files, stamps(files))).encode()).hexdigest()
+def version_of(sources: list[finding.Found], files: list[str]) -> str:
+    """A digest of the files that a catalog is made from. Saved indexes hold it, so the text that it hashes is fixed."""
+    listed = ", ".join(f"Source(layout={layout!a}, path={path!a})" for layout, path in sources)
+    return hashlib.sha256(f"([{listed}], {files!a}, {stamps(files)!a})".encode()).hexdigest()
 
 
 def _runs(values: Array) -> Array:
@@ -49,10 +51,10 @@ def _runs(values: Array) -> Array:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CorpusCatalog(Catalog):
-    """Its paths start from ``folder`` where they can, since another host may have that mounted elsewhere."""
+    """A corpus's catalog. Paths start from ``folder`` where they can, since another host may mount that elsewhere."""
 
     columns: dict[str, Column]  # with an item for each row; "NAME/has" tells which rows have an annotation
-    lists: dict[str, StringArray] = field(default_factory=dict)  # that columns refer to by number
+    lists: dict[str, StringArray] = field(default_factory=dict)  # strings that columns refer to by number
     settings: dict[str, Any]  # JSON values
     depth: int = 0  # of the root below ``folder``
 
@@ -91,7 +93,7 @@ class CorpusCatalog(Catalog):
         return None
 
     def sizes(self, rows: Array) -> Array:
-        """Milliseconds, unless file sizes can be had without looking into the files."""
+        """The sizes of the rows' files if those can be had without opening them, and otherwise their milliseconds."""
         is_known = self.durations is not None and not np.isnan(self.durations.array).any()
         if not (is_known and self.audio) and (sizes := self.stored_sizes(rows)) is not None:
             return sizes

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy
+from loaderbench.catalog.corpus.table import TEXT, Indexing, Table, as_numpy
 from loaderbench.codecs.audio.segment import ALL_CHANNELS, MIXED
 
 # What may follow each program's name, once the file is replaced by FILE.
@@ -60,8 +60,8 @@ def understand(command: str) -> Decoding | None:
     return Decoding(files[0], channel, rate)
 
 
-def resolved(table: Table, column: str, job: Job) -> Table:
-    """With the file in place of each command in a column."""
+def resolved(table: Table, column: str, indexing: Indexing) -> Table:
+    """The table with the file in place of each command in a column."""
     is_command = as_numpy(pc.ends_with(table.columns[column], "|").fill_null(False))
     if not is_command.any():
         return table
@@ -82,4 +82,4 @@ def resolved(table: Table, column: str, job: Job) -> Table:
         )
 
     table = replace(table, columns=table.columns | {column: pa.array(paths, TEXT)}, channels=channels, rates=rates)
-    return table.without(unknown, cause, job)
+    return table.without(unknown, cause, indexing)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderbench.catalog.corpus.names import ROLE_OF, asked_for, is_wanted, normal
-from loaderbench.catalog.corpus.table import MOST_LINE_BYTES, TEXT, TOO_LONG, Job, Table, as_numpy, as_one_string
+from loaderbench.catalog.corpus.table import MOST_LINE_BYTES, TEXT, TOO_LONG, Indexing, Table, as_numpy, as_one_string
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, printable
@@ -31,11 +31,11 @@ class Rows(NamedTuple):
         return self.where(self.lines > line)
 
 
-def _all_lines(content: bytes, path: str, job: Job) -> Rows:
+def _all_lines(content: bytes, path: str, indexing: Indexing) -> Rows:
     values = pc.split_pattern(as_one_string(content), "\n").flatten()
     rows, too_long = Rows(values, np.arange(1, len(values) + 1)), as_numpy(pc.binary_length(values)) > MOST_LINE_BYTES
     for line in rows.lines[too_long].tolist():
-        job.broken(path, line, TOO_LONG)
+        indexing.broken(path, line, TOO_LONG)
     return rows.where(~too_long)
 
 
@@ -44,20 +44,22 @@ def _not_blank(rows: Rows) -> Rows:
     return rows.where(as_numpy(pc.match_substring_regex(rows.values, r"[^\s,;|\x1a]")))
 
 
-def _columns(rows: Rows, names: Sequence[str], path: str, job: Job, least: int | None = None) -> dict[str, Any]:
+def _columns(
+    rows: Rows, names: Sequence[str], path: str, indexing: Indexing, least: int | None = None
+) -> dict[str, Any]:
     """Cut lists of fields into the columns that are wanted, and their lines under the name ""."""
     counts = as_numpy(pc.list_value_length(rows.values))
     bad = counts < (least or len(names))
     for row in np.flatnonzero(counts > len(names)).tolist():  # a spreadsheet may add empty ones
         bad[row] = any(field.strip() for field in rows.values[row].as_py()[len(names) :])
     for row in np.flatnonzero(bad).tolist():
-        job.broken(path, int(rows.lines[row]), f"it has {counts[row]} fields in place of {len(names)}")
+        indexing.broken(path, int(rows.lines[row]), f"it has {counts[row]} fields in place of {len(names)}")
     rows, counts = rows.where(~bad), counts[~bad]
     fields, starts = rows.values.flatten(), np.cumsum(counts) - counts
     columns = {
         name: fields.take(pa.array(starts + at, mask=counts <= at))
         for at, name in enumerate(names)
-        if name and (least or is_wanted(name, job.annotations))
+        if name and (least or is_wanted(name, indexing.annotations))
     }
     return columns | {"": rows.lines}
 
@@ -69,12 +71,12 @@ def _table(path: str, columns: dict[str, Any], names: Sequence[str], layout: str
     )
 
 
-def spaced(path: str, names: Sequence[str], job: Job, least: int | None = None) -> Table:
+def spaced(path: str, names: Sequence[str], indexing: Indexing, least: int | None = None) -> Table:
     """Fields between white space, as Kaldi has them. The last takes the rest of the line."""
-    rows = _all_lines(job.read(path), path, job)
+    rows = _all_lines(indexing.read(path), path, indexing)
     rows = _not_blank(rows._replace(values=pc.utf8_trim_whitespace(rows.values)))
     fields = rows._replace(values=pc.utf8_split_whitespace(rows.values, max_splits=len(names) - 1))
-    return _table(path, _columns(fields, names, path, job, least or len(names)), names, "")
+    return _table(path, _columns(fields, names, path, indexing, least or len(names)), names, "")
 
 
 def _is_quoted(rows: Rows, header: str, separator: str) -> bool:
@@ -94,8 +96,8 @@ def _is_quoted(rows: Rows, header: str, separator: str) -> bool:
     return bool(well_formed and pc.any(pc.match_substring_regex(with_quotes, telling)).as_py())
 
 
-def _unquoted(rows: Rows, separator: str, path: str, job: Job) -> Rows:
-    """By the csv module, since Arrow's reader lets an unpaired quote swallow the lines that follow."""
+def _unquoted(rows: Rows, separator: str, path: str, indexing: Indexing) -> Rows:
+    """Split quoted rows with the csv module, since Arrow's reader lets an unpaired quote swallow the next lines."""
     texts, records, lines, at = rows.values.to_pylist(), [], [], 0
     while at < len(texts):
         first = at
@@ -108,7 +110,7 @@ def _unquoted(rows: Rows, separator: str, path: str, job: Job) -> Rows:
                     lines.append(rows.lines[at])
                 at = first + reader.line_num
         except csv.Error as error:
-            job.broken(path, int(rows.lines[at]), f"its quotes do not pair up as CSV has them ({error})")
+            indexing.broken(path, int(rows.lines[at]), f"its quotes do not pair up as CSV has them ({error})")
             at += 1
     return Rows(pa.array(records, pa.large_list(TEXT)), np.array(lines, np.int64))
 
@@ -117,9 +119,9 @@ def _names_in(line: str, separator: str) -> list[str]:
     return [name.strip().strip('"') for name in line.split(separator)]
 
 
-def _header(head: list[str], job: Job) -> tuple[int, str] | None:
+def _header(head: list[str], indexing: Indexing) -> tuple[int, str] | None:
     """The line that has most of the names that we know, and its separator."""
-    needed = {name for name, role in ROLE_OF.items() if role == "audio"} | asked_for(job.annotations)
+    needed = {name for name, role in ROLE_OF.items() if role == "audio"} | asked_for(indexing.annotations)
     known = needed | {name for name, role in ROLE_OF.items() if role == "text"}
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
@@ -138,16 +140,16 @@ def _header(head: list[str], job: Job) -> tuple[int, str] | None:
 
 
 def _text_column(head: list[list[str]]) -> int:
-    """The last, as LJSpeech has it, but for columns of speakers or languages, which VITS puts after the text."""
+    """The column of the text: the last, as in LJSpeech, but for columns of speakers or languages, as in VITS."""
     columns = list(zip(*head, strict=False))
     wordy = [at for at in range(1, len(columns)) if not all(_LABEL.fullmatch(cell.strip()) for cell in columns[at])]
     return wordy[-1] if wordy else len(head[0]) - 1
 
 
-def _without_header(rows: Rows, head: list[str], path: str, job: Job) -> Table:
+def _without_header(rows: Rows, head: list[str], path: str, indexing: Indexing) -> Table:
     def split(rows: Rows, separator: str, names: list[str], layout: str) -> Table:
         fields = rows._replace(values=pc.split_pattern(rows.values, separator))
-        return _table(path, _columns(fields, names, path, job, least=len(names)), names, layout)
+        return _table(path, _columns(fields, names, path, indexing, least=len(names)), names, layout)
 
     if len(head) > 1 and "\t" not in head[0] and re.fullmatch(r"[^\t]+\t\d+\s*", head[1]):
         table = split(rows.after(rows.lines[0]), "\t", ["audio", "frames"], "fairseq manifest")
@@ -170,27 +172,27 @@ def _without_header(rows: Rows, head: list[str], path: str, job: Job) -> Table:
     return _table(path, {"": rows.lines}, _names_in(head[0][:1000], separator), "")  # which picks nothing, and says so
 
 
-def read(content: bytes, path: str, job: Job) -> Table:
-    everything = _all_lines(content, path, job)
+def read(content: bytes, path: str, indexing: Indexing) -> Table:
+    everything = _all_lines(content, path, indexing)
     rows = _not_blank(everything)
     if not len(rows.lines):
         raise DataError(f"{printable(path)} is empty. Give a manifest with a line for each sample.")
     head = rows.values[:_LINES_SEARCHED].to_pylist()
-    if (found := _header(head, job)) is None:
-        return _without_header(rows, head, path, job)
+    if (found := _header(head, indexing)) is None:
+        return _without_header(rows, head, path, indexing)
     at, separator = found
     names, start = _names_in(head[at], separator), rows.lines[at]
     while not names[-1]:
         names.pop()
-    wanted = [normal(name) for name in names if is_wanted(name, job.annotations)]
+    wanted = [normal(name) for name in names if is_wanted(name, indexing.annotations)]
     if twice := next((name for name in wanted if wanted.count(name) > 1), None):
         raise DataError(printable(f"{path}, line {start}: two columns are called '{twice}'. Rename one."))
     if _is_quoted(rows, head[at], separator):
-        fields = _unquoted(everything.after(start), separator, path, job)
+        fields = _unquoted(everything.after(start), separator, path, indexing)
     else:
         fields = rows.after(start)._replace(values=pc.split_pattern(rows.after(start).values, separator))
     repeated = rows.lines[as_numpy(pc.equal(rows.values, rows.values[at]))]  # as where two files were joined
     fields = fields.where(~np.isin(fields.lines, repeated))
     return _table(
-        path, _columns(fields, names, path, job), names, "TSV manifest" if separator == "\t" else "CSV manifest"
+        path, _columns(fields, names, path, indexing), names, "TSV manifest" if separator == "\t" else "CSV manifest"
     )

@@ -1,4 +1,4 @@
-"""From what the user names to the files or folders that hold a corpus, and their layout."""
+"""Finding the files or folders that hold the corpus that a user names, and their layout."""
 
 import contextlib
 import fnmatch
@@ -37,7 +37,7 @@ _DEPTH, _FOLDERS_SEARCHED, _ENTRIES_SEARCHED = 2, 50, 2000  # how far a corpus i
 _READINGS_SHOWN = 12
 
 
-class Source(NamedTuple):
+class Found(NamedTuple):
     layout: str  # "tar", "parquet", or a key of layouts.TABLES
     path: str
 
@@ -47,12 +47,12 @@ class Ambiguous(DataError):
 
 
 def is_pattern(root: str) -> bool:
-    """Not if a file or a folder has that very name."""
+    """Whether a root is a pattern. It is none if a file or a folder has that very name."""
     return bool(_PATTERN.search(root)) and not (_entries(root, 1) if remote.is_url(root) else os.path.exists(root))
 
 
 def names_files(root: str) -> bool:
-    """Whether it is a file or a pattern, and so no folder of annotation folders."""
+    """Whether a root is a file or a pattern, and so no folder of annotation folders."""
     if is_pattern(root) or os.path.isfile(root):
         return True
     return bool(_FILE.fullmatch(root)) and not os.path.isdir(root) and (not remote.is_url(root) or exists(root))
@@ -127,7 +127,7 @@ def _is_manifest(path: str) -> bool:
     return bool(_NAMES_AUDIO.search(head)) and not lists_recordings
 
 
-def _of_file(path: str) -> list[Source]:
+def _of_file(path: str) -> list[Found]:
     folder, name = posixpath.split(path)
     if _PACKED_TAR.fullmatch(name):
         raise DataError(
@@ -135,17 +135,17 @@ def _of_file(path: str) -> list[Source]:
             "to a .tar if it is a shard, or to a folder if it is a corpus."
         )
     if name.lower().endswith((".tar", ".parquet")):
-        return [Source(name.lower().rpartition(".")[2], path)]
+        return [Found(name.lower().rpartition(".")[2], path)]
     if name == "wav.scp":
-        return [Source("Kaldi", folder)]
+        return [Found("Kaldi", folder)]
     if not re.match(r"[^\n\t|,{]*\.tar\s*\n", _head(path) + "\n"):
-        return [Source("manifest", path)]
+        return [Found("manifest", path)]
     shards = [line.strip() for line in read_bytes(path).decode("utf-8-sig", "surrogateescape").splitlines()]
     shards = list(filter(None, shards))  # WeNet's list of its shards
     for shard in shards:
         refuse_secrets(shard, is_file=True)
     base = folder if exists(f"{folder}/{shards[0]}") else os.getcwd()
-    return [Source("tar", each if remote.is_url(each) else posixpath.join(base, each)) for each in shards]
+    return [Found("tar", each if remote.is_url(each) else posixpath.join(base, each)) for each in shards]
 
 
 def _chapter_layout(folder: str, names: list[str], depth: int = 2) -> str | None:
@@ -192,8 +192,8 @@ def _search(folder: str, names: list[str], depth: int) -> list[str]:
     return [each for path in below for each in _search(path, _entries(path, _ENTRIES_SEARCHED), depth - 1)]
 
 
-def find(root: str) -> list[Source]:
-    """Nothing, if it is a folder that holds no corpus."""
+def find(root: str) -> list[Found]:
+    """The files or folders that hold the corpus at ``root``. A folder that holds no corpus gives an empty list."""
     if is_pattern(root):
         paths = _expanded(root)
         files = [path for path in paths if _FILE.fullmatch(path)]
@@ -207,7 +207,7 @@ def find(root: str) -> list[Source]:
         return _of_file(root)
     names = _entries(root)
     if layout := _folder_layout(root, names):
-        return [Source(layout, root)]
+        return [Found(layout, root)]
     readings = _search(root, names, _DEPTH)
     if len(readings) > 1:
         choices = some([shlex.quote(each) for each in readings], _READINGS_SHOWN)

@@ -13,7 +13,7 @@ from loaderbench.catalog.corpus.base import Column
 from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
 from loaderbench.catalog.corpus.manifest import ManifestCatalog
 from loaderbench.catalog.corpus.names import ROLE_OF, TIMES, normal, pick, with_role
-from loaderbench.catalog.corpus.table import JSON, TEXT, Job, Table, as_numpy, as_seconds, as_text
+from loaderbench.catalog.corpus.table import JSON, TEXT, Indexing, Table, as_numpy, as_seconds, as_text
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array
@@ -28,7 +28,7 @@ _PART_OF_A_FILE = re.compile(r"(start|begin|offset)_\w+|channels?(_id|_selector)
 _TO_THE_END = -1  # as Kaldi writes it
 
 
-def _file_kind(table: Table, name: str, column: str, job: Job) -> str | None:
+def _file_kind(table: Table, name: str, column: str, indexing: Indexing) -> str | None:
     """The kind of the files that a column names; None if it holds values."""
     role, values = ROLE_OF.get(normal(column)), table.columns[column]
     if (role in ("text", "id", *TIMES) and column not in table.path_columns) or values.type == pa.float64():
@@ -41,7 +41,7 @@ def _file_kind(table: Table, name: str, column: str, job: Job) -> str | None:
     if values.type == JSON and role != "audio":
         return None
     some = [text.strip() for text in as_text(values.drop_null()[:_VALUES_LOOKED_AT]).to_pylist()]
-    codecs = [codec_for(text, job.reading.own_suffixes) for text in some if text]
+    codecs = [codec_for(text, indexing.reading.own_suffixes) for text in some if text]
     if role == "audio" or name == "audio":
         return codecs[0].kind if codecs and codecs[0] else "audio"
     return codecs[0].kind if codecs and codecs[0] and all(codecs) else None
@@ -53,7 +53,7 @@ def _as_paths(column: Any) -> Any:
     return pc.if_else(is_empty, None, names) if pc.any(is_empty).as_py() else names
 
 
-def _times(table: Table, durations_bind: bool, job: Job) -> Table:
+def _times(table: Table, durations_bind: bool, indexing: Indexing) -> Table:
     """Add /seconds, and /start if rows are stretches. A start of NaN is a whole file; such seconds run to the end."""
     named = {role: column for role in TIMES if (column := with_role(role, table.columns))}
     times = {role: as_seconds(table.columns[column]) for role, column in named.items()}
@@ -61,7 +61,7 @@ def _times(table: Table, durations_bind: bool, job: Job) -> Table:
     if np.isnan(start).all() and np.isnan(end).all():
         is_usable = (seconds > 0) & (seconds < _MOST_SECONDS)
         table = replace(table, columns=table.columns | {"/seconds": pa.array(np.where(is_usable, seconds, np.nan))})
-        return table.without(np.isinf(seconds) & durations_bind, lambda row: "its duration is no number", job)
+        return table.without(np.isinf(seconds) & durations_bind, lambda row: "its duration is no number", indexing)
     empty_start = 0.0 if np.isnan(start).all() else table.empty_start
     start = np.where(np.isnan(start) & ~(np.isnan(seconds) & np.isnan(end)), empty_start, start)
     with np.errstate(invalid="ignore"):  # infinity less infinity
@@ -74,7 +74,7 @@ def _times(table: Table, durations_bind: bool, job: Job) -> Table:
         written = (f"{name} {as_text(table.columns[name][row : row + 1])[0].as_py()}" for name in named.values())
         return f"its times ({', '.join(written)}) are not a stretch in seconds"
 
-    return table.without(bad, cause, job)
+    return table.without(bad, cause, indexing)
 
 
 def _keys(table: Table, main: str | None) -> tuple[Any, str | None]:
@@ -100,27 +100,29 @@ def _keys(table: Table, main: str | None) -> tuple[Any, str | None]:
 class _Rows:
     """One table with its columns picked and checked. ``columns`` has those that the catalog will keep, and "/key"."""
 
-    def __init__(self, table: Table, job: Job) -> None:
+    def __init__(self, table: Table, indexing: Indexing) -> None:
         if not len(table):
-            raise DataError(f"{printable(table.path)} has no sample. {' '.join(job.warnings()) or 'Check the file.'}")
+            raise DataError(
+                f"{printable(table.path)} has no sample. {' '.join(indexing.warnings()) or 'Check the file.'}"
+            )
         self.layout, self.path = table.layout, table.path
-        self.picked = pick([*table.columns, *table.names], job.annotations, table.path)
+        self.picked = pick([*table.columns, *table.names], indexing.annotations, table.path)
         for column in self.picked.values():
             table.columns.setdefault(column, pa.nulls(len(table), TEXT))
-        self.kinds = {name: _file_kind(table, name, column, job) for name, column in self.picked.items()}
+        self.kinds = {name: _file_kind(table, name, column, indexing) for name, column in self.picked.items()}
         files = [self.picked[name] for name, kind in self.kinds.items() if kind]
         sounds = [self.picked[name] for name, kind in self.kinds.items() if kind == "audio"]
         main = with_role("audio", table.columns) or next(iter(sounds + files), None)  # which times and keys refer to
         self.durations_bind = main is not None and normal(main) == "audio_filepath"  # as NeMo has it
-        table = self._checked(table, main, files, job)
+        table = self._checked(table, main, files, indexing)
         self.cut = next((name for name in self.picked if self.picked[name] == main and main in sounds), None)
         if with_role("start", table.columns):
             whole = [column for column in sounds if column != main]
-            job.remarks += [
+            indexing.remarks += [
                 f"The times are taken for those of '{main}', so '{each}' is loaded whole." for each in whole
             ]
         if self.cut and not with_role("start", table.columns):
-            job.remarks += [
+            indexing.remarks += [
                 f"The column '{each}' is not used: whole files are loaded. For segments, give start and end in seconds."
                 for each in table.names
                 if _PART_OF_A_FILE.fullmatch(normal(each))
@@ -130,32 +132,34 @@ class _Rows:
         self.columns: dict[str, Any] = {"/key": keys}
         self.files: dict[str, tuple[str, str]] = {}  # the base and the suffix of each annotation that has files
         for name, column in self.picked.items():
-            self._add(name, column, table, job)
+            self._add(name, column, table, indexing)
         if self.cut:
             self.columns |= {name: table.columns[name] for name in ("/start", "/seconds") if name in table.columns}
             for name, values in (("/channel", table.channels), ("/rate", table.rates)):
                 if values is not None and values.any():
                     self.columns[name] = pa.array(values)
 
-    def _checked(self, table: Table, main: str | None, files: list[str], job: Job) -> Table:
+    def _checked(self, table: Table, main: str | None, files: list[str], indexing: Indexing) -> Table:
         for column in dict.fromkeys(files if main is None else [main, *files]):
             table.columns[column] = _as_paths(table.columns[column])
             _refuse_secrets(table.columns[column])
             has_nul = pc.match_substring(table.columns[column], "\0") if _may_have_nul(table.columns[column]) else None
             if has_nul is not None:
-                table = table.without(as_numpy(has_nul.fill_null(False)), lambda row: "its path holds a NUL", job)
+                table = table.without(as_numpy(has_nul.fill_null(False)), lambda row: "its path holds a NUL", indexing)
         if main in files:
             if not table.may_lack_audio:
-                table = table.without(as_numpy(table.columns[main].is_null()), lambda row: f"it has no {main}", job)
-            table = _times(commands.resolved(table, main, job), self.durations_bind, job)
+                table = table.without(
+                    as_numpy(table.columns[main].is_null()), lambda row: f"it has no {main}", indexing
+                )
+            table = _times(commands.resolved(table, main, indexing), self.durations_bind, indexing)
         if not len(table):
-            raise DataError(f"{printable(table.path)} has no sample. {' '.join(job.warnings())}")
+            raise DataError(f"{printable(table.path)} has no sample. {' '.join(indexing.warnings())}")
         return table
 
-    def _add(self, name: str, column: str, table: Table, job: Job) -> None:
+    def _add(self, name: str, column: str, table: Table, indexing: Indexing) -> None:
         values = table.columns[column]
         if self.kinds[name] and values.null_count < len(values):
-            values, base, suffix, rewritten = paths.settled(values, table.path, job)
+            values, base, suffix, rewritten = paths.settled(values, table.path, indexing)
             self.files[name] = f"{base}/", suffix
             if rewritten and name in self.named_by_key:
                 self.named_by_key.remove(name)
@@ -165,7 +169,7 @@ class _Rows:
 
 
 def _may_have_nul(column: Any) -> bool:
-    """A look at the bytes, which is far quicker than a search in each value."""
+    """Whether a column's bytes have a NUL, which is far quicker to tell than whether each value has."""
     return not strings_of(column).to_buffers()[0].all()
 
 
@@ -203,9 +207,9 @@ def _together(parts: list[_Rows]) -> _Rows:
     return first
 
 
-def catalog_of(tables: list[Table], job: Job, missing: str, **common: Any) -> ManifestCatalog:
-    """Its samples are in the order of the tables' rows."""
-    rows = _together([_Rows(table, job) for table in tables])
+def catalog_of(tables: list[Table], indexing: Indexing, missing: str, **common: Any) -> ManifestCatalog:
+    """The catalog of some tables, with the samples in the order of the tables' rows."""
+    rows = _together([_Rows(table, indexing) for table in tables])
     if rows.cut and "/start" in rows.columns:  # a recording's segments go together, so that a subset has few files
         recordings = pc.dictionary_encode(rows.columns[rows.cut].fill_null("")).indices
         order = np.argsort(as_numpy(recordings), kind="stable")
@@ -249,4 +253,4 @@ def catalog_of(tables: list[Table], job: Job, missing: str, **common: Any) -> Ma
     )
     for name, (base, suffix) in rows.files.items():
         catalog.settings["files"][name] = [base.removeprefix(f"{catalog.folder}/"), suffix]
-    return catalog.completed(present, missing, job.warnings() + warnings)
+    return catalog.completed(present, missing, indexing.warnings() + warnings)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from loaderbench.catalog.corpus.names import ROLE_OF, TIMES, asked_for, is_wanted, normal
-from loaderbench.catalog.corpus.table import MOST_LINE_BYTES, TEXT, TOO_LONG, Job, Table, column_of
+from loaderbench.catalog.corpus.table import MOST_LINE_BYTES, TEXT, TOO_LONG, Indexing, Table, column_of
 from loaderbench.errors import DataError, printable
 
 Record = dict[str, Any]
@@ -30,7 +30,7 @@ def _is_too_deep(value: Any, depth: int = 0) -> bool:
 
 
 def parse(content: bytes) -> Any:
-    """Raises ValueError with the cause."""
+    """The value of some JSON. Bad JSON raises ValueError with the cause."""
     try:
         try:
             value = msgspec.json.decode(content)
@@ -54,8 +54,8 @@ def is_list(content: bytes) -> bool:
     return content[:100].lstrip().startswith(b"[")
 
 
-def records(content: bytes, path: str, job: Job) -> Iterator[tuple[int, Record]]:
-    """Each with the number of its line, or of its place in the list."""
+def records(content: bytes, path: str, indexing: Indexing) -> Iterator[tuple[int, Record]]:
+    """A file's records, each with the number of its line or of its place in the list."""
     if is_list(content):
         try:
             items = parse(content)
@@ -66,11 +66,11 @@ def records(content: bytes, path: str, job: Job) -> Iterator[tuple[int, Record]]
             if isinstance(item, dict):
                 yield number, item
             else:
-                job.broken(path, number, "it is not a JSON object", "item")
+                indexing.broken(path, number, "it is not a JSON object", "item")
         return
     for number, line in enumerate(content.split(b"\n"), 1):
         if number % _LINES_A_TICK == 0:
-            job.tick(0)
+            indexing.tick(0)
         if not line.strip():
             continue
         try:
@@ -79,12 +79,12 @@ def records(content: bytes, path: str, job: Job) -> Iterator[tuple[int, Record]]
             if not isinstance(record := parse(line), dict):
                 raise ValueError("it is not a JSON object")
         except ValueError as error:
-            job.broken(path, number, _cause(error))
+            indexing.broken(path, number, _cause(error))
         else:
             yield number, record
 
 
-def table_of(numbered: Iterator[tuple[int, Record]], path: str, job: Job, unit: str = "line") -> Table:
+def table_of(numbered: Iterator[tuple[int, Record]], path: str, indexing: Indexing, unit: str = "line") -> Table:
     lines: list[int] = []
     columns: dict[str, list[Any]] = {}
     spelling: dict[str, str | None] = {}  # the column that each name stands for, if that is wanted
@@ -92,7 +92,7 @@ def table_of(numbered: Iterator[tuple[int, Record]], path: str, job: Job, unit: 
         for name, value in record.items():
             if name not in spelling:
                 same = (column for column in columns if normal(column) == normal(name))
-                spelling[name] = next(same, name) if is_wanted(name, job.annotations) else None
+                spelling[name] = next(same, name) if is_wanted(name, indexing.annotations) else None
             if (column := spelling[name]) is not None:
                 values = columns.setdefault(column, [])
                 values[len(lines) :] = [*[None] * (len(lines) - len(values)), value]
@@ -103,23 +103,23 @@ def table_of(numbered: Iterator[tuple[int, Record]], path: str, job: Job, unit: 
 
 
 def _line_count(content: bytes) -> int:
-    """Three times faster than ``bytes.count``."""
+    """The number of lines, found three times faster than by ``bytes.count``."""
     pieces = np.array_split(np.frombuffer(content, np.uint8), len(content) // _PIECE_BYTES + 1)
     return sum(int(np.count_nonzero(piece == ord("\n"))) for piece in pieces) + (not content.endswith(b"\n"))
 
 
-def _by_arrow(content: bytes, path: str, job: Job, optional: dict[str, Any]) -> Table | None:
-    """Several times faster, for the usual manifest: each line has the first one's names, and ``optional`` ones."""
+def _by_arrow(content: bytes, path: str, indexing: Indexing, optional: dict[str, Any]) -> Table | None:
+    """Parse the usual manifest several times faster: each line has the first one's names, and ``optional`` ones."""
     first = parse(content[: content.find(b"\n") + 1 or None])
     if not isinstance(first, dict):
         return None
     first = optional | first
-    names = [name for name in first if is_wanted(name, job.annotations)]
+    names = [name for name in first if is_wanted(name, indexing.annotations)]
     is_time = {name: ROLE_OF.get(normal(name)) in TIMES for name in names}
     if len(set(map(normal, names))) < len(names):
         return None
-    if any(is_time[name] and normal(name) in asked_for(job.annotations) for name in names):
-        return None  # it is to be delivered, and an integer must stay one
+    if any(is_time[name] and normal(name) in asked_for(indexing.annotations) for name in names):
+        return None  # the column is to be delivered, and an integer must stay one
     types = {name: pa.float64() if type(value) is int else pa.scalar(value).type for name, value in first.items()}
     schema = pa.schema(types | {name: pa.float64() if is_time[name] else TEXT for name in names})
     table = pyarrow.json.read_json(
@@ -136,11 +136,11 @@ def _by_arrow(content: bytes, path: str, job: Job, optional: dict[str, Any]) -> 
     return Table(path, columns, np.arange(1, len(table) + 1), others, "JSON manifest")
 
 
-def read(content: bytes, path: str, job: Job) -> Table:
+def read(content: bytes, path: str, indexing: Indexing) -> Table:
     for optional in () if is_list(content) else ({}, {"offset": 0.0}):  # NeMo leaves that out where it is 0
         with contextlib.suppress(
             ValueError, OverflowError, pa.ArrowException
         ):  # the slow way will say what is wrong, and where
-            if (table := _by_arrow(content, path, job, optional)) is not None:
+            if (table := _by_arrow(content, path, indexing, optional)) is not None:
                 return table
-    return table_of(records(content, path, job), path, job, "item" if is_list(content) else "line")
+    return table_of(records(content, path, indexing), path, indexing, "item" if is_list(content) else "line")

@@ -15,7 +15,7 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 
 
 def strings_of(column: Any) -> StringArray:
-    """Without a copy. A value that is lacking becomes empty."""
+    """An Arrow column as a StringArray, without a copy. A value that is lacking becomes empty."""
     if not len(column):
         return StringArray()
     _, offsets, values = column.buffers()
@@ -34,7 +34,7 @@ def without_suffix(paths: Any) -> Any:
 
 
 def _hashes(strings: StringArray) -> Array:
-    """Of the last _HASHED_BYTES of each, taken eight at a time from its end."""
+    """A hash of the last _HASHED_BYTES of each string, taken eight at a time from its end."""
     content, offsets = strings.to_buffers()
     padded = np.concatenate([np.zeros(8, np.uint8), content])
     word_before = np.ndarray(len(content) + 1, "<u8", padded, strides=(1,))  # for each offset
@@ -48,7 +48,7 @@ def _hashes(strings: StringArray) -> Array:
 
 
 def made_unique(keys: Any) -> tuple[Any, list[str]]:
-    """Stores need that. A key that comes again gets "#2" and so on, with a warning."""
+    """Unique keys, as stores need, and warnings. A key that comes again gets "#2" and so on."""
     hashes = np.sort(_hashes(strings_of(keys)))  # five times faster than the hash table that the exact answer takes
     if (hashes[1:] != hashes[:-1]).all():
         return keys, []

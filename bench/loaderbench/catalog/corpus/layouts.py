@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from loaderbench.catalog.annotations import Annotation
 from loaderbench.catalog.corpus import commands, delimited, jsonl, lhotse
-from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, looked_up
+from loaderbench.catalog.corpus.table import TEXT, Indexing, Table, as_numpy, looked_up
 from loaderbench.catalog.scan import scan
 from loaderbench.errors import DataError, printable
 from loaderbench.io import remote
@@ -22,54 +22,58 @@ from loaderbench.system.threads import in_parallel
 _HEAD_BYTES = 2**16
 
 
-def manifest(path: str, job: Job) -> Table:
-    content = job.read(path)
+def manifest(path: str, indexing: Indexing) -> Table:
+    content = indexing.read(path)
     head = content[:_HEAD_BYTES].lstrip()
     if not re.match(rb'\[\s*[{\]]|\{|[^\n]*\n\{"', head):  # in the last case, its first line is a broken one
-        return delimited.read(content, path, job)
+        return delimited.read(content, path, indexing)
     if re.search(rb'"(supervisions|tracks)"\s*:\s*\[|"type"\s*:\s*"\w*Cut"', head):
-        return lhotse.read(content, path, job)
-    return jsonl.read(content, path, job)
+        return lhotse.read(content, path, indexing)
+    return jsonl.read(content, path, indexing)
 
 
-def _by_id(table: Table, job: Job) -> Table:
-    """An id that comes twice would leave open which of its lines counts."""
+def _by_id(table: Table, indexing: Indexing) -> Table:
+    """Check that a table has each id once: one that comes twice would leave open which of its lines counts."""
     ids = table.columns["id"]
     again = as_numpy(pc.index_in(ids, value_set=ids)) != np.arange(len(table))
-    return table.without(again, lambda row: f"the id {ids[row].as_py()} has come before", job)
+    return table.without(again, lambda row: f"the id {ids[row].as_py()} has come before", indexing)
 
 
-def _pairs(path: str, name: str, job: Job) -> Table:
+def _pairs(path: str, name: str, indexing: Indexing) -> Table:
     """Lines of an id and a value, which may be empty."""
-    table = _by_id(delimited.spaced(path, ["id", name], job, least=1), job)
+    table = _by_id(delimited.spaced(path, ["id", name], indexing, least=1), indexing)
     return replace(table, columns=table.columns | {name: table.columns[name].fill_null("")})
 
 
-def kaldi(folder: str, job: Job) -> Table:
-    table = _by_id(delimited.spaced(f"{folder}/wav.scp", ["id", "audio"], job), job)
-    table = commands.resolved(table, "audio", job)
+def kaldi(folder: str, indexing: Indexing) -> Table:
+    table = _by_id(delimited.spaced(f"{folder}/wav.scp", ["id", "audio"], indexing), indexing)
+    table = commands.resolved(table, "audio", indexing)
     if exists(f"{folder}/segments"):
-        segments = _by_id(delimited.spaced(f"{folder}/segments", ["id", "recording", "start", "end"], job), job)
+        segments = _by_id(
+            delimited.spaced(f"{folder}/segments", ["id", "recording", "start", "end"], indexing), indexing
+        )
         names = segments.columns["recording"]
         rows = pc.index_in(names, value_set=table.columns["id"])
-        segments = segments.without(as_numpy(rows.is_null()), lambda row: f"wav.scp has no {names[row].as_py()}", job)
+        segments = segments.without(
+            as_numpy(rows.is_null()), lambda row: f"wav.scp has no {names[row].as_py()}", indexing
+        )
         table = table.take(as_numpy(rows.drop_null()))
         table = replace(table, path=segments.path, lines=segments.lines, columns=table.columns | segments.columns)
     for file, name in (("text", "text"), ("utt2spk", "speaker"), ("utt2dur", "duration")):
-        job.files.append(f"{folder}/{file}")  # also where it is absent, so that a saved index notices it coming
+        indexing.files.append(f"{folder}/{file}")  # also where it is absent, so that a saved index notices it coming
         if exists(f"{folder}/{file}") and not (name == "duration" and "end" in table.columns):
-            pairs = _pairs(f"{folder}/{file}", name, job).columns
+            pairs = _pairs(f"{folder}/{file}", name, indexing).columns
             table.columns[name] = looked_up(pairs[name], pairs["id"], table.columns["id"])
-    job.files.append(f"{folder}/segments")
+    indexing.files.append(f"{folder}/segments")
     return replace(table, layout="Kaldi folder")
 
 
-def _files(folder: str, below: str, ending: str | None, job: Job) -> dict[str, Any]:
+def _files(folder: str, below: str, ending: str | None, indexing: Indexing) -> dict[str, Any]:
     """The ``id`` and the ``path`` of each file with that ending; with none, of each audio file."""
     listing = scan(
-        folder, Annotation("audio", below, ending), [below], job.tick, (".tsv",) if ending == ".trans.tsv" else ()
+        folder, Annotation("audio", below, ending), [below], indexing.tick, (".tsv",) if ending == ".trans.tsv" else ()
     )
-    job.files += listing.folder_times
+    indexing.files += listing.folder_times
     paths = sorted(listing.path(at).encode(errors="replace").decode() for at in range(len(listing.keys)))
     names = map(posixpath.basename, paths)
     ids = [name[: -len(ending)] if ending else name.rpartition(".")[0] for name in names]
@@ -89,36 +93,36 @@ def _joined(folder: str, layout: str, audio: dict[str, Any], ids: Any, texts: An
     return Table(f"{folder}/", columns, np.arange(1, len(every) + 1), layout=layout, unit="sample", may_lack_audio=True)
 
 
-def _chapters(folder: str, layout: str, ending: str, job: Job) -> Table:
-    """A file of transcripts beside each chapter's audio."""
-    paths = [f"{folder}/{path}" for path in _files(folder, ".", ending, job)["path"].to_pylist()]
+def _chapters(folder: str, layout: str, ending: str, indexing: Indexing) -> Table:
+    """The table of a corpus that has a file of transcripts beside each chapter's audio."""
+    paths = [f"{folder}/{path}" for path in _files(folder, ".", ending, indexing)["path"].to_pylist()]
     jobs = remote.THREADS if remote.is_url(folder) else 1
-    chapters = [table.columns for table in in_parallel(lambda path: _pairs(path, "text", job), paths, jobs)]
+    chapters = [table.columns for table in in_parallel(lambda path: _pairs(path, "text", indexing), paths, jobs)]
     ids, texts = (pa.concat_arrays([chapter[name] for chapter in chapters]) for name in ("id", "text"))
     if layout == "LibriTTS":  # the original text, a tab, and the normalised one
         texts = pc.replace_substring_regex(texts, r"^.*\t", "")
-    return _joined(folder, layout, _files(folder, ".", None, job), ids, texts)
+    return _joined(folder, layout, _files(folder, ".", None, indexing), ids, texts)
 
 
-def mls(folder: str, job: Job) -> Table:
-    pairs = _pairs(f"{folder}/transcripts.txt", "text", job).columns
-    return _joined(folder, "MLS", _files(folder, "audio", None, job), pairs["id"], pairs["text"])
+def mls(folder: str, indexing: Indexing) -> Table:
+    pairs = _pairs(f"{folder}/transcripts.txt", "text", indexing).columns
+    return _joined(folder, "MLS", _files(folder, "audio", None, indexing), pairs["id"], pairs["text"])
 
 
-def vctk(folder: str, job: Job) -> Table:
-    """Release 0.92 has two microphones; the one before has WAV files."""
+def vctk(folder: str, indexing: Indexing) -> Table:
+    """The table of VCTK. Release 0.92 has two microphones; the one before has WAV files."""
     trimmed = "wav48_silence_trimmed"
     below, ending = (trimmed, "_mic1.flac") if trimmed in folders_in(folder) else ("wav48", None)
-    audio = _files(folder, below, ending, job)
-    texts = _files(folder, "txt", ".txt", job)
+    audio = _files(folder, below, ending, indexing)
+    texts = _files(folder, "txt", ".txt", indexing)
     return replace(_joined(folder, "VCTK", audio, texts["id"], texts["path"]), path_columns=("text",))
 
 
-TABLES: dict[str, Callable[[str, Job], Table]] = {
+TABLES: dict[str, Callable[[str, Indexing], Table]] = {
     "manifest": manifest,
     "Kaldi": kaldi,
-    "LibriSpeech": lambda folder, job: _chapters(folder, "LibriSpeech", ".trans.txt", job),
-    "LibriTTS": lambda folder, job: _chapters(folder, "LibriTTS", ".trans.tsv", job),
+    "LibriSpeech": lambda folder, indexing: _chapters(folder, "LibriSpeech", ".trans.txt", indexing),
+    "LibriTTS": lambda folder, indexing: _chapters(folder, "LibriTTS", ".trans.tsv", indexing),
     "MLS": mls,
     "VCTK": vctk,
 }

@@ -8,7 +8,7 @@ import numpy as np
 from loaderbench.catalog.corpus import jsonl
 from loaderbench.catalog.corpus.jsonl import Record
 from loaderbench.catalog.corpus.names import ROLE_OF, normal
-from loaderbench.catalog.corpus.table import Job, Table
+from loaderbench.catalog.corpus.table import Indexing, Table
 from loaderbench.codecs.audio.segment import ALL_CHANNELS
 from loaderbench.errors import Refused
 
@@ -16,7 +16,7 @@ _EXPORT = "write it out with cuts.save_audios(), and give the cuts that this ret
 
 
 def _source(cut: Record) -> tuple[str, int]:
-    """Its path or command, and the channel to take from that."""
+    """A cut's path or command, and the channel to take from that."""
     recording = cut["recording"]
     if transforms := recording.get("transforms"):
         raise Refused(f"its recording has the transform {transforms[0]['name']}; {_EXPORT}")
@@ -48,20 +48,20 @@ def _row(cut: Record) -> tuple[Record, int]:
     return {"id": cut["id"], "audio": path, **times, **row}, channel
 
 
-def read(content: bytes, path: str, job: Job) -> Table:
+def read(content: bytes, path: str, indexing: Indexing) -> Table:
     channels, unit = [], "item" if jsonl.is_list(content) else "line"
 
     def rows() -> Iterator[tuple[int, Record]]:
-        for number, cut in jsonl.records(content, path, job):
+        for number, cut in jsonl.records(content, path, indexing):
             try:
                 row, channel = _row(cut)
             except Refused as error:
-                job.broken(path, number, str(error), unit)
+                indexing.broken(path, number, str(error), unit)
             except (LookupError, TypeError, AttributeError, ValueError) as error:
-                job.broken(path, number, f"it is not a cut as Lhotse writes them ({error!r})", unit)
+                indexing.broken(path, number, f"it is not a cut as Lhotse writes them ({error!r})", unit)
             else:
                 channels.append(channel)
                 yield number, row
 
-    table = jsonl.table_of(rows(), path, job, unit)
+    table = jsonl.table_of(rows(), path, indexing, unit)
     return replace(table, layout="Lhotse cuts", empty_start=np.nan, channels=np.array(channels, np.int16))

@@ -3,14 +3,14 @@
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from loaderbench.catalog.base import Footprint
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.file_reader import FileReader, Unread
-from loaderbench.catalog.reader import Announced, Fields, Reader, ReadOptions
+from loaderbench.catalog.reader import Fields, Location, Reader, ReadOptions
 from loaderbench.codecs.audio import CODEC as AUDIO
 from loaderbench.codecs.audio import flac
 from loaderbench.codecs.audio import segment as segments
@@ -30,7 +30,7 @@ _FILES_SIZED = 128
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ManifestCatalog(CorpusCatalog):
-    """Its settings have the ``files`` with their base and suffix, and the ``values`` with whether they are JSON.
+    """The settings list the ``files`` with their base and suffix, and the ``values`` with whether they are JSON.
 
     A file's name is in its annotation's column, or in its list under the number in that column, or is the key. The
     annotation that is ``cut`` may have the columns /start and /seconds, and /channel and /rate.
@@ -65,7 +65,7 @@ class ManifestCatalog(CorpusCatalog):
         }
 
     def segment(self, row: int) -> Segment | None:
-        """None for a file that is read whole."""
+        """The stretch of a recording that a row is, or None for a file that is read whole."""
         segment = Segment()
         if "/start" in self.columns and not math.isnan(start := self.numbers("/start").item(row)):
             segment = Segment(start, self.numbers("/seconds").item(row))
@@ -129,12 +129,17 @@ class ManifestReader(FileReader):
     def close(self) -> None:
         self._last = None
 
-    def read(self, row: int, key: str) -> Fields:
+    def locate(self, row: int, key: str) -> list[Location]:
+        """A stretch of a recording has no location, since only a decoder can tell where in the file it is."""
+        is_whole = self._catalog.is_whole_file(row)
+        return [each for each in super().locate(row, key) if is_whole or each.annotation != self._cut]
+
+    def read_opened(self, row: int, key: str, opened: dict[str, int]) -> Fields:
         paths, segment = self._catalog.paths(row, key), self._catalog.segment(row)
         if segment is None or self._cut not in paths:
-            return self._complete(row, self._read(paths, {}))
+            return self._complete(row, self._read(paths, opened))
         path = paths.pop(self._cut)
-        fields = self._read(paths, {}) | self._catalog.values(row)
+        fields = self._read(paths, opened) | self._catalog.values(row)
         enter(self._cut)
         try:
             fields[self._cut] = segments.as_asked(self._stretch(path, segment), segment, self._options)
@@ -154,14 +159,6 @@ class ManifestReader(FileReader):
                 stated = catalog.durations.array.item(row)
             fields[name] = Unread(fields[name].path, lambda: self.read(row, key)[name], segment or Segment(), stated)
         return fields
-
-    def announce(self, row: int, key: str) -> Announced | None:
-        if not self._catalog.is_whole_file(row) or (files := super().announce(row, key)) is None:
-            return None
-        return Announced(partial(self._read_announced, row, files), files.cancel)
-
-    def _read_announced(self, row: int, files: Announced) -> Fields:
-        return self._complete(row, files.read())
 
     def _complete(self, row: int, files: Fields) -> Fields:
         durations = self._catalog.durations
@@ -189,7 +186,7 @@ class ManifestReader(FileReader):
     def _decoded(self, file: Encoded) -> Sound:
         with observing() as counts:
             sound: Sound = AUDIO.load(file, self._options, finish=False)
-        counts.files.rates.clear()  # its rate and seconds are counted when the sample is made
+        counts.files.rates.clear()  # the sound's rate and seconds are counted when the sample is made
         current.tally.files.add(counts.files)
         return Sound(sound.samples[0], sound.rate) if len(sound.samples) == 1 else sound
 

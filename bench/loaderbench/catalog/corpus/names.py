@@ -39,7 +39,7 @@ def asked_for(annotations: list[Annotation]) -> set[str]:
 
 
 def is_wanted(column: str, annotations: list[Annotation]) -> bool:
-    """The other columns are not kept in memory."""
+    """Whether a column may be needed. The other columns are not kept in memory."""
     return normal(column) in ROLE_OF or normal(column) in asked_for(annotations)
 
 

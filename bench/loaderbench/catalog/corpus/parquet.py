@@ -15,7 +15,7 @@ from loaderbench.catalog.block_cache import BlockCache, Expected, Held
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
 from loaderbench.catalog.corpus.names import ROLE_OF, is_wanted, normal, pick, with_role
-from loaderbench.catalog.corpus.table import TEXT, Job, Table, as_numpy, column_of
+from loaderbench.catalog.corpus.table import TEXT, Indexing, Table, as_numpy, column_of
 from loaderbench.catalog.reader import Fields, Reader, ReadOptions
 from loaderbench.catalog.shard_reading import FileCell, column_chunks, is_file, open_parquet, read_row_group
 from loaderbench.catalog.summary import AnnotationSummary
@@ -55,18 +55,18 @@ def _holds_bytes(file: Any, column: str) -> bool:
     return not is_struct or any(not each.statistics or each.statistics.null_count < each.num_values for each in chunks)
 
 
-def holds_files(path: str, job: Job) -> bool:
-    """If not, it is a manifest."""
+def holds_files(path: str, indexing: Indexing) -> bool:
+    """Whether a Parquet file holds its samples' files. One that does not is a manifest."""
     with open_parquet(path) as file:
-        columns = pick(file.schema_arrow.names, job.annotations, path).values()
+        columns = pick(file.schema_arrow.names, indexing.annotations, path).values()
         return any(is_file(file.schema_arrow.field(name).type) and _holds_bytes(file, name) for name in columns)
 
 
-def as_manifest(path: str, job: Job) -> Table:
-    job.files.append(path)
+def as_manifest(path: str, indexing: Indexing) -> Table:
+    indexing.files.append(path)
     with open_parquet(path) as file:
         schema, columns = file.schema_arrow, {}
-        for name in (name for name in schema.names if is_wanted(name, job.annotations)):
+        for name in (name for name in schema.names if is_wanted(name, indexing.annotations)):
             if is_file(type := schema.field(name).type):
                 if pa.types.is_struct(type):
                     columns[name] = _paths(file, name)
@@ -87,12 +87,14 @@ def _suffix_of(content: bytes | None, path: str | None, own: tuple[str, ...]) ->
     return next((suffix for suffix, magic in _MAGIC.items() if re.match(magic, content or b"", re.DOTALL)), ".wav")
 
 
-def _kinds(path: str, job: Job) -> tuple[dict[str, str], dict[str, str]]:
+def _kinds(path: str, indexing: Indexing) -> tuple[dict[str, str], dict[str, str]]:
     """The column and the kind of each annotation, by the first file."""
     with open_parquet(path) as file:
-        picked, kinds = pick(file.schema_arrow.names, job.annotations, path), {}
+        picked, kinds = pick(file.schema_arrow.names, indexing.annotations, path), {}
         if start := with_role("start", file.schema_arrow.names):
-            job.remarks.append(f"Audio inside Parquet is taken to be cut already, so the column '{start}' is not used.")
+            indexing.remarks.append(
+                f"Audio inside Parquet is taken to be cut already, so the column '{start}' is not used."
+            )
         for name, column in picked.items():
             type = file.schema_arrow.field(column).type
             kinds[name] = "text" if _is_text(type) or ROLE_OF.get(normal(column)) == "text" else "array"
@@ -100,7 +102,7 @@ def _kinds(path: str, job: Job) -> tuple[dict[str, str], dict[str, str]]:
                 values = (batch[0][0].as_py() for batch in file.iter_batches(1, columns=[column]))
                 value = next(filter(None, values), b"")
                 content, named = (value["bytes"], value["path"]) if isinstance(value, dict) else (value, None)
-                own = job.reading.own_suffixes
+                own = indexing.reading.own_suffixes
                 codec = codec_for(_suffix_of(content, named, own), own)
                 kinds[name] = codec.kind if codec else "audio"
     return picked, kinds
@@ -114,8 +116,8 @@ class _Shard(NamedTuple):
     size: int
 
 
-def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
-    """Only the footer and the small columns are read."""
+def _index(path: str, picked: dict[str, str], indexing: Indexing) -> _Shard:
+    """Index one Parquet file, reading only its footer and its small columns."""
     size = stamp.size if (stamp := stamps([path])[0]) else 0
     with open_parquet(path, size) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
@@ -140,7 +142,7 @@ def _index(path: str, picked: dict[str, str], job: Job) -> _Shard:
             (group.num_rows, sum(chunk.total_compressed_size for chunk in column_chunks(group, set(picked.values()))))
             for group in map(file.metadata.row_group, range(file.num_row_groups))
         ]
-    job.tick(count)
+    indexing.tick(count)
     return _Shard(keys, groups, present, seconds, size)
 
 
@@ -230,10 +232,10 @@ class ParquetReader(Reader):
         return Encoded(content, f"{shard}: {label}{suffix}")
 
 
-def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> ParquetCatalog:
-    job.files += paths
-    picked, kinds = _kinds(paths[0], job)
-    shards = list(in_parallel(lambda path: _index(path, picked, job), paths, remote.THREADS))
+def catalog_of(paths: list[str], indexing: Indexing, missing: str, **common: Any) -> ParquetCatalog:
+    indexing.files += paths
+    picked, kinds = _kinds(paths[0], indexing)
+    shards = list(in_parallel(lambda path: _index(path, picked, indexing), paths, remote.THREADS))
     blocks = [[at, group, *each] for at, shard in enumerate(shards) for group, each in enumerate(shard.groups)]
     counts = [block[2] for block in blocks]
     keys, warnings = made_unique(pa.concat_arrays([shard.keys for shard in shards]))
@@ -254,9 +256,9 @@ def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> Parqu
             "blocks": blocks,
             "sizes": [shard.size for shard in shards],
             "picked": picked,
-            "own_suffixes": list(job.reading.own_suffixes),
+            "own_suffixes": list(indexing.reading.own_suffixes),
         },
     )
     catalog.lists["shards"] = StringArray(path.removeprefix(f"{catalog.folder}/") for path in paths)
     present = {name: np.concatenate([shard.present[name] for shard in shards]) for name in picked}
-    return catalog.completed(present, missing, job.warnings() + warnings)
+    return catalog.completed(present, missing, indexing.warnings() + warnings)

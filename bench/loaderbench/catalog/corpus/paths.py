@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from loaderbench.catalog.corpus.base import is_absolute
 from loaderbench.catalog.corpus.keys import joined
-from loaderbench.catalog.corpus.table import Job
+from loaderbench.catalog.corpus.table import Indexing
 from loaderbench.codecs.registry import codec_for
 from loaderbench.errors import DataError, StorageError, printable
 from loaderbench.io import remote
@@ -25,7 +25,7 @@ class Paths(NamedTuple):
     names: Any
     base: str  # for those that are relative
     suffix: str  # to add to each
-    rewritten: bool  # they are no longer as the manifest has them
+    rewritten: bool  # the paths are no longer as the manifest has them
 
 
 def _rebased(names: Any, rule: str) -> Any:
@@ -36,7 +36,7 @@ def _rebased(names: Any, rule: str) -> Any:
 
 
 def _is_found(guess: str) -> bool:
-    """A guess may lead out of the dataset, to where the server denies access."""
+    """Whether a guessed path exists. A guess may lead out of the dataset, to where the server denies access."""
     try:
         return exists(guess)
     except StorageError:
@@ -54,19 +54,19 @@ def _not_found(name: str, manifest: str, bases: list[str]) -> DataError:
     return DataError(printable(f"The files that {manifest} names are not there, such as {name}{tried}. {way}"))
 
 
-def settled(names: Any, manifest: str, job: Job) -> Paths:
+def settled(names: Any, manifest: str, indexing: Indexing) -> Paths:
     """The place in which most of a few files are found. Of equal ones, the first."""
     present = names.drop_null()
     rewritten = "\\" in present[0].as_py() and "/" not in present[0].as_py()  # as Windows has them
     if rewritten:
         names = pc.replace_substring(names, "\\", "/")
-    if job.reading.rebase:
-        names, rewritten = _rebased(names, job.reading.rebase), True
+    if indexing.reading.rebase:
+        names, rewritten = _rebased(names, indexing.reading.rebase), True
     present = names.drop_null() if rewritten else present
     tried = present.take(np.unique(np.linspace(0, len(present) - 1, _PATHS_TRIED).astype(int))).to_pylist()
     folder = posixpath.dirname(manifest)
     bases = list(dict.fromkeys([folder, *(f"{folder}/{name}" for name in _IMPLIED_FOLDERS), os.getcwd()]))
-    suffixes = ("",) if codec_for(tried[0], job.reading.own_suffixes) else ("", *_IMPLIED_SUFFIXES)
+    suffixes = ("",) if codec_for(tried[0], indexing.reading.own_suffixes) else ("", *_IMPLIED_SUFFIXES)
     best, most = None, 0
     for base, suffix in ((base, suffix) for base in bases for suffix in suffixes):
         paths = [(name if is_absolute(name) else f"{base}/{name}") + suffix for name in tried]

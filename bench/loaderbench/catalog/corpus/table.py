@@ -24,7 +24,7 @@ TOO_LONG = f"it is over the limit of {MOST_LINE_BYTES // 2**20} MiB for a line"
 _MOST_UNPACKED_BYTES = 8 * 2**30
 
 
-class Job:
+class Indexing:
     """The reading of one corpus: what was asked for, and the lines that were skipped."""
 
     def __init__(self, request: Request, tick: Callable[[int], object]) -> None:
@@ -100,14 +100,14 @@ def as_numpy(column: Any) -> Array:
 
 
 def column_of(values: Sequence[Any]) -> Any:
-    """None is a value that is lacking."""
+    """An Arrow column of Python values, in which None is a value that is lacking."""
     if all(value is None or type(value) is str for value in values):
         return pa.array(values, TEXT)
     return pa.array([None if value is None else json.dumps(value, default=str).encode() for value in values], JSON)
 
 
 def as_text(column: Any) -> Any:
-    """Numbers and the like as they are written."""
+    """A column as text, with numbers and the like as they are written."""
     if column.type != JSON:
         return column.cast(TEXT)
     texts = [value and (json.loads(value) if value[:1] == b'"' else value.decode()) for value in column.to_pylist()]
@@ -125,7 +125,7 @@ def _number(text: str | None) -> float:
 
 
 def as_seconds(column: Any) -> Array:
-    """NaN where it is empty, and infinity where it is no number."""
+    """A column as seconds: NaN for an empty value, and infinity for one that is no number."""
     if column.type == pa.float64():
         return as_numpy(column)
     return np.array([_number(text) for text in as_text(column).to_pylist()], np.float64)
@@ -134,12 +134,12 @@ def as_seconds(column: Any) -> Array:
 @dataclass(frozen=True)
 class Table:
     path: str  # of the manifest
-    columns: dict[str, Any]  # those that may be wanted
+    columns: dict[str, Any]  # only the columns that may be wanted
     lines: Array  # where each row is in the manifest
     names: list[str] = field(default_factory=list)  # of the other columns
     layout: str = "manifest"
     unit: str = "line"
-    path_columns: tuple[str, ...] = ()  # that hold paths whatever their names
+    path_columns: tuple[str, ...] = ()  # the columns that hold paths whatever their names
     may_lack_audio: bool = False  # a row without audio is an incomplete sample, not a broken line
     empty_start: float = 0.0  # for a row without one: NaN makes it a whole file, and infinity a broken line
     # What the manifest asks to be done to each row's audio; see Segment.
@@ -150,20 +150,20 @@ class Table:
         return len(self.lines)
 
     def take(self, rows: Any) -> Self:
-        """``rows`` is an array of numbers."""
+        """The table of only these ``rows``, which is an array of numbers."""
         channels, rates = (None if each is None else each[rows] for each in (self.channels, self.rates))
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return replace(self, columns=columns, lines=self.lines[rows], channels=channels, rates=rates)
 
-    def without(self, bad: Array, cause: Callable[[int], str], job: Job) -> Self:
-        """Each row that is ``bad`` is a broken line."""
+    def without(self, bad: Array, cause: Callable[[int], str], indexing: Indexing) -> Self:
+        """The table without its ``bad`` rows, each of which is reported as a broken line."""
         if not bad.any():
             return self
         for row in np.flatnonzero(bad).tolist():
-            job.broken(self.path, int(self.lines[row]), cause(row), self.unit)
+            indexing.broken(self.path, int(self.lines[row]), cause(row), self.unit)
         return self.take(np.flatnonzero(~bad))
 
 
 def looked_up(values: Any, keys: Any, wanted: Any) -> Any:
-    """For each of ``wanted``, the value beside it in ``keys``, or null."""
+    """The value beside each of ``wanted`` in ``keys``, or null."""
     return values.take(pc.index_in(wanted, value_set=keys))

@@ -1,10 +1,9 @@
 """Other people's tar shards, as WebDataset has them: indexed once, and then read by byte range."""
 
 import contextlib
-import os
 import tarfile
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,8 +15,8 @@ from loaderbench.catalog.corpus import jsonl
 from loaderbench.catalog.corpus.base import Column, CorpusCatalog, as_value
 from loaderbench.catalog.corpus.keys import made_unique, strings_of
 from loaderbench.catalog.corpus.names import ROLE_OF, NoColumn, normal, pick
-from loaderbench.catalog.corpus.table import TEXT, Job
-from loaderbench.catalog.reader import Announced, Fields, Reader, ReadOptions
+from loaderbench.catalog.corpus.table import TEXT, Indexing
+from loaderbench.catalog.reader import Fields, Location, Reader, ReadOptions
 from loaderbench.catalog.shard_reading import open_tar
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Encoded, last_suffix
@@ -48,13 +47,13 @@ def _damaged(path: str, cause: object) -> DataError:
     return DataError(printable(f"Cannot index {path}: {cause}. Fetch it again, or leave it out of the pattern."))
 
 
-def _listed(file: BinaryIO, path: str, size: int, job: Job) -> list[Member]:
+def _listed(file: BinaryIO, path: str, size: int, indexing: Indexing) -> list[Member]:
     members: dict[str, Member] = {}
     with open_tar(file) as archive:
         while info := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             name = info.name.removeprefix("./")
-            job.tick(1)
+            indexing.tick(1)
             if info.isdir() or any(map(is_hidden, name.split("/"))):
                 continue
             if name in members:
@@ -75,7 +74,7 @@ def _listed(file: BinaryIO, path: str, size: int, job: Job) -> list[Member]:
     return list(members.values())
 
 
-def _members(path: str, job: Job) -> list[Member]:
+def _members(path: str, indexing: Indexing) -> list[Member]:
     if (stamp := stamps([path])[0]) is None:
         raise _damaged(path, "it is not there")
     try:
@@ -84,7 +83,7 @@ def _members(path: str, job: Job) -> list[Member]:
             if file.read(2) == b"\x1f\x8b":
                 raise DataError(f"{printable(path)} is gzipped, so its samples cannot be read one by one. Unpack it.")
             file.seek(0)
-            return _listed(file, path, stamp.size, job)
+            return _listed(file, path, stamp.size, indexing)
     except DataError:
         raise
     except (tarfile.TarError, OSError, ValueError) as error:
@@ -98,9 +97,9 @@ def _split(name: str, at_last_dot: bool) -> tuple[str, str]:
     return (folder + slash + stem, field.lower()) if dot else (name, "")
 
 
-def _splits_at_last_dot(members: list[Member], job: Job) -> bool:
-    """WebDataset ends a key at its first dot, but WeNet and NeMo write keys that have dots."""
-    if any("." in (each.pattern or each.name) for each in job.annotations):
+def _splits_at_last_dot(members: list[Member], indexing: Indexing) -> bool:
+    """Whether keys have dots, as WeNet and NeMo write them. WebDataset ends a key at its first dot."""
+    if any("." in (each.pattern or each.name) for each in indexing.annotations):
         return False
     stems = [_split(member.name, True)[0] for member in members]
     fields = {_split(member.name, False)[1] for member in members}
@@ -123,12 +122,12 @@ class _Choice(NamedTuple):
         return field == self.field
 
 
-def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> dict[str, _Choice]:
-    """By the first shard. The columns are its fields, those without their suffixes, and the keys in its JSON."""
+def _choices(path: str, members: list[Member], at_last_dot: bool, indexing: Indexing) -> dict[str, _Choice]:
+    """Where each annotation is, by the first shard. Columns are fields, with or without suffixes, and JSON keys."""
     fields = sorted({_split(member.name, at_last_dot)[1] for member in members})
     columns: dict[str, _Choice] = {}
     for field in fields:
-        if codec := codec_for(f".{field}", job.reading.own_suffixes):
+        if codec := codec_for(f".{field}", indexing.reading.own_suffixes):
             stem = field.rpartition(".")[0]
             columns[field] = _Choice(field, codec.kind, field)
             if stem or codec.kind in ("audio", "image"):
@@ -145,7 +144,7 @@ def _choices(path: str, members: list[Member], at_last_dot: bool, job: Job) -> d
     if len(sounds) == 1:
         columns.setdefault("audio", columns[sounds[0]])
     try:
-        return {name: columns[column] for name, column in pick(columns, job.annotations, path).items()}
+        return {name: columns[column] for name, column in pick(columns, indexing.annotations, path).items()}
     except NoColumn as error:
         if unknown := [field for field in fields if field and field not in columns]:
             raise NoColumn(f"{error} No decoder reads its {some(unknown)} members: give one with --codec.") from None
@@ -194,20 +193,14 @@ class TarCatalog(CorpusCatalog):
 
 
 class TarReader(Reader):
-    concurrent = True
+    concurrent = locates = True
 
     def __init__(self, catalog: TarCatalog, limit: int) -> None:
-        self._catalog, self._limit, self.announces = catalog, limit, catalog.is_local
+        self._catalog, self._limit = catalog, limit
 
-    def announce(self, row: int, key: str) -> Announced | None:
-        try:
-            descriptor = os.open(self._catalog.shard(row), os.O_RDONLY)
-        except OSError:
-            return None  # reading it will say what is wrong
-        for member in self._catalog.members(row, key).values():
-            os.posix_fadvise(descriptor, member.start, max(member.size, 1), os.POSIX_FADV_WILLNEED)
-        os.close(descriptor)
-        return Announced(partial(self.read, row, key))
+    def locate(self, row: int, key: str) -> list[Location]:
+        path = self._catalog.shard(row)
+        return [Location(name, path, each.start, each.size) for name, each in self._catalog.members(row, key).items()]
 
     def read(self, row: int, key: str) -> Fields:
         path, members = self._catalog.shard(row), self._catalog.members(row, key)
@@ -218,7 +211,7 @@ class TarReader(Reader):
             raise unreadable(f"{path}: {member.name}", error) from None
         start, whole = min(member.start for member in members.values()), None
         span = max(member.start + member.size for member in members.values()) - start
-        if not self.announces and span < sum(member.size for member in members.values()) + _WORTH_SKIPPING:
+        if not self._catalog.is_local and span < sum(member.size for member in members.values()) + _WORTH_SKIPPING:
             whole = read_range(path, start, span)  # one request in place of several
         fields: Fields = {}
         for name, member in members.items():
@@ -245,36 +238,38 @@ def _from_json(file: Encoded, key: str, kind: str) -> Any:
 
 
 def _samples(
-    path: str, members: list[Member], choices: dict[str, _Choice], at_last_dot: bool, job: Job
+    path: str, members: list[Member], choices: dict[str, _Choice], at_last_dot: bool, indexing: Indexing
 ) -> dict[str, dict[str, Member]]:
-    """A sample's members may stand anywhere in its shard."""
+    """Each sample's members by annotation. They may stand anywhere in the shard."""
     samples: dict[str, dict[str, Member]] = {}
     takers: dict[str, list[str]] = {}
     for member in members:
         key, field = _split(member.name, at_last_dot)
         if field not in takers:
-            takers[field] = [name for name, each in choices.items() if each.takes(field, job.reading.own_suffixes)]
+            takers[field] = [name for name, each in choices.items() if each.takes(field, indexing.reading.own_suffixes)]
         for name in takers[field]:
             if (other := samples.setdefault(key, {}).setdefault(name, member)) is not member:
                 both = f"{other.name} and {member.name}"
                 raise DataError(printable(f"{path} has both {both}. Pick one, as in -a {name}={field}"))
     others = [each.name for each in members if _split(each.name, at_last_dot)[0] not in samples]
     kinds = {each.kind for each in choices.values()}
-    if not job.remarks and (lost := [name for name in others if (codec := codec_for(name)) and codec.kind in kinds]):
-        job.remarks.append(f"Some members belong to no sample and are left out, such as {lost[0]} in {path}.")
+    if not indexing.remarks and (
+        lost := [name for name in others if (codec := codec_for(name)) and codec.kind in kinds]
+    ):
+        indexing.remarks.append(f"Some members belong to no sample and are left out, such as {lost[0]} in {path}.")
     return samples
 
 
-def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> TarCatalog:
-    job.files += paths
-    first = _members(paths[0], job)
-    at_last_dot = _splits_at_last_dot(first, job)
-    choices, suffixes = _choices(paths[0], first, at_last_dot, job), dict[str, int]()
+def catalog_of(paths: list[str], indexing: Indexing, missing: str, **common: Any) -> TarCatalog:
+    indexing.files += paths
+    first = _members(paths[0], indexing)
+    at_last_dot = _splits_at_last_dot(first, indexing)
+    choices, suffixes = _choices(paths[0], first, at_last_dot, indexing), dict[str, int]()
     keys, counts, pieces = [], [], {name: list[Array]() for name in choices}
     jobs = remote.THREADS if remote.is_url(paths[0]) else 1
-    listings = in_parallel(lambda path: first if path == paths[0] else _members(path, job), paths, jobs)
+    listings = in_parallel(lambda path: first if path == paths[0] else _members(path, indexing), paths, jobs)
     for path, members in zip(paths, listings, strict=True):
-        samples = _samples(path, members, choices, at_last_dot, job)
+        samples = _samples(path, members, choices, at_last_dot, indexing)
         keys.append(pa.array(list(samples), TEXT))
         counts.append(len(samples))
         for name in choices:
@@ -301,5 +296,5 @@ def catalog_of(paths: list[str], job: Job, missing: str, **common: Any) -> TarCa
     )
     catalog.lists["shards"] = StringArray(path.removeprefix(f"{catalog.folder}/") for path in paths)
     return catalog.completed(
-        {name: catalog.numbers(f"{name}/size") >= 0 for name in choices}, missing, job.warnings() + warnings
+        {name: catalog.numbers(f"{name}/size") >= 0 for name in choices}, missing, indexing.warnings() + warnings
     )

@@ -124,7 +124,7 @@ def _resident(descriptor: int, tick: Tick) -> tuple[float, int]:
 
 
 def is_bypassed(file_system: str) -> bool:
-    """ZFS reads through a cache of its own, which can be neither emptied nor looked at from here."""
+    """Whether a file system has a cache of its own, as ZFS has, which can be neither emptied nor looked at."""
     return "zfs" in file_system.split("+")
 
 
@@ -160,7 +160,7 @@ def make_warm(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
 
 
 def make_cold(paths: Sequence[str], tick: Tick = lambda: None) -> float | None:
-    """The kernel reports success even where it drops nothing, so the share that is left is returned."""
+    """Evict the files, and give the share that is left: the kernel reports success even where it drops nothing."""
     drop(paths, tick)
     if not (share := resident_share(paths, tick)):
         return share

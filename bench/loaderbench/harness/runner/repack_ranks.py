@@ -27,7 +27,7 @@ def convert_together(
     jobs = jobs or max(cpus, requests, 1)
     with contextlib.ExitStack() as held:
 
-        def begin() -> Manifest | parts.Plan:
+        def begin() -> Manifest | parts.Division:
             manifest = held.enter_context(repack.existing(folder))
             fingerprint = repack.fingerprint_of(conversion, console, beat)
             if manifest is not None:
@@ -39,7 +39,7 @@ def convert_together(
             console.remark(f"Writing about {units.size(estimate)} to {folder}, on {ranks.size} ranks")
             return parts.begin(conversion, folder, fingerprint, estimate)
 
-        def write(plan: parts.Plan) -> Manifest:
+        def write(plan: parts.Division) -> Manifest:
             with console.bar(
                 f"Converting to {case.backend}, rank 0's share", len(source) // ranks.size, "samples"
             ) as bar:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from loaderbench.catalog.base import Catalog
 from loaderbench.catalog.folders import FolderCatalog
-from loaderbench.catalog.join import Locations
+from loaderbench.catalog.join import FileNames
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
@@ -48,7 +48,7 @@ def _synthetic_catalog(samples: int) -> Catalog:
         keys=StringArray.from_buffers(keys.ravel(), np.arange(samples + 1) * len(template)),
         annotations={name: AnnotationSummary(kind, [name], samples) for name, (kind, _) in annotations.items()},
         locations={
-            name: Locations([(f"{name}/", suffix)], codes, none, StringArray())
+            name: FileNames([(f"{name}/", suffix)], codes, none, StringArray())
             for name, (_, suffix) in annotations.items()
         },
     )

@@ -10,7 +10,7 @@ from loaderbench.loading.order.plan import Cursor, Plan
 
 
 class BatchSampler(Sampler[list[int]]):
-    """For a DataLoader with ``workers`` workers."""
+    """A plan's batches, in the order that suits a DataLoader with ``workers`` workers."""
 
     def __init__(self, plan: Plan, workers: int, rank: int = 0) -> None:
         self._plan, self._workers, self._rank = plan, workers, rank

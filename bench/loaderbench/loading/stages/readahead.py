@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from loaderbench.catalog.announcing import announce
 from loaderbench.catalog.base import Catalog
-from loaderbench.catalog.reader import Announced, Fields, Gathered, Reader
+from loaderbench.catalog.reader import Fields, Gathered, Reader, close_all
 from loaderbench.columns import Array
 from loaderbench.loading.stages.crop import CroppingReader
 from loaderbench.observer import current
@@ -28,7 +29,7 @@ def waits() -> int:
 
 
 class ReadAhead(Reader):
-    """Wraps a reader whose rows are known in advance.
+    """A wrapper for a reader whose rows are known in advance.
 
     It reads plainly until reads wait. Then it announces the next rows to the kernel, which costs least. If
     it still waits, as where opening a file is slow, threads read them.
@@ -36,15 +37,16 @@ class ReadAhead(Reader):
 
     def __init__(self, reader: Reader, catalog: Catalog) -> None:
         self._reader, self._catalog = reader, catalog
-        self._can_overlap = reader.announces or reader.concurrent
+        self._announces = reader.locates and catalog.is_local
+        self._can_overlap = self._announces or reader.concurrent
         self._pool: ThreadPoolExecutor | None = None
         # What has been asked for ahead, by its position in the rows.
         self._in_threads: dict[int, Errand[Fields]] = {}
-        self._announced: dict[int, Announced] = {}
+        self._announced: dict[int, dict[str, int]] = {}  # with the files that it has open
         self._rows, self._first_batch = np.empty(0, int), 0
         self._position = 0  # of the next row to hand over
         self._asked_until = 0  # the rows before this position have been asked for
-        self._ahead_until = 0  # from this position on, it reads plainly
+        self._ahead_until = 0  # from this position on, reads are plain
         self._depth, self._threaded, self._slow_reads = _FIRST_DEPTH, False, 0
         self._whole_batches, self._waits_before = True, 0
 
@@ -72,7 +74,7 @@ class ReadAhead(Reader):
         return samples
 
     def gather(self, rows: Array) -> dict[str, Gathered] | None:
-        """``skip`` must follow if the caller uses them."""
+        """A caller that uses the gathered rows must then call ``skip``."""
         if not self._whole_batches or (fields := self._reader.gather(rows)) is None:
             return None
         self._waits_before = waits()
@@ -82,7 +84,7 @@ class ReadAhead(Reader):
         self._position += rows
         for position in list(self._announced):
             if position < self._position:
-                self._announced.pop(position).cancel()
+                close_all(self._announced.pop(position))
 
     def batch_was_copied(self, samples: int) -> None:
         """If most samples of a whole batch had to wait for their pages, reading ahead pays more from now on."""
@@ -94,7 +96,7 @@ class ReadAhead(Reader):
         if not self._can_overlap:
             self._position += 1
             return self._read(position, row, key)
-        in_thread, announced = self._in_threads.pop(position, None), self._announced.pop(position, None)
+        in_thread, opened = self._in_threads.pop(position, None), self._announced.pop(position, None)
         bytes_before, waits_before, began = current.tally.bytes_read, waits(), time.perf_counter()
         self._position += 1
         if ahead := self._position < self._ahead_until:
@@ -102,7 +104,7 @@ class ReadAhead(Reader):
         if in_thread:
             fields = in_thread.result()
         else:
-            fields = announced.read() if announced else self._read(position, row, key)
+            fields = self._reader.read_opened(row, key, opened) if opened else self._read(position, row, key)
             slow = (not ahead or time.perf_counter() - began > WORTH_A_THREAD) and waits() > waits_before
             self._slow_reads = self._slow_reads + 1 if slow else 0
             if not ahead and self._slow_reads >= _WAITS_TO_ANNOUNCE:
@@ -122,11 +124,11 @@ class ReadAhead(Reader):
         for position in range(start, end):
             row, self._asked_until = self._rows.item(position), position + 1
             key = self._catalog.keys._item(row)
-            if self._threaded or not self._reader.announces:
+            if self._threaded or not self._announces:
                 self._pool = self._pool or ThreadPoolExecutor(READS_AHEAD, "read-ahead")
                 self._in_threads[position] = Errand(self._pool, self._read, position, row, key)
-            elif announced := self._reader.announce(row, key):
-                self._announced[position] = announced
+            else:
+                self._announced[position] = announce(self._reader, row, key)
 
     def _read(self, position: int, row: int, key: str) -> Fields:
         if self._crop_places is None:
@@ -139,11 +141,11 @@ class ReadAhead(Reader):
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
         if self._position < len(self._rows):
-            self._reader.expect(self._rows[:0])  # so that it holds nothing for the rest
+            self._reader.expect(self._rows[:0])  # so that the reader holds nothing for the rest
         self._pool, self._rows = None, np.empty(0, int)
         self._in_threads.clear()
         while self._announced:
-            self._announced.popitem()[1].cancel()
+            close_all(self._announced.popitem()[1])
 
     def close(self) -> None:
         self.stop()
