@@ -82,7 +82,7 @@ class DirectFeed(DatasetFeed):
             device="cuda" if case.pin_memory and case.device == "cuda" else None,
             multiprocessing_context=case.start_method,
         )
-        self.setup = WorkerSetup(workers, case.prefetch_factor, "ring")
+        self.setup = WorkerSetup(workers, case.prefetch_factor, "buffers")
         self._owners = round_of(self.plan.turns, max(workers, 1))
         self.round = len(self._owners)
         if len(self.loader) < LEAST_ROUNDS * self.round:  # a rough round is better than timing the start-up

@@ -19,7 +19,7 @@ _FILES_STEP = 16  # the advice is rounded up to a multiple
 _DOCKER_SHM_MIB = 64
 _UNLIMITED = 2**31
 _FILES_A_WORKER = 4  # a worker's pipes, and those by which its end is noticed
-_RING_SPARE_SLOTS = 5  # lent to the caller, beyond one for each worker
+_SPARE_BUFFERS = 6  # lent to the caller beyond one for each worker, and the flag that cancels a pass
 
 
 class WorkerSetup(NamedTuple):
@@ -27,7 +27,7 @@ class WorkerSetup(NamedTuple):
 
     workers: int
     prefetch: int
-    sharing: str | None  # one of torch's sharing strategies, "ring", or None where nothing is known
+    sharing: str | None  # one of torch's sharing strategies, "buffers", or None where nothing is known
 
 
 class Needs(NamedTuple):
@@ -46,9 +46,9 @@ def needs(setup: WorkerSetup, tensors: int, batch_bytes: int, already_open: int)
     itself, whatever its workers and batches.
     """
     workers, prefetch, sharing = setup
-    if sharing == "ring":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
-        slots = workers * (prefetch + 1) + _RING_SPARE_SLOTS
-        return Needs(already_open + 4 + _FILES_A_WORKER * workers + 2 * slots + READS_AHEAD, 0)
+    if sharing == "buffers":  # a descriptor and a mapping for each buffer, and none of it in /dev/shm
+        buffers = workers * (prefetch + 2) + _SPARE_BUFFERS  # each worker also has one lent, and one for its task
+        return Needs(already_open + 4 + _FILES_A_WORKER * workers + 2 * buffers + READS_AHEAD, 0)
     if not workers:
         return Needs(already_open + 2, 0)
     in_flight = workers * prefetch + _HELD

@@ -26,6 +26,10 @@ from loaderbench.system.libc import ThreadTimer
 _SIGNAL = signal.SIGURG  # which is ignored by default, so one that comes late does no harm
 _CPU_PERIOD = 0.01
 _MOST_SITES = 5000
+_LOADERS_OWN_FILES = (
+    *("/_utils/fetch.py", "/data/dataloader.py"),
+    *("/transport/serving.py", "/stages/user_batches.py", "/stages/catalog_batches.py"),
+)
 _BLOCKED_PERIOD, _STILL_SECONDS = 0.04, 0.0002
 GOLDEN_RATIO = 0.618034  # its multiples vary the period, so that it cannot keep step with the batches
 _LIBRARIES = (sysconfig.get_path("stdlib"), os.path.dirname(loaderbench.__file__) + "/", "<frozen")
@@ -102,7 +106,7 @@ class Profiler:
                 return place
             if "/loaderbench/harness/" in file:
                 return None
-            if not file.endswith(("/_utils/fetch.py", "/data/dataloader.py", "/stages/builder.py")):
+            if not file.endswith(_LOADERS_OWN_FILES):
                 outermost = place
             frame = frame.f_back
         return outermost

@@ -42,7 +42,7 @@ class ResourceWatch:
                     peaks.worker_growth_bytes = max(peaks.worker_growth_bytes, memory.heap - first)
         peaks.pss_bytes = max(peaks.pss_bytes, total)
         peaks.shm_bytes = max(peaks.shm_bytes, shm_in_use([os.getpid(), *self._first_heaps]))
-        sharing = "ring" if loader.kind == "DirectLoader" else torch.multiprocessing.get_sharing_strategy()
+        sharing = "buffers" if loader.kind == "DirectLoader" else torch.multiprocessing.get_sharing_strategy()
         setup = limits.WorkerSetup(loader.num_workers, loader.prefetch_factor, sharing)
         needs = limits.needs(setup, self._tensors, self._batch_bytes, self._already_open)
         peaks.open_files_needed = limits.advised_open_files(max(needs.open_files, peaks.open_files))

@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """A torch dtype's counterpart in NumPy. For one that NumPy lacks, such as bfloat16, the integer that has its bits."""
+    """A torch dtype in NumPy. For one that NumPy lacks, such as bfloat16, the integer that has its bits."""
     try:
         return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     except TypeError:
