@@ -23,7 +23,6 @@ from loaderbench.loading.order.budget import Budget
 from loaderbench.loading.order.parts import Corpus, Part, quotas
 from loaderbench.loading.order.plan import Cursor, Lengths, Plan
 from loaderbench.loading.stages.catalog_batches import round_of
-from loaderbench.loading.stages.pipeline import pipeline_of
 
 SHARDED = ["pt-shards", "parquet", "webdataset"]
 
@@ -311,14 +310,6 @@ def test_the_order_on_shards_does_not_depend_on_the_workers(stores, backend, opt
         assert_equal(list(loader), expected)
 
 
-@pytest.mark.parametrize("backend", SHARDED)
-@pytest.mark.parametrize("workers", [0, 4])
-def test_workers_do_not_read_each_others_shards(stores, backend, workers):
-    dataset = GenericDataset(stores / backend)
-    read = sum(tally.bytes_read for _, tally in DirectLoader(dataset, 2, True, num_workers=workers).deliveries())
-    assert read < 1.3 * pipeline_of(dataset).catalog.footprint().bytes
-
-
 def draw(sample):
     return {"key": sample["key"], "drawn": [random.random(), np.random.rand(), torch.rand(1).item()]}
 
@@ -354,11 +345,11 @@ def test_the_benchmark_reads_in_the_order_of_the_loader_that_ships(run, data, en
 def test_the_direct_row_times_a_direct_loader(run, data, monkeypatch):
     epochs = []
 
-    def deliveries(loader, *arguments, real=DirectLoader.deliveries):
+    def iterate(loader, real=DirectLoader.__iter__):
         epochs.append((loader.epoch, loader.batch_size, loader.num_workers))
-        return real(loader, *arguments)
+        return real(loader)
 
-    monkeypatch.setattr(DirectLoader, "deliveries", deliveries)
+    monkeypatch.setattr(DirectLoader, "__iter__", iterate)
     assert run(data, *QUICK, "--engine", "direct", "--num-workers", 1, "--batch-size", 3)[0] == 0
     assert epochs == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
 

@@ -13,7 +13,7 @@ from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.catalog import block_cache
 from loaderbench.cli import main
 from loaderbench.loading.stages.pipeline import pipeline_of
-from loaderbench.observer import observing
+from loaderbench.observer import Collector, observing
 
 STORES = ["webdataset", "parquet", "pt-shards"]
 every_format = pytest.mark.parametrize("name", ["tars", "foreign", *STORES])
@@ -80,9 +80,11 @@ def test_a_dataloaders_batch_has_four_speakers(folder, name):
 @pytest.mark.parametrize("workers", [0, 2, 8])
 def test_each_epoch_reads_the_data_once_or_twice(folder, name, workers):
     with DirectLoader(opened(folder, name), 32, shuffle=True, num_workers=workers) as loader:
+        loader.observer = Collector()
         for _ in range(2):
-            tallies = [tally for _, tally in loader.deliveries()]
-            assert 0.99 < sum(each.bytes_read for each in tallies) / sum(each.bytes_used for each in tallies) < 2
+            with observing() as tally:
+                assert sum(len(batch["key"]) for batch in loader) == len(loader.dataset)
+            assert 0.99 < tally.bytes_read / tally.bytes_used < 2
 
 
 def test_a_concat_dataset_holds_only_the_shards_in_use(folder, monkeypatch):

@@ -7,7 +7,7 @@ from helpers import Counts, assert_equal, npy, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
 from loaderbench.loading.transport.serving import Server
-from loaderbench.stores.memmap import Reader
+from loaderbench.stores.memmap import MemmapReader
 
 
 def store_of(folder, arrays, backend="memmap"):
@@ -28,7 +28,7 @@ def test_they_equal_autocollates_with_no_sample_read_in_python(tmp_path, monkeyp
     deep = [np.arange((1 + n % 3) * n, dtype=dtype).reshape(-1, n) for n in range(1, 13)]
     dataset, padding = store_of(tmp_path, {"flat": flat, "deep": deep}, backend), {"pad_value": {"deep": -3}}
     wanted = expected(dataset, **padding)
-    monkeypatch.setattr(Reader, "views", None)
+    monkeypatch.setattr(MemmapReader, "views", None)
     tally = Counts(loader := DirectLoader(dataset, 4, num_workers=0, **padding)).total
     assert_equal(list(loader), wanted)
     assert tally.bytes_read == sum(array.nbytes for array in flat + deep)

@@ -76,7 +76,7 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
     if storage.decoded:
         yield "Stored decoded, so decoding was done once, in the conversion."
     if storage.shuffle in ("shard-local", "shards + buffer"):
-        yield "The shuffle is approximate: samples of a shard stay close together."
+        yield "The shuffle is approximate: a batch draws on a few shards, not on all."
     for dataset in result.datasets:
         if dataset.data == config.data and storage.copy and storage.mount_point != dataset.mount_point:
             yield (
@@ -84,7 +84,8 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
                 f"{dataset.mount_point} ({dataset.file_system}). To measure that storage, put --work-dir on it."
             )
     size = storage.bytes * (case.dataset_samples or 1) / (case.measured_samples or 1)
-    if case.summary and case.summary.cache_hit_rate is not None and size < config.shard_cache_bytes:
+    keeps_blocks = config.engine != "direct" and storage.shuffle != "shards + buffer"  # others drop what they deliver
+    if keeps_blocks and case.summary and case.summary.cache_hit_rate is not None and size < config.shard_cache_bytes:
         yield (
             "Each epoch fetched its shards anew, as on a large corpus. This one fits the cache of shards, so a script "
             "that keeps its workers will be faster from its second epoch on."
