@@ -104,7 +104,9 @@ def test_uneven_shards_split_exactly(tmp_path):
     counts = {"a": 40, "b": 1, "c": 9, "d": 33}
     write(tmp_path, {f"{s}.tar": tar({f"{s}{i}.txt": b"x" for i in range(count)}) for s, count in counts.items()})
     dataset = GenericDataset(tmp_path, ["txt"])
-    loaders = [DirectLoader(dataset, 1, shuffle=True, num_workers=0, rank=rank, world_size=5) for rank in range(5)]
+    loaders = [
+        DirectLoader(dataset, 1, True, num_workers=0, rank=rank, world_size=5, equal_steps=False) for rank in range(5)
+    ]
     shares = [[batch["key"][0] for batch in loader] for loader in loaders]
     assert sorted(map(len, shares)) == [16, 16, 17, 17, 17]
     assert sorted(key for share in shares for key in share) == sorted(dataset.keys)

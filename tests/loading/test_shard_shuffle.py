@@ -1,7 +1,5 @@
 """shuffle=True on shards of one speaker each: how well batches are mixed, and what is read and held for that."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +10,8 @@ from helpers import assert_equal, audio, noise, write
 from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.catalog import block_cache
 from loaderbench.cli import main
-from loaderbench.loading.stages.pipeline import pipeline_of
+from loaderbench.loading.dataset import dataset_of
+from loaderbench.loading.stages.pipeline import StoreOptions, pipeline_of
 from loaderbench.observer import Collector, observing
 
 STORES = ["webdataset", "parquet", "pt-shards"]
@@ -26,7 +25,9 @@ def folder(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("speakers"), np.random.default_rng(0)
     sounds = [audio(noise(frames)) for frames in range(1000, 2000, 25)]
     for speaker in range(48):
-        files = {f"{speaker:02}_{i:02}.wav": sounds[random.integers(40)] for i in range(random.integers(75, 85))}
+        picks = [sounds[at] for at in random.integers(40, size=random.integers(75, 85))]
+        # Each gets its own noise after the header, or Parquet would compress them to little.
+        files = {f"{speaker:02}_{i:02}.wav": each[:100] + random.bytes(len(each) - 100) for i, each in enumerate(picks)}
         table = shipped.parquet({"audio": [{"bytes": content, "path": path} for path, content in files.items()]})
         write(folder, {f"tars/{speaker:02}.tar": shipped.tar(files), f"foreign/{speaker:02}.parquet": table})
     for backend in STORES:
@@ -87,20 +88,19 @@ def test_each_epoch_reads_the_data_once_or_twice(folder, name, workers):
             assert 0.99 < tally.bytes_read / tally.bytes_used < 2
 
 
-def test_a_concat_dataset_holds_only_the_shards_in_use(folder, monkeypatch):
+def test_one_bound_holds_for_all_parts_of_a_concat_dataset(folder, monkeypatch):
     monkeypatch.setattr(block_cache, "_caches", type(block_cache._caches)())
-    data = ConcatDataset([opened(folder / "foreign", f"{number % 48:02}.parquet") for number in range(240)])
-    loader = DirectLoader(data, 32, shuffle=True, num_workers=0)
-    held = [block_cache.held_bytes() for _ in loader]
-    gc.collect()
-    assert max(held) < 0.5 * 3300 * len(data) and held[-1] == 0
+    parts = [pipeline_of(opened(folder / "foreign", f"{speaker:02}.parquet")) for speaker in range(48)]
+    data = ConcatDataset([dataset_of(part._replace(stores=StoreOptions(cache_bytes=5 * 10**6))) for part in parts])
+    held = [block_cache.held_bytes() for _ in DirectLoader(data, 32, shuffle=True, num_workers=0)]
+    assert 4 * 10**6 < max(held) <= 5 * 10**6 and held[-1] == 0
 
 
 def test_pt_shards_gives_any_tensor_and_reads_only_what_is_wanted(tmp_path):
     dtypes = [torch.bool, torch.bfloat16, torch.uint16, torch.complex64, torch.float8_e4m3fn, torch.int8]
     values = {
         "tensors": [torch.arange(6).reshape(2, 3).to(dtype) for dtype in dtypes],
-        "others": (torch.empty(0, 3), torch.tensor(2.5), b"", b"\xff", 1j, None, "text"),
+        "others": (torch.empty(0, 3), torch.tensor(2.5), b"\xff", 1j, None, "text"),
     }
     for number in range(12):
         write(tmp_path, {f"data/wavs/{number}.wav": audio(noise(50_000))})

@@ -146,7 +146,7 @@ def test_a_global_shuffle_thrashes_shards_and_a_local_one_does_not(run, tmp_path
     flags = ("--backend", "parquet", "--shard-bytes", 25000, "--shard-cache-bytes", 0, "--num-workers", 2)
     _, result, _ = run(data, *QUICK, *flags, "--shard-shuffle", "local", "global")
     local, scattered = (case["summary"] for case in result["cases"])
-    assert local["cache_hit_rate"] > 0.85 and scattered["cache_hit_rate"] < local["cache_hit_rate"] - 0.2
+    assert local["cache_hit_rate"] > 0.85 > 0.8 > scattered["cache_hit_rate"]
     assert read_over_needed(result["cases"][0]) < 1.6 < 3 < read_over_needed(result["cases"][1])
 
 

@@ -9,11 +9,13 @@ import pickle
 import struct
 import zipfile
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from loaderbench.catalog.shard_reading import SMALL_REQUEST_BYTES
+from loaderbench.io import remote
 from loaderbench.observer import current
 
 _STORAGES = {
@@ -82,8 +84,25 @@ class _Unpickler(pickle.Unpickler):
         return plain
 
 
-def read(file: str | BinaryIO) -> Any:
+class _RemoteZip(remote.RangeReader):
+    """An object whose end is fetched once. zipfile goes backwards through that, which would cost a request a step."""
+
+    def __init__(self, url: str, size: int) -> None:
+        super().__init__(url, size)
+        self._end = remote.read(url, (max(size - SMALL_REQUEST_BYTES, 0), size))
+
+    def readinto(self, buffer: Any, /) -> int:
+        if (start := self._at - self._size + len(self._end)) < 0:
+            return super().readinto(buffer)
+        content = self._end[start : start + len(buffer)]
+        buffer[: len(content)] = content
+        self._at += len(content)
+        return len(content)
+
+
+def read(path: str, size: int) -> Any:
     """What the file holds, with a TensorPlace for each tensor."""
+    file = io.BufferedReader(_RemoteZip(path, size), SMALL_REQUEST_BYTES) if remote.is_url(path) else path
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         current.tally.bytes_read += members[0].file_size + sum(_ENTRY_BYTES + len(each.filename) for each in members)

@@ -8,10 +8,9 @@ import torch
 
 from loaderbench.catalog.block_cache import Held
 from loaderbench.catalog.reader import Fields
-from loaderbench.catalog.shard_reading import SMALL_REQUEST_BYTES, read_spans
+from loaderbench.catalog.shard_reading import read_spans
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
-from loaderbench.io.files import library_input
 from loaderbench.observer import current
 from loaderbench.stores import pt_index, tensors
 from loaderbench.stores.base import StoreWriter
@@ -49,9 +48,8 @@ class PtShardsWriter(StoreWriter):
 
 class PtShardsReader(BlockReader):
     def _records(self, shard: dict[str, Any]) -> Held:
-        source = library_input(self.catalog.path(shard["file"]), shard["bytes"], SMALL_REQUEST_BYTES)
-        names = ("key", *self.numbers)
-        records = [{name: record[name] for name in names if name in record} for record in pt_index.read(source)]
+        names, index = ("key", *self.numbers), pt_index.read(self.catalog.path(shard["file"]), shard["bytes"])
+        records = [{name: record[name] for name in names if name in record} for record in index]
         return records, len(records) * len(names) * _FIELD_BYTES
 
     def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
