@@ -112,7 +112,7 @@ def test_an_idle_worker_that_is_killed_fails_only_its_own_case(run, data, monkey
         real(feed)
 
     monkeypatch.setattr(DirectFeed, "release", release)
-    flags = ("--backend", "memmap", "--cache", "cold", "--engine", "direct", "torch", "--num-workers", 1)
+    flags = ("--cache", "cold", "--engine", "direct", "torch", "--num-workers", 1)
     status, result, output = run(data, *QUICK, *flags)
     assert status == 1 and [case["status"] for case in result["cases"]] == ["failed", "ok"] and "signal 9" in output
 

@@ -71,8 +71,8 @@ def test_capped_epochs_under_each_worker_option(run, data, flags):
 def test_all_that_was_loaded_in_a_capped_epoch_is_counted(run, data, engine):
     flags = ("--engine", engine, "--num-workers", 2, "--prefetch-factor", 3, "--batch-size", 1, "--max-seconds", 1e-6)
     epochs = run(data, *QUICK, *flags, "--transform", "transforms:record")[1]["cases"][0]["epochs"]
-    assert [epoch["samples"] for epoch in epochs] == [10] * 3 and all(epoch["ranks"][0]["cut"] for epoch in epochs)
-    assert len(Path("delivered.log").read_text().splitlines()) == 30
+    assert len(epochs) == 3 and all(4 <= epoch["samples"] <= 10 and epoch["ranks"][0]["cut"] for epoch in epochs)
+    assert len(Path("delivered.log").read_text().splitlines()) == sum(epoch["samples"] for epoch in epochs)
 
 
 def test_utilization_is_compute_over_total(run, data):

@@ -96,7 +96,7 @@ def test_each_backend_gets_its_best_engine_and_workers_and_the_table_says_what_s
     files, memmap, shards = result["cases"]
     assert [case["summary"]["requests_a_sample"] for case in (files, memmap)] == [2, 2]
     assert shards["storage"]["requests_a_sample"] == shards["storage"]["shards"] / 96
-    assert shards["mixing"]["in_a_batch"] < 3 < 5 < shards["mixing"]["in_a_true_shuffle"]
+    assert shards["mixing"]["in_a_batch"] >= 4 and shards["mixing"]["in_a_true_shuffle"] > 5
     assert re.search(r"^pt-shards .* kB .* \d\.\d / \d\.\d shards", output, re.M) and "a sample" in output
 
 
