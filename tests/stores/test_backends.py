@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from helpers import BOTH, LOADERBENCH, QUICK, assert_equal, awkward, corpus, launch, read_over_needed, require_disk
 from loaderbench import DataError, DictArray, GenericDataset
+from loaderbench.catalog.announcing import announce
 from loaderbench.cli import main
 from loaderbench.loading.stages.pipeline import pipeline_of
 from loaderbench.stores import BACKENDS
@@ -133,6 +134,18 @@ def test_a_stream_is_iterable_and_shuffles_by_epoch(stores):
         dataset.set_epoch(epoch)
         orders.append([sample["key"] for sample in dataset])
     assert orders[0] == orders[1] != orders[2] and sorted(orders[2]) == dataset.keys.tolist()
+
+
+@pytest.mark.parametrize("backend", ["files", "memmap", "tensordict"])
+def test_an_announced_sample_is_located_and_read_as_usual_and_leaves_no_file_open(stores, backend):
+    pipeline = pipeline_of(GenericDataset(stores[0] / backend, ["codes"]))
+    reader, key = pipeline.reader(), pipeline.catalog.keys[0]
+    expected = reader.read(0, key)
+    ((_, path, start, size),) = reader.locate(0, key)
+    stored = expected["codes"].content if size is None else np.asarray(expected["codes"]).tobytes()
+    assert Path(path).read_bytes()[start:][:size] == stored
+    opened = announce(reader, 0, key)
+    assert ascii(reader.read_opened(0, key, opened)) == ascii(expected) and not opened
 
 
 def test_a_transform_cannot_change_a_cached_sample(stores):
