@@ -106,13 +106,13 @@ def test_a_file_of_one_rank(data, damage):
 
 
 def test_an_idle_worker_that_is_killed_fails_only_its_own_case(run, data, monkeypatch):
-    def release(feed, real=DirectFeed.release):
+    def stop(feed, real=DirectFeed.stop):
+        real(feed)
         for pid in feed.workers():
             os.kill(pid, signal.SIGKILL)
-        real(feed)
 
-    monkeypatch.setattr(DirectFeed, "release", release)
-    flags = ("--cache", "cold", "--engine", "direct", "torch", "--num-workers", 1)
+    monkeypatch.setattr(DirectFeed, "stop", stop)
+    flags = ("--engine", "direct", "torch", "--num-workers", 1)
     status, result, output = run(data, *QUICK, *flags)
     assert status == 1 and [case["status"] for case in result["cases"]] == ["failed", "ok"] and "signal 9" in output
 

@@ -19,11 +19,11 @@ from loaderbench.codecs.options import DEFAULT_SAMPLE_LIMIT, Options, own_suffix
 from loaderbench.columns import StringArray
 from loaderbench.errors import UsageError
 from loaderbench.loading.frameworks import accelerate as accelerate_hooks
+from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.opening import is_streamed, open_catalog
 from loaderbench.loading.order.batch_sampler import BatchSampler
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.ranks import launched_rank, this_rank
-from loaderbench.loading.source import Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
 from loaderbench.observer import REPAIRED, Observer, Tally
@@ -198,10 +198,10 @@ class GenericDataset(_ClassByStorage):
         batching = Batching(batch_size, batch_seconds, batch_tokens, bucket, world_size, equal_steps=equal_steps)
         if batch_size is None and batching.limit is None:
             raise ValueError("Give batch_size, batch_seconds or batch_tokens.")
-        source = Source.of(dataset_of(self._pipeline))  # a subclass may have its own __getitem__
-        plan = source.plan(batching, shuffle, seed)
+        inventory = Inventory.of(dataset_of(self._pipeline))  # a subclass may have its own __getitem__
+        plan = inventory.plan(batching, shuffle, seed)
         if plan.budget:
-            source.warn_of_long_samples(plan.budget, batch_seconds is not None)
+            inventory.warn_of_long_samples(plan.budget, batch_seconds is not None)
         return BatchSampler(plan, num_workers, rank)
 
 

@@ -29,10 +29,10 @@ _SPARES = 256  # samples that may fill an empty batch: if all of these are unrea
 
 
 def _batch_source(loader: "DirectLoader") -> BatchSource:
-    dataset, source, collation = loader.dataset, loader._schedule.source, loader._collation()
+    dataset, inventory, collation = loader.dataset, loader._schedule.inventory, loader._collation()
     if loader._is_ours:
-        return CatalogBatches(dataset, source, collation, loader.num_workers, loader.observer, source.pipelines)
-    common = dataset, collation, loader.num_workers, loader.observer, source.samples, loader._is_batched
+        return CatalogBatches(dataset, inventory, collation, loader.num_workers, loader.observer, inventory.pipelines)
+    common = dataset, collation, loader.num_workers, loader.observer, inventory.samples, loader._is_batched
     if is_stream(dataset):
         return StreamedBatches(*common)
     return IndexedBatches(*common, skips_none=isinstance(dataset, GenericDataset) or not collation.function)
@@ -81,7 +81,7 @@ class BatchIterator:
         self._pass = schedule.open(settings, self._skip, loader._framework.counts_epochs, keeps_workers)
         self._agreement = None
         if share.is_inferred and not loader._is_agreed:
-            data = schedule.source.checksum, None if loader._is_ours else outline(loader.dataset), schedule.weights
+            data = schedule.inventory.checksum, None if loader._is_ours else outline(loader.dataset), schedule.weights
             self._agreement = Agreement((data, settings.batching, self._pass.seeds.seed))
         return self._pass
 
@@ -107,7 +107,7 @@ class BatchIterator:
         if isinstance(self._source, StreamedBatches):
             requests = iter(()) if progress.finished else zip(count(), repeat(None))
             return Assignment([(batching.batch_size, batching.drop_last)] * workers, requests, owners)
-        batches, spares, samples = loader._schedule.batches(this_pass), None, loader._schedule.source.samples
+        batches, spares, samples = loader._schedule.batches(this_pass), None, loader._schedule.inventory.samples
         if isinstance(batches, Batches):
             if batching.equal_steps:
                 spares = batches.rows[:: len(batches.rows) // _SPARES + 1] % max(samples, 1)
@@ -166,7 +166,7 @@ class BatchIterator:
         except BaseException as error:
             self._loader._pools.discard(pool, waits=not isinstance(error, TimeoutError))
             if isinstance(error, WorkerError):  # a worker dies of a bus error if a mapped file is cut
-                for pipeline in self._loader._schedule.source.pipelines:
+                for pipeline in self._loader._schedule.inventory.pipelines:
                     pipeline.catalog.check_intact()
             raise
         return arrival

@@ -151,7 +151,7 @@ class DirectLoader(Hosted):
         if not self._is_batched and (drop_last or bucket):
             raise ValueError("batch_size=None delivers single samples. Leave out drop_last and bucket.")
         if num_workers is None:
-            catalogs = [pipeline.catalog for pipeline in self._schedule.source.pipelines]
+            catalogs = [pipeline.catalog for pipeline in self._schedule.inventory.pipelines]
             has_shards = any(catalog.blocks is not None for catalog in catalogs)
             num_workers = default_workers(machine.rank_cpus(), has_shards) if catalogs else 0
         self.num_workers, self.timeout, self.in_order = num_workers, timeout, in_order
@@ -169,7 +169,7 @@ class DirectLoader(Hosted):
         self._has_told_own_length = False  # before any framework had a say, len() gave that of this rank's share
         if min(num_workers, timeout, seed or 0) < 0 or (prefetch_factor is not None and prefetch_factor < 1):
             raise ValueError("prefetch_factor must be 1 or more, and num_workers, timeout and seed 0 or more")
-        self._schedule.source.check(self._settings().batching, is_sampled=self._sampler is not None)
+        self._schedule.inventory.check(self._settings().batching, is_sampled=self._sampler is not None)
         self._collation()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,7 +180,7 @@ class DirectLoader(Hosted):
 
     @property
     def _is_ours(self) -> bool:
-        return bool(self._schedule.source.leaves)
+        return bool(self._schedule.inventory.leaves)
 
     @property
     def _is_batched(self) -> bool:
@@ -282,7 +282,7 @@ class DirectLoader(Hosted):
         """Whether workers stay between epochs. Code of the user's may depend on anything, which they would not see."""
         if self._persistent_workers is not None:
             return bool(self._persistent_workers)
-        has_users_stage = any(each.transform or each.options.codecs for each in self._schedule.source.pipelines)
+        has_users_stage = any(each.transform or each.options.codecs for each in self._schedule.inventory.pipelines)
         return self._is_ours and not (has_users_stage or self._collation().function or self.worker_init_fn)
 
     @persistent_workers.setter
@@ -327,7 +327,7 @@ class DirectLoader(Hosted):
         if is_stream(self.dataset):
             whole, rest = divmod(len(self.dataset), self.batch_size or 1)
             return whole + bool(rest and not self.drop_last)
-        if not self._sampler and len(self.dataset) != self._schedule.source.samples:
+        if not self._sampler and len(self.dataset) != self._schedule.inventory.samples:
             self._schedule.follow(self.dataset)
         self._has_told_own_length |= self._share().is_inferred
         return self._schedule.steps(self._settings())

@@ -27,7 +27,7 @@ class _View:
         if settings.sampler or is_stream(loader.dataset) or schedule.follows_torch(settings):
             return None
         batches = schedule.plan(settings).batches(Cursor(loader.epoch), settings.rank)
-        return [(draws % schedule.source.samples).tolist() for draws in batches]
+        return [(draws % schedule.inventory.samples).tolist() for draws in batches]
 
 
 class _SamplerView(_View):

@@ -15,10 +15,10 @@ from loaderbench.harness.feeds.base import Feed, Job, Preview
 from loaderbench.harness.measure.limits import open_now
 from loaderbench.harness.plugins import Plugin, options_of
 from loaderbench.loading.dataset import GenericDataset, dataset_of
+from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.plan import Cursor, Plan
-from loaderbench.loading.source import Source
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import Pipeline, StoreOptions
 from loaderbench.observer import Collector
@@ -38,8 +38,8 @@ def pipeline_for(case: Case, catalog: Catalog) -> Pipeline:
     )
 
 
-def source_for(case: Case, catalog: Catalog) -> Source:
-    return Source.of(dataset_of(pipeline_for(case, catalog)))
+def inventory_for(case: Case, catalog: Catalog) -> Inventory:
+    return Inventory.of(dataset_of(pipeline_for(case, catalog)))
 
 
 def batching_of(case: Case, world_size: int) -> Batching:
@@ -49,7 +49,7 @@ def batching_of(case: Case, world_size: int) -> Batching:
 
 def plan_for(job: Job, catalog: Catalog) -> Plan:
     case = job.case
-    return source_for(case, catalog).plan(
+    return inventory_for(case, catalog).plan(
         batching_of(case, job.world_size), case.shuffle, case.seed, tick=lambda _: job.beat()
     )
 

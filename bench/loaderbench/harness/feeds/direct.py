@@ -131,10 +131,6 @@ class DirectFeed(DatasetFeed):
             self._pacer.let_go()
             self._iterator.close()
 
-    def release(self) -> None:
-        if self.catalog.shared_files:  # only those are mapped
-            self.close()
-
     def close(self) -> None:
         super().close()
         if self._pacer:

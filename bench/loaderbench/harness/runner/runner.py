@@ -15,7 +15,7 @@ from loaderbench.errors import DataError, Skipped, UsageError, printable
 from loaderbench.harness.case import Case, changed
 from loaderbench.harness.feeds import ENGINES
 from loaderbench.harness.feeds.base import LEAST_ROUNDS, Job
-from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of, plan_for, source_for
+from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of, inventory_for, plan_for
 from loaderbench.harness.feeds.iterable import UserFeed
 from loaderbench.harness.measure.ranks import Failure
 from loaderbench.harness.plugins import Plugin
@@ -107,7 +107,7 @@ class Runner:
         self.first_reads = FirstReads(session, self.cases, epochs, chooses_workers="num_workers" in left_open)
         self.subsets = self.first_reads.subsets
         for case in ours:  # so that options which do not suit the data are refused before any row
-            source_for(case, self.subsets[case.data]).check(batching_of(case, 1))
+            inventory_for(case, self.subsets[case.data]).check(batching_of(case, 1))
         self._fits_shards = "shard_bytes" in left_open
         repacks = any(case.backend != self.subsets[case.data].backend for case in ours)
         if self._fits_shards and repacks and not session.earlier:

@@ -14,9 +14,9 @@ from loaderbench.loading.order.state import FORMAT_VERSION, Data, Order, Progres
 
 
 def _about(schedule: Schedule, settings: LoaderSettings, seed: int) -> tuple[Data, Order]:
-    source = schedule.source
+    inventory = schedule.inventory
     order = Order(settings.shuffle, seed, schedule.weights, settings.sampler is not None)
-    return Data(source.samples, source.checksum, source.some_sizes), order
+    return Data(inventory.samples, inventory.checksum, inventory.some_sizes), order
 
 
 def state_of(schedule: Schedule, settings: LoaderSettings, keeps_abandoned: bool = True) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def load(schedule: Schedule, state: State, settings: LoaderSettings, is_settled:
         settings.sampler.set_epoch(epoch if progress.sampler_epoch is None else progress.sampler_epoch)
         if progress.is_midway:
             seeds = EpochSeeds(state.global_seed or 0, seed, progress.epoch)
-            replayed = sampling.replay(progress, settings, seeds, schedule.source.samples)
+            replayed = sampling.replay(progress, settings, seeds, schedule.inventory.samples)
     schedule.position.load(state)
     schedule.generators, schedule.replayed, schedule.base_seed = generators, replayed, progress.base_seed
     schedule.inherited, schedule.seed_at_load = state, torch.initial_seed()

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from loaderbench.errors import UsageError
+from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.order import sampling
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.batching import Batching
@@ -20,7 +21,6 @@ from loaderbench.loading.order.plan import Cursor, Plan
 from loaderbench.loading.order.position import LoaderSettings, Pass, Position
 from loaderbench.loading.order.seeds import EpochSeeds, manual_seed
 from loaderbench.loading.order.state import FORMAT_VERSION, Progress, State, Stretch, refusal
-from loaderbench.loading.source import Source
 from loaderbench.loading.stages.pipeline import pipeline_of
 
 
@@ -29,8 +29,8 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) and pipeline_of(dataset) is None
 
 
-def _source_of(dataset: Any) -> Source:
-    return Source.of(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else Source(0)
+def _inventory_of(dataset: Any) -> Inventory:
+    return Inventory.of(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else Inventory(0)
 
 
 def _drawn_seed(generator: torch.Generator | None = None) -> int:
@@ -46,10 +46,10 @@ class Schedule:
     """Begins passes and gives their batches. checkpoint.py saves and loads what this holds."""
 
     def __init__(self, dataset: Any, weights: Sequence[float] | None) -> None:
-        self.source, self.position = _source_of(dataset), Position()
+        self.inventory, self.position = _inventory_of(dataset), Position()
         self.weights = None if weights is None else [float(weight) for weight in weights]
         if self.weights is not None:
-            self.source.check_weights(self.weights)
+            self.inventory.check_weights(self.weights)
         self._plans: dict[tuple[Any, ...], tuple[Plan, int | None]] = {}
         self.generators = Generators()
         self.inherited: State | None = None  # the latest state that was loaded, for its seeds
@@ -64,8 +64,8 @@ class Schedule:
 
     def follow(self, dataset: Any) -> None:
         """Take up a change in the dataset's items."""
-        if not (source := _source_of(dataset)).has_same_items(self.source):
-            self.source, self._plans = source, {}
+        if not (inventory := _inventory_of(dataset)).has_same_items(self.inventory):
+            self.inventory, self._plans = inventory, {}
 
     # Seeds and plans.
 
@@ -86,7 +86,7 @@ class Schedule:
     def _planned(self, batching: Batching, shuffle: bool, seed: int, version: int) -> tuple[Plan, int | None]:
         """A plan, and a checksum of the lengths that its budget goes by."""
         if (key := (batching, shuffle, seed, version)) not in self._plans:
-            plan = self.source.plan(batching, shuffle, seed, self.weights, version=version)
+            plan = self.inventory.plan(batching, shuffle, seed, self.weights, version=version)
             self._plans[key] = plan, zlib.crc32(plan.budget.lengths.data) if plan.budget else None
         return self._plans[key]
 
@@ -155,7 +155,7 @@ class Schedule:
         seeds = EpochSeeds(self.global_seed(settings), self.order_seed(settings), epoch)
         base_seed = self.base_seed if keeps_workers else None
         follows_torch = self.follows_torch(settings)
-        if base_seed is None and (self.source.leaves or (skip and not follows_torch)):
+        if base_seed is None and (self.inventory.leaves or (skip and not follows_torch)):
             base_seed = seeds.for_workers(settings.rank)
         elif base_seed is None:
             with self.generators.drawing(settings.own_generators, matters=follows_torch):
@@ -169,7 +169,7 @@ class Schedule:
 
     def follows_torch(self, settings: LoaderSettings) -> bool:
         """Whether a pass draws from torch's generator as a DataLoader does: on one rank, with its arguments alone."""
-        if self.source.leaves or settings.batching.world_size > 1 or self.weights or settings.seed is not None:
+        if self.inventory.leaves or settings.batching.world_size > 1 or self.weights or settings.seed is not None:
             return False
         return settings.generator is not None or not self.position.is_told
 
@@ -218,7 +218,7 @@ class Schedule:
         this_pass.last_step, this_pass.repeats = progress.steps + len(batches) - 1, batches.repeats
         if (budget := self.plan(settings).budget) and not self._has_warned:
             self._has_warned = True
-            self.source.warn_of_long_samples(budget, settings.batching.batch_seconds is not None)
+            self.inventory.warn_of_long_samples(budget, settings.batching.batch_seconds is not None)
         return batches
 
     def planned_batches(self, progress: Progress, settings: LoaderSettings, seed: int) -> Batches:
@@ -241,14 +241,14 @@ class Schedule:
         sampler = settings.sampler
         assert sampler is not None
         if this_pass.is_resumed:
-            batches = self.replayed or sampling.replay(progress, settings, this_pass.seeds, self.source.samples)
+            batches = self.replayed or sampling.replay(progress, settings, this_pass.seeds, self.inventory.samples)
             self.replayed = None
         else:
             batches = sampling.start(progress, settings, self.generators)
         batches = sampling.of_this_rank(batches, this_pass)
-        if not self.source.leaves:
+        if not self.inventory.leaves:
             return islice(batches, progress.steps, None)
-        whole = sampler.listed(batches, self.source.samples)
+        whole = sampler.listed(batches, self.inventory.samples)
         if settings.batching.bucket:
             alone = settings.batching._replace(world_size=1)
             whole = self.plan(settings._replace(batching=alone)).batches_of(whole.rows)

@@ -17,9 +17,9 @@ from loaderbench.codecs.audio.sound import Sound
 from loaderbench.codecs.base import Codec
 from loaderbench.codecs.tensors import tensor_dtype
 from loaderbench.columns import Array
+from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.seeds import EpochSeeds, random_state_kept
-from loaderbench.loading.source import Source
 from loaderbench.loading.stages.collate import Collation, Collator, is_absent
 from loaderbench.loading.stages.lane import Lane, Readers
 from loaderbench.loading.stages.pipeline import Pipeline
@@ -114,7 +114,7 @@ class CatalogBatches(BatchSource):
     """Two of these sources are equal if they give the same batches, so that a worker of one can serve the other."""
 
     dataset: Any = field(compare=False)
-    source: Source
+    inventory: Inventory
     collation: Collation
     workers: int
     observer: Observer
@@ -134,10 +134,10 @@ class CatalogBatches(BatchSource):
 
     def begin(self, task: LaneTask) -> None:
         self.rest(release=False)
-        self._task, pipelines = task, self.source.pipelines  # a worker_init_fn may have changed the dataset
+        self._task, pipelines = task, self.inventory.pipelines  # a worker_init_fn may have changed the dataset
         self._made = dict.fromkeys(task.batches, 0)
         for number, batches in task.batches.items():
-            self._lanes.setdefault(number, Lane(self.source, self._readers)).start(batches, task.seeds)
+            self._lanes.setdefault(number, Lane(self.inventory, self._readers)).start(batches, task.seeds)
         first = pipelines[0]
         runs_users_code = self.collation.function or any(each.transform for each in pipelines)
         self._is_single_pass = not runs_users_code and len(set(map(_fields, pipelines))) == 1
@@ -191,7 +191,7 @@ class CatalogBatches(BatchSource):
         return collator.with_shapes(batch, shapes)
 
     def _load_alone(self, draw: int) -> list[Any]:
-        lane, draws = Lane(self.source, Readers(1)), np.array([draw])
+        lane, draws = Lane(self.inventory, Readers(1)), np.array([draw])
         lane.start(Batches.cut(draws, np.zeros(1, int)), self._task.seeds)
         try:
             return lane.load(draws)

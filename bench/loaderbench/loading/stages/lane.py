@@ -9,9 +9,9 @@ import numpy as np
 from loaderbench.catalog.reader import Gathered, Reader
 from loaderbench.columns import Array
 from loaderbench.errors import DataError
+from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.seeds import EpochSeeds
-from loaderbench.loading.source import Source
 from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.loading.stages.readahead import ReadAhead
 
@@ -30,13 +30,13 @@ class Readers:
 
 
 class Lane:
-    def __init__(self, source: Source, readers: Readers) -> None:
-        self._source, self._shared = source, readers
+    def __init__(self, inventory: Inventory, readers: Readers) -> None:
+        self._inventory, self._shared = inventory, readers
         self._readers: dict[int, ReadAhead] = {}  # by leaf
 
     def start(self, batches: Batches, seeds: EpochSeeds) -> None:
-        self._pipelines, self._seeds, self._done = self._source.pipelines, seeds, 0
-        self._leaves, self._rows = self._source.locate(batches.rows)
+        self._pipelines, self._seeds, self._done = self._inventory.pipelines, seeds, 0
+        self._leaves, self._rows = self._inventory.locate(batches.rows)
         for leaf, pipeline in enumerate(self._pipelines):
             if not (is_its := self._leaves == leaf).any():
                 continue

@@ -49,7 +49,7 @@ def _resolve(dataset: Any, leaves: list[Any]) -> Array | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Inventory:
     """A dataset's leaves are the GenericDatasets in it. One that must be asked for its items has no leaves."""
 
     samples: int
@@ -68,7 +68,7 @@ class Source:
             return cls(len(dataset), corpora=corpora)
         return cls(len(places), tuple(leaves), places, corpora)
 
-    def has_same_items(self, other: "Source") -> bool:
+    def has_same_items(self, other: "Inventory") -> bool:
         same_leaves = list(map(id, self.leaves)) == list(map(id, other.leaves))
         return self.samples == other.samples and same_leaves and np.array_equal(self.places, other.places)  # type: ignore[arg-type]
 
