@@ -335,6 +335,24 @@ def test_the_states_of_format_1_give_the_batches_that_they_gave(datasets, saved)
     assert described(loader) == saved["rest"]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("shuffled", {"shuffle": True}),
+        ("random", {"sampler": RandomSampler(range(22))}),
+        ("own generator", {"sampler": RandomSampler(range(22), generator=torch.Generator().manual_seed(3))}),
+        ("distributed", {"sampler": DistributedSampler(range(22), 2, 1), "rank": 1, "world_size": 2}),
+    ],
+)
+def test_a_users_dataset_finishes_the_epoch_of_a_state_of_format_1_even_if_it_is_saved_again(name, options):
+    saved = json.loads(Path(ROOT, "tests/released/own-dataset-states-1.json").read_text())[name]
+    first, second = (DirectLoader(range(22), 3, **options) for _ in range(2))
+    first.load_state_dict(saved["state"])
+    batches = taken(first, 1)
+    second.load_state_dict(first.state_dict())
+    assert [batch.tolist() for batch in [*batches, *second]] == saved["rest"]
+
+
 def described(batches):
     """Their keys, and what tells their crops and their random numbers."""
     return [[b["key"], b["speech_tokens"][..., 0].sum().item(), round(b["drawn"].sum().item(), 3)] for b in batches]
