@@ -3,6 +3,7 @@
 python framework_runs.py JOB writes what each rank saw to JOB-RANK.json.
 """
 
+import argparse
 import gc
 import json
 import os
@@ -43,7 +44,8 @@ def plain():
     """No framework: what is sharded, and what is refused."""
     found = {"no group": attempt(lambda: numbers(DirectLoader(NUMBERS, 4, True)))}
     found["no group, told"] = numbers(DirectLoader(NUMBERS, 4, world_size=RANKS))
-    early = DirectLoader(NUMBERS[:9], 4, True)
+    early = DirectLoader(knows_its_rank := Subset(NUMBERS, list(range(9))), 4, True)
+    knows_its_rank.arguments = argparse.Namespace(local_rank=RANK, devices=[RANK])
     dist.init_process_group("gloo")
     torch.manual_seed(RANK)
     if RANK == 0:
@@ -64,6 +66,10 @@ def plain():
     }
     mistakes |= {"alone": lambda: DirectLoader(NUMBERS[:5], 4, True)} if RANK == 0 else {}
     found["mistakes"] = {name: attempt(lambda make=make: len(list(make()))) for name, make in mistakes.items()}
+    dist.barrier()
+    share._WAIT_SECONDS = 1
+    numbers(islice(early, 2 if RANK == 0 else 0))
+    found["after an extra pass"] = attempt(lambda: numbers(early))
     dist.barrier()
     return found
 
@@ -151,10 +157,10 @@ def with_lightning(resume_from=None):
             schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total)
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
-    def fit(name, kind, checkpoint=None):
+    def fit(name, kind, checkpoint=None, **options):
         lightning.seed_everything(3)
         saving = lightning.pytorch.callbacks.ModelCheckpoint(name, "{step}", every_n_train_steps=1, save_top_k=-1)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False} | options
         trainer = lightning.Trainer(accelerator="cpu", devices=RANKS, max_epochs=2, callbacks=[saving], **quiet)
         module = Module()
         trainer.fit(module, kind(NUMBERS, 2, True, num_workers=1), kind(NUMBERS[:7], 3), ckpt_path=checkpoint)
@@ -164,6 +170,7 @@ def with_lightning(resume_from=None):
     if resume_from:
         return fit("elsewhere", DirectLoader, resume_from)
     found = {name: fit(f"{name}{RANKS}", kind) for name, kind in KINDS.items()}
+    found["overfit"] = [fit("overfit", kind, overfit_batches=2)["steps"] for kind in KINDS.values()]
     return found | {"resumed": fit("resumed", DirectLoader, f"ours{RANKS}/step=3.ckpt")}
 
 
@@ -203,6 +210,7 @@ def with_trainer(resume_from=None):
     if resume_from:
         return attempt(lambda: train("elsewhere", DirectLoader, resume_from))
     found = {name: train(f"{name}{RANKS}", kind) for name, kind in KINDS.items()}
+    found["switched"] = attempt(lambda: train("switched", DirectLoader, f"theirs{RANKS}/checkpoint-2"))
     return found | {"resumed": train("resumed", DirectLoader, f"ours{RANKS}/checkpoint-2")}
 
 

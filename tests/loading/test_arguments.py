@@ -15,9 +15,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info,
 
 import transforms
 from helpers import BOTH, QUICK, assert_equal, audio, corpus, noise, pasted, write
-from loaderbench import DirectLoader, GenericDataset, autocollate
+from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.catalog import durations
 from loaderbench.cli import main
+from loaderbench.loading import lengths
+from loaderbench.loading.stages.pipeline import pipeline_of
 
 
 def keys(loader):
@@ -147,6 +149,21 @@ def test_a_budget_goes_by_true_lengths_which_are_found_once_and_kept_in_the_inde
         assert [batch["key"] for batch in batches if batch["wavs"].numel() > 3 * 8000] == [["long"]] * 2
         assert len(loader) == 5 and len(keys(batches)) == 40
     assert len(measured) == 20
+
+
+def test_a_false_duration_that_escapes_the_check_fails_its_batch_and_spoils_no_state(data, monkeypatch):
+    true_seconds = lengths.seconds(pipeline_of(GenericDataset(data, "wavs")))
+    monkeypatch.setattr(lengths, "seconds", lambda *_: true_seconds)
+    (data / "wavs/0000004.wav").write_bytes(audio(noise(80000)))
+    loader, seen, errors = DirectLoader(GenericDataset(data, "wavs"), batch_seconds=1, num_workers=0), [], []
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        try:
+            seen.append(next(batches)["wavs"].numel() / 16000)
+        except DataError as error:
+            errors.append(str(error))
+    assert max(seen) <= 1 and len(errors) == 1 and "false duration" in errors[0]
+    assert "early" not in loader.state_dict()["progress"]
 
 
 def test_tokens_are_budgeted_from_files_and_from_a_manifest(data, tmp_path):

@@ -2,11 +2,15 @@
 
 import collections
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
 import random
+import signal
+import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -171,6 +175,32 @@ def test_a_sampler_may_be_endless_give_any_keys_and_see_the_training(workers):
     assert run(DirectLoader) == run(DataLoader)
 
 
+@pytest.mark.parametrize("argument", ["sampler", "batch_sampler"])
+def test_a_sampler_that_is_its_own_iterator_starts_only_once(argument):
+    class LikeLhotses:
+        def __iter__(self):
+            self.left = [[0, 1], [2], [3, 4]]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop(0)
+
+    loader = DirectLoader(torch.arange(5), None, collate_fn=list, **{argument: LikeLhotses()})
+    assert [list(map(int, batch)) for batch in itertools.islice(loader, 9)] == [[0, 1], [2], [3, 4]]
+
+
+def test_a_pass_goes_on_after_ctrl_c():
+    gate = multiprocessing.Event()
+    batches = iter(DirectLoader(Indexed(lambda n: gate.wait(60) * n, 3), num_workers=1))
+    threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    gate.set()
+    assert torch.cat(list(batches)).tolist() == [0, 1, 2]
+
+
 def test_tensors_of_every_sort_arrive_as_they_left():
     def collate(samples):
         large, picture = torch.arange(300_001) * samples[0], torch.ones(1, 3, 2, 2)
@@ -292,6 +322,22 @@ def test_workers_live_as_long_and_see_as_much_of_a_change_as_a_data_loaders(pers
         return found
 
     assert run(DirectLoader) == run(DataLoader)
+
+
+def test_a_loader_in_a_reference_cycle_is_collected_with_its_workers():
+    class Owner:
+        def __init__(self):
+            self.loader = DirectLoader(range(9), num_workers=1, collate_fn=self.collate, persistent_workers=True)
+            self.batches = iter(self.loader)
+
+        def collate(self, samples):
+            return os.getpid()
+
+    owner = Owner()
+    pid, reference = next(owner.batches), weakref.ref(owner)
+    del owner
+    gc.collect()
+    assert reference() is None and not psutil.pid_exists(pid)
 
 
 def test_our_workers_stay_only_while_they_run_none_of_the_users_code(data):

@@ -22,6 +22,7 @@ class LaggingGpu:
         cudart = SimpleNamespace(cudaHostRegister=self.register, cudaHostUnregister=self.unregister)
         for name, stand_in in {
             "is_available": lambda: True,
+            "current_device": lambda: 0,
             "Stream": lambda device: SimpleNamespace(record_event=self.record_event),
             "stream": self.stream,
             "device": lambda device: contextlib.nullcontext(),

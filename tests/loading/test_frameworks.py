@@ -31,6 +31,7 @@ def test_without_a_framework_no_share_is_guessed(data):
     one, other = ranks_of("plain", 2)
     assert flat(one["shuffled"], other["shuffled"]) == ALL[:9] and len(one["shuffled"]) == len(other["shuffled"])
     assert flat(one["no group, told"], other["no group, told"]) == ALL
+    assert "call set_epoch" in one["after an extra pass"]
     for rank in (one, other):
         assert rank["whole"] == [ALL] and len(rank["mistakes"]) >= 3
         for refusal in (rank["no group"], rank["unshuffled"], *rank["mistakes"].values()):
@@ -59,7 +60,7 @@ def test_lightning():
         assert alone["ours"][name] == alone["theirs"][name]
     assert [rate for _, rate in alone["ours"]["steps"]] == [rate for _, rate in alone["theirs"]["steps"]]
     for rank in (alone, *pair):
-        assert rank["resumed"]["steps"] == rank["ours"]["steps"][3:]
+        assert rank["resumed"]["steps"] == rank["ours"]["steps"][3:] and rank["overfit"][0] == rank["overfit"][1]
 
     def batches(run):
         return [batch for batch, _ in run["steps"]]
@@ -77,7 +78,7 @@ def test_the_trainer():
         for name in ("rates", "evaluated", "workers"):
             assert rank["ours"][name] == rank["theirs"][name]
         assert list(map(len, rank["ours"]["seen"])) == list(map(len, rank["theirs"]["seen"]))
-        assert rank["resumed"]["seen"] == rank["ours"]["seen"][4:]
+        assert rank["resumed"]["seen"] == rank["ours"]["seen"][4:] and "has no state" in rank["switched"]
     assert set(flat(*(rank["ours"]["seen"][:7] for rank in pair))) == set(ALL)
     assert "saved with ranks=2, and this run has ranks=1" in ranks_of("with_trainer", 1, "ours2/checkpoint-2")[0]
 

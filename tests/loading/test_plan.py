@@ -22,7 +22,7 @@ from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.budget import Budget
 from loaderbench.loading.order.parts import Corpus, Part, quotas
 from loaderbench.loading.order.plan import Cursor, Lengths, Plan
-from loaderbench.loading.stages.catalog_batches import round_of
+from loaderbench.loading.stages.assigning import round_of
 
 SHARDED = ["pt-shards", "parquet", "webdataset"]
 

@@ -208,6 +208,31 @@ def test_a_users_dataset_goes_on_under_other_ranks_and_a_stream_is_refused():
         stream.load_state_dict(stream.state_dict())
 
 
+class InChunks:
+    """A batch sampler that shuffles each chunk only when it comes to it."""
+
+    def __init__(self, shuffle):
+        self.shuffle = shuffle
+
+    def __iter__(self):
+        for start in range(0, 200, 40):
+            self.shuffle(chunk := list(range(start, start + 40)))
+            yield from (chunk[at : at + 2] for at in range(0, 40, 2))
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_sampler_that_draws_as_it_goes_resumes_with_each_sample_once_or_is_refused(world_size):
+    def loader(shuffle):
+        return DirectLoader(range(200), batch_sampler=InChunks(shuffle), rank=0, world_size=world_size)
+
+    seen = taken(broken := loader(random.shuffle), 50)
+    (resumed := loader(random.shuffle)).load_state_dict(broken.state_dict())
+    assert sorted(torch.cat([*seen, *resumed]).tolist()) == list(range(200))
+    taken(broken := loader(np.random.default_rng(1).shuffle), 50)
+    with pytest.raises(DataError, match="another order"):
+        loader(np.random.default_rng(2).shuffle).load_state_dict(broken.state_dict())
+
+
 def test_a_sampler_that_each_rank_seeds_for_itself_needs_each_ranks_own_state():
     def loader(rank):
         torch.manual_seed(rank)
@@ -307,7 +332,7 @@ def test_a_state_of_other_data_or_other_settings_is_refused(datasets, tmp_path):
         (state_of(ours, seed=1), ours, {}, "seed=1, and this loader has seed=0"),
         (state_of(uncropped, batch_seconds=1), ours, {"batch_seconds": 1}, "other lengths"),
         (state_of(ours, **in_order), ours, {"sampler": range(36, -1, -1)}, "another order"),
-        (state_of(ours, **in_order), ours, {"rank": 0, "world_size": 2, **in_order}, "a sampler cannot"),
+        (state_of(ours, **in_order), ours, {"rank": 0, "world_size": 2, **in_order}, "a sampler or a generator cannot"),
         (state_of(ours, **sharded(1)), ours, sharded(2), "another order"),
         (state_of(ours) | {"format_version": 3}, ours, {}, "newer release"),
         (state_of(ours) | {"progress": {"epoch": -1}}, ours, {}, "damaged"),

@@ -152,6 +152,17 @@ def test_skipped_batches_are_not_read_and_a_loaded_state_is_not_skipped_twice(da
         list(skip_first_batches(loader, 1))
 
 
+def test_a_script_that_only_evaluates_a_checkpoint_gets_all_its_samples(accelerator):
+    model = torch.nn.Linear(1, 1)
+    *_, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters()), DirectLoader(range(8), 2))
+    for _ in zip(range(2), loader, strict=False):
+        accelerator.save_state("saved")
+    evaluating = Accelerator(cpu=True)
+    _, test_loader = evaluating.prepare(torch.nn.Linear(1, 1), DirectLoader(range(10, 18), 2))
+    evaluating.load_state("saved")
+    assert torch.cat(list(test_loader)).tolist() == list(range(10, 18))
+
+
 def test_accumulated_gradients_are_applied_at_the_end_of_an_epoch(data, accelerator):
     model, loader = accelerator.prepare(torch.nn.Linear(1, 1), noisy_loader(data))
     synced = []

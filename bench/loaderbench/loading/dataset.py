@@ -21,39 +21,13 @@ from loaderbench.errors import UsageError
 from loaderbench.loading.frameworks import accelerate as accelerate_hooks
 from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.opening import is_streamed, open_catalog
-from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.batch_sampler import PlanSampler
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.ranks import launched_rank, this_rank
 from loaderbench.loading.stages.crop import Crop
 from loaderbench.loading.stages.pipeline import RATES, Pipeline, StoreOptions, Transform
-from loaderbench.observer import REPAIRED, Observer, Tally
+from loaderbench.loading.warner import Warner
 from loaderbench.system import libc
-
-
-class Warner(Observer):
-    """Turns what tallies report into Python warnings."""
-
-    def __init__(self) -> None:
-        self._rates: set[tuple[str, int]] = set()
-        self._image_channels: dict[str, int] = {}
-
-    def counted(self, tally: Tally) -> None:
-        for problem in tally.unreadable:
-            warnings.warn(problem, stacklevel=4)
-        if tally.files.repaired:
-            warnings.warn(f"An audio file {REPAIRED} `loaderbench inspect --check` names such files.", stacklevel=4)
-        for name, bits in tally.files.image_channels.items():
-            seen = self._image_channels.get(name, 0)
-            self._image_channels[name] = seen | bits
-            if seen.bit_count() < 2 <= (seen | bits).bit_count():
-                advice = "A batch pads the channels that one lacks with zeros; make them alike in a transform."
-                warnings.warn(f"The images of '{name}' mix grey, colour or alpha. {advice}", stacklevel=4)
-        if new := tally.delivered_rates - self._rates:
-            self._rates |= new
-            for name in sorted({name for name, _ in new}):
-                if len(rates := sorted(rate for each, rate in self._rates if each == name)) > 1:
-                    listed = ", ".join(f"{rate} Hz" for rate in rates)
-                    warnings.warn(f"Mixed sample rates ({listed}) in '{name}'; set sample_rate=.", stacklevel=4)
 
 
 class _ClassByStorage(Dataset[Any]):
@@ -158,7 +132,7 @@ class GenericDataset(_ClassByStorage):
 
     @property
     def _pipeline(self) -> Pipeline:
-        """Made anew each time, since users assign to ``transform``."""
+        """The dataset's pipeline. It is made anew each time, since users assign to ``transform``."""
         return self._as_made._replace(options=self.options, transform=self.transform, on_error=self.on_error)
 
     @property
@@ -185,7 +159,7 @@ class GenericDataset(_ClassByStorage):
         equal_steps: bool = False,
         batch_seconds: float | None = None,
         batch_tokens: int | None = None,
-    ) -> BatchSampler:
+    ) -> PlanSampler:
         """A shuffle for ``DataLoader(batch_sampler=...)`` that reads each shard of a store once.
 
         It gives all batches, unless it is told its ``rank`` and ``world_size``. The arguments are as for DirectLoader.
@@ -202,7 +176,7 @@ class GenericDataset(_ClassByStorage):
         plan = inventory.plan(batching, shuffle, seed)
         if plan.budget:
             inventory.warn_of_long_samples(plan.budget, batch_seconds is not None)
-        return BatchSampler(plan, num_workers, rank)
+        return PlanSampler(plan, num_workers, rank)
 
 
 class StreamedDataset(GenericDataset, IterableDataset[Any]):

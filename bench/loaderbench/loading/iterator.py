@@ -11,11 +11,14 @@ from loaderbench.codecs.audio.segment import SLACK_SECONDS
 from loaderbench.errors import DataError, UsageError, WorkerError
 from loaderbench.loading.dataset import GenericDataset
 from loaderbench.loading.order.batches import Batches
+from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.position import Pass
-from loaderbench.loading.order.schedule import is_stream
-from loaderbench.loading.share import Agreement, outline
-from loaderbench.loading.stages.catalog_batches import CatalogBatches, assign_lanes
-from loaderbench.loading.stages.user_batches import IndexedBatches, IndexTask, StreamedBatches
+from loaderbench.loading.order.schedule import is_users_iterable
+from loaderbench.loading.ranks import this_rank
+from loaderbench.loading.share import Agreement, listed_items
+from loaderbench.loading.stages.assigning import assign_lanes
+from loaderbench.loading.stages.catalog_batches import CatalogBatches
+from loaderbench.loading.stages.user_batches import IndexedBatches, IndexTask, IteratedBatches
 from loaderbench.loading.transport.pools import AnyPool
 from loaderbench.loading.transport.serving import WorkerOptions
 from loaderbench.loading.transport.source import Arrival, Assignment, BatchSource, Gap
@@ -33,19 +36,20 @@ def _batch_source(loader: "DirectLoader") -> BatchSource:
     if loader._is_ours:
         return CatalogBatches(dataset, inventory, collation, loader.num_workers, loader.observer, inventory.pipelines)
     common = dataset, collation, loader.num_workers, loader.observer, inventory.samples, loader._is_batched
-    if is_stream(dataset):
-        return StreamedBatches(*common)
+    if is_users_iterable(dataset):
+        return IteratedBatches(*common)
     return IndexedBatches(*common, skips_none=isinstance(dataset, GenericDataset) or not collation.function)
 
 
 def _worker_options(loader: "DirectLoader") -> WorkerOptions:
+    device = torch.device("cpu" if loader.device is None else loader.device)
     return WorkerOptions(
         loader.num_workers,
         loader.prefetch_factor or 2,
         worker_context(loader.multiprocessing_context).get_start_method(),
         loader.worker_init_fn,
         loader.timeout,
-        None if loader.device is None or loader.device.type == "cpu" else loader.device,
+        None if device.type == "cpu" else device,
         loader.pin_memory,
         loader.observer,
     )
@@ -72,18 +76,28 @@ class BatchIterator:
         share = self._share = loader._share()
         if share.doubt and not share.allows_look:
             raise UsageError(share.doubt)
-        if not (hasattr(loader.dataset, "__len__") or loader._sampler or is_stream(loader.dataset)):
+        if not (hasattr(loader.dataset, "__len__") or loader._sampler or is_users_iterable(loader.dataset)):
             raise TypeError(f"A {type(loader.dataset).__name__} has no len(), so it needs a sampler.")
         loader._framework.pass_begins(loader)
         schedule.follow(loader.dataset)
         self._source, self._options, settings = _batch_source(loader), _worker_options(loader), loader._settings()
         keeps_workers = bool(loader._persistent_workers and loader.num_workers)
         self._pass = schedule.open(settings, self._skip, loader._framework.counts_epochs, keeps_workers)
-        self._agreement = None
-        if share.is_inferred and not loader._is_agreed:
-            data = schedule.inventory.checksum, None if loader._is_ours else outline(loader.dataset), schedule.weights
-            self._agreement = Agreement((data, settings.batching, self._pass.seeds.seed))
+        self._agreement = self._agreement_for(self._pass)
         return self._pass
+
+    def _agreement_for(self, this_pass: Pass) -> Agreement | None:
+        """The check that ranks agree, where nobody has vouched for their data or tells them the epoch."""
+        loader, settings, schedule = self._loader, this_pass.settings, self._loader._schedule
+        inventory, order = schedule.inventory, (settings.batching, this_pass.seeds.seed, this_pass.progress.epoch)
+        if loader._has_agreed and (schedule.position.is_told or len(loader) < 2):
+            return None
+        if self._share.is_inferred:
+            items = None if loader._is_ours else listed_items(loader.dataset, inventory.samples)
+            return Agreement((inventory.checksum, items, schedule.weights, order))
+        counts_alone = loader._framework.counts_epochs and not schedule.position.is_told
+        is_whole_group = 1 < settings.batching.world_size == this_rank()[1]
+        return Agreement(order) if counts_alone and settings.shuffle and is_whole_group else None
 
     def _start(self, this_pass: Pass) -> AnyPool:
         loader, observer = self._loader, self._options.observer
@@ -95,7 +109,7 @@ class BatchIterator:
         except BaseException:
             self._discard()
             raise
-        if isinstance(self._source, StreamedBatches):  # a stream can skip batches only by making them
+        if isinstance(self._source, IteratedBatches):  # a stream can skip batches only by making them
             for _ in range(this_pass.progress.steps):
                 pool.take()
         return pool
@@ -104,7 +118,7 @@ class BatchIterator:
         loader, settings, progress = self._loader, this_pass.settings, this_pass.progress
         workers, batching = max(self._options.workers, 1), settings.batching
         owners = list(range(workers)) if loader.in_order or loader._framework.needs_order else None
-        if isinstance(self._source, StreamedBatches):
+        if isinstance(self._source, IteratedBatches):
             requests = iter(()) if progress.finished else zip(count(), repeat(None))
             return Assignment([(batching.batch_size, batching.drop_last)] * workers, requests, owners)
         batches, spares, samples = loader._schedule.batches(this_pass), None, loader._schedule.inventory.samples
@@ -164,22 +178,24 @@ class BatchIterator:
         try:
             arrival: Arrival | None = self._options.observer.run("waiting", pool.take)
         except BaseException as error:
-            self._loader._pools.discard(pool, waits=not isinstance(error, TimeoutError))
+            if isinstance(error, Exception) or not pool.is_waiting:  # a pass can go on after Ctrl-C in a mere wait
+                self._loader._pools.discard(pool, waits=not isinstance(error, TimeoutError))
             if isinstance(error, WorkerError):  # a worker dies of a bus error if a mapped file is cut
                 for pipeline in self._loader._schedule.inventory.pipelines:
                     pipeline.catalog.check_intact()
             raise
+        if arrival and not arrival.error and (excess := _over_budget(this_pass.settings.batching, arrival.tally)):
+            return arrival._replace(error=excess)
         return arrival
 
     def _count(self, this_pass: Pass, step: int) -> None:
         progress = this_pass.progress
-        progress.count(progress.steps if isinstance(self._source, StreamedBatches) else step)
+        progress.count(progress.steps if isinstance(self._source, IteratedBatches) else step)
 
     def _hand_out(self, this_pass: Pass, arrival: Arrival) -> None:
         loader, settings, tally = self._loader, this_pass.settings, arrival.tally
         assert self._pool is not None
         if isinstance(self._source, CatalogBatches):
-            _check_budget(settings.batching.batch_seconds, arrival)
             loader._warner.counted(tally)
         if tally.repeated:
             loader.filled_batches += 1
@@ -193,7 +209,7 @@ class BatchIterator:
             self._is_over = not self._pool.has_more() if loader._framework.looks_ahead else self._pool.is_drained
         if self._agreement and (self._is_over or this_pass.handed_out >= Agreement.STEPS):
             self._agreement.insist()
-            self._agreement, loader._is_agreed = None, True
+            self._agreement, loader._has_agreed = None, True
         loader._framework.batch_handed_out(this_pass, tally, self._is_over)
         if self._is_over:  # the workers go now, since Lightning and the Trainer never ask for the end
             batching = settings.batching
@@ -231,12 +247,12 @@ class BatchIterator:
     __del__ = close
 
 
-def _check_budget(seconds: float | None, arrival: Arrival) -> None:
-    """Refuse a batch that is over its budget, which only a false duration can bring about."""
-    tally: Tally = arrival.tally
-    if seconds and tally.samples > 1 and tally.samples * (tally.longest - SLACK_SECONDS) > seconds:
-        raise DataError(
-            f"A batch of {tally.samples} samples has one of {tally.longest:.1f} s, which breaks "
-            f"batch_seconds={seconds:g}: a manifest or a saved index states a false duration. Mend or remove the "
-            "manifest's durations, or delete the index. `loaderbench inspect --check` names such samples."
-        )
+def _over_budget(batching: Batching, tally: Tally) -> DataError | None:
+    """The error for a batch that is over its budget, which only a false duration can bring about."""
+    seconds = batching.batch_seconds
+    if not seconds or tally.samples < 2 or tally.samples * (tally.longest - SLACK_SECONDS) <= seconds:
+        return None
+    return DataError(
+        f"A batch of {tally.samples} samples has one of {tally.longest:.1f} s, which breaks batch_seconds={seconds:g}: "
+        "a manifest or a saved index states a false duration. Remove the manifest's durations, or delete the index."
+    )

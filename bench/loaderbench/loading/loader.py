@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterDataPipe, default_collate, default_convert
 
 from loaderbench.loading import frameworks
-from loaderbench.loading.dataset import GenericDataset, Warner
+from loaderbench.loading.dataset import GenericDataset
 from loaderbench.loading.frameworks.base import Framework, Hosted
 from loaderbench.loading.iterator import BatchIterator
 from loaderbench.loading.order import checkpoint
@@ -19,12 +19,13 @@ from loaderbench.loading.order import state as states
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.position import LoaderSettings
 from loaderbench.loading.order.samplers import UserSampler
-from loaderbench.loading.order.schedule import Schedule, is_stream
+from loaderbench.loading.order.schedule import Schedule, is_users_iterable
 from loaderbench.loading.ranks import launched_rank
 from loaderbench.loading.share import Share, inferred_share, stated_share
 from loaderbench.loading.stages.collate import Collation, autocollate
 from loaderbench.loading.transport.pools import Pools
 from loaderbench.loading.views import BatchSamplerView, sampler_view
+from loaderbench.loading.warner import Warner
 from loaderbench.observer import Observer
 from loaderbench.system import machine
 from loaderbench.system.workers import worker_context
@@ -140,7 +141,7 @@ class DirectLoader(Hosted):
             raise ValueError("A sampler sets the order. Leave out shuffle, weights, batch_seconds and batch_tokens.")
         if isinstance(dataset, IterDataPipe):
             raise TypeError("A DataLoader seeds and shards a DataPipe, and DirectLoader does not. Use a DataLoader.")
-        if is_stream(dataset) and (shuffle or self._sampler or (world_size or 1) > 1 or equal_steps):
+        if is_users_iterable(dataset) and (shuffle or self._sampler or (world_size or 1) > 1 or equal_steps):
             raise ValueError(
                 "An IterableDataset orders and shards itself. Leave out shuffle, samplers, world_size and equal_steps."
             )
@@ -163,7 +164,7 @@ class DirectLoader(Hosted):
         self.device = None if device is None else torch.device(device)
         self._pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self._rank, self._world_size, self._equal_steps = rank, world_size, equal_steps
-        self.filled_batches, self._is_agreed = 0, False
+        self.filled_batches, self._has_agreed = 0, False
         self._framework, self._pools, self._warner = Framework(), Pools(), Warner()
         self._skip: int | None = None
         self._has_told_own_length = False  # before any framework had a say, len() gave that of this rank's share
@@ -212,7 +213,7 @@ class DirectLoader(Hosted):
             return stated_share(self._rank, self._world_size)
         if self._framework.share:
             return self._framework.share
-        if is_stream(self.dataset):
+        if is_users_iterable(self.dataset):
             return Share(0, 1)
         if self._sampler:
             return Share(*launched_rank())
@@ -270,7 +271,7 @@ class DirectLoader(Hosted):
 
     @property
     def pin_memory(self) -> bool:
-        is_for_gpu = self.device is not None and self.device.type == "cuda"
+        is_for_gpu = self.device is not None and torch.device(self.device).type == "cuda"
         return is_for_gpu if self._pin_memory is None else bool(self._pin_memory)
 
     @pin_memory.setter
@@ -324,7 +325,7 @@ class DirectLoader(Hosted):
 
     def __len__(self) -> int:
         """The batches of a whole epoch, which are as many in each."""
-        if is_stream(self.dataset):
+        if is_users_iterable(self.dataset):
             whole, rest = divmod(len(self.dataset), self.batch_size or 1)
             return whole + bool(rest and not self.drop_last)
         if not self._sampler and len(self.dataset) != self._schedule.inventory.samples:
@@ -345,7 +346,7 @@ class DirectLoader(Hosted):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Have the next pass go on from a state, on any number of ranks. A state that cannot serve raises DataError."""
         state = states.parse(state_dict)
-        if is_stream(self.dataset) and state.progress.is_midway:
+        if is_users_iterable(self.dataset) and state.progress.is_midway:
             if not self._framework.restarts_streams:
                 raise states.refusal("is from the middle of an IterableDataset, whose place only it can restore.")
             state.progress = states.Progress(state.progress.epoch)

@@ -3,19 +3,18 @@
 import sys
 import time
 import zlib
-from collections.abc import Mapping
-from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from loaderbench.errors import UsageError
 from loaderbench.loading.ranks import group_store, launched_rank, this_rank
 
 _EITHER = "Give world_size=1 to have all samples here, or rank= and world_size= to have this rank's share."
-_OUTLINE_DEPTH, _OUTLINE_ITEMS, _OUTLINE_CHARACTERS = 5, 8, 200
+_SEARCH_DEPTH, _ENTRIES, _CHARACTERS = 3, 8, 200
 _WAIT_SECONDS, _POLL_SECONDS = 30, 0.05
 
 
@@ -61,44 +60,47 @@ def inferred_share(shuffle: bool, equal_steps: bool) -> Share:
     return Share(rank, size, is_inferred=True)
 
 
-def outline(value: Any, depth: int = _OUTLINE_DEPTH) -> Any:
-    """A few of a dataset's attributes, by which ranks can tell that their datasets differ. No item is loaded."""
-    if isinstance(value, str | bytes):
-        return value[:_OUTLINE_CHARACTERS]
-    if isinstance(value, int | float | range | PurePath | np.generic):
-        return str(value)
-    if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and all(value.shape):
-        places = (np.linspace(0, size - 1, _OUTLINE_ITEMS).astype(int).tolist() for size in value.shape)
-        return [outline(each, 0) for each in value[tuple(places)].tolist()]
-    if depth and isinstance(value, list | tuple):
-        return len(value), [outline(each, depth - 1) for each in value[:: len(value) // _OUTLINE_ITEMS + 1]]
-    if depth and type(value) is dict:
-        return [outline(each, depth - 1) for each in islice(value.values(), _OUTLINE_ITEMS)]
-    if depth and isinstance(attributes := getattr(value, "__dict__", None), Mapping) and not callable(value):
-        return [outline(each, depth - 1) for each in attributes.values()]
-    return type(value).__name__
+def listed_items(holder: Any, samples: int, depth: int = _SEARCH_DEPTH) -> Any:
+    """A few entries of each list or array in a dataset that has one for each sample, such as its paths or indices.
+
+    They let ranks tell that their datasets differ, and no sample is loaded for it.
+    """
+    if isinstance(holder, list | tuple | np.ndarray | torch.Tensor) and getattr(holder, "ndim", True):
+        if len(holder) == samples:
+            entries = [holder[at] for at in range(0, samples, samples // _ENTRIES + 1)]
+            return [leaf for leaf in map(_plain, tree_leaves(entries)) if leaf is not None]
+        inner = holder[:_ENTRIES] if isinstance(holder, list | tuple) else ()
+    else:
+        inner = list(getattr(holder, "__dict__", {}).values())
+    return [found for each in inner if depth and (found := listed_items(each, samples, depth - 1))]
+
+
+def _plain(entry: Any) -> Any:
+    if isinstance(entry, np.ndarray | torch.Tensor):
+        return [_plain(each) for each in entry.reshape(-1)[:_ENTRIES].tolist()]
+    return str(entry)[:_CHARACTERS] if isinstance(entry, str | int | float | PurePath | np.generic) else None
 
 
 class Agreement:
-    """The check that the next rank shards the same data in the same way. It is no collective, and is made once."""
+    """The check that the next rank shards the same data in the same way. It is no collective."""
 
-    STEPS = 32  # by then a rank that trains in step with this one has begun
+    STEPS = 1000  # by then the next rank has begun, however many batches are accumulated between collectives
 
     def __init__(self, description: Any) -> None:
         rank, size = this_rank()
         self._store = group_store(f"share/{zlib.crc32(ascii(description).encode())}")
         self._store.set(str(rank), "")
         self._next = (rank + 1) % size
-        self.is_reached = self._store.check([str(self._next)])
+        self._was_there = self._store.check([str(self._next)])  # the store may be gone once that rank is done
 
     def insist(self) -> None:
         deadline = time.monotonic() + _WAIT_SECONDS
-        while not (self.is_reached or self._store.check([str(self._next)])):
+        while not (self._was_there or self._store.check([str(self._next)])):
             if time.monotonic() > deadline:
                 raise UsageError(
                     f"This loader shards by the process group, but rank {self._next} has no loader with the same "
-                    "dataset, seed and batches, so samples would be lost. Make them alike: a random_split needs a "
-                    f"seeded generator. If this rank has its own data or works alone, say so. {_EITHER}"
+                    "dataset, seed, batches and epoch, so samples would be lost. Give a random_split a seeded "
+                    "generator, and call set_epoch if one rank makes extra passes. If this rank has its own data or "
+                    f"works alone, say so. {_EITHER}"
                 )
             time.sleep(_POLL_SECONDS)
-        self.is_reached = True

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, dataloader
 
 from loaderbench.loading.order.plan import Cursor
-from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.order.schedule import is_users_iterable
 
 if TYPE_CHECKING:
     from loaderbench.loading.loader import DirectLoader
 
 
-class _View:
+class _OfLoader:
     def __init__(self, loader: "DirectLoader") -> None:
         self._loader = loader
 
@@ -24,13 +24,13 @@ class _View:
         """This rank's batches of the next epoch. None where the indices are drawn as a DataLoader draws them."""
         loader = self._loader
         schedule, settings = loader._schedule, loader._settings()
-        if settings.sampler or is_stream(loader.dataset) or schedule.follows_torch(settings):
+        if settings.sampler or is_users_iterable(loader.dataset) or schedule.follows_torch(settings):
             return None
         batches = schedule.plan(settings).batches(Cursor(loader.epoch), settings.rank)
         return [(draws % schedule.inventory.samples).tolist() for draws in batches]
 
 
-class _SamplerView(_View):
+class _SamplerView(_OfLoader):
     data_source: Any
     generator: Any
     replacement: bool
@@ -59,7 +59,7 @@ class _SequentialView(_SamplerView, SequentialSampler):
 
 
 def sampler_view(loader: "DirectLoader") -> Any:
-    if is_stream(loader.dataset):
+    if is_users_iterable(loader.dataset):
         return dataloader._InfiniteConstantSampler()
     return _RandomView(loader) if loader.shuffle else _SequentialView(loader)
 
@@ -68,7 +68,7 @@ def _of_the_loader(name: str) -> Any:
     return property(lambda view: getattr(view._loader, name), lambda view, value: setattr(view._loader, name, value))
 
 
-class BatchSamplerView(_View, BatchSampler):
+class BatchSamplerView(_OfLoader, BatchSampler):
     """Assigning to ``batch_size`` or ``drop_last`` here changes the loader's, as it does under a DataLoader."""
 
     sampler, batch_size, drop_last = map(_of_the_loader, ("sampler", "batch_size", "drop_last"))

@@ -12,7 +12,7 @@ from loaderbench.harness.feeds.dataset import DatasetFeed, batching_of
 from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.loading.dataset import dataset_of
 from loaderbench.loading.loader import DirectLoader
-from loaderbench.loading.stages.catalog_batches import round_of
+from loaderbench.loading.stages.assigning import round_of
 from loaderbench.observer import Delivery, Observer, Tally
 from loaderbench.system.workers import worker_context
 

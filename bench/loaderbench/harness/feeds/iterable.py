@@ -21,7 +21,7 @@ from loaderbench.harness.measure.limits import WorkerSetup
 from loaderbench.harness.plugins import Plugin
 from loaderbench.loading.frameworks.base import Framework
 from loaderbench.loading.loader import DirectLoader
-from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.order.schedule import is_users_iterable
 from loaderbench.loading.share import Share
 
 
@@ -105,7 +105,7 @@ def named_loader(job: Job) -> Any:
             f"{job.case.loader} must take the arguments (case, rank, world_size); case has the options."
         ) from None
     loader = function(job.case, job.rank, job.world_size)
-    if isinstance(loader, DirectLoader) and not is_stream(loader.dataset):  # here, we are its framework
+    if isinstance(loader, DirectLoader) and not is_users_iterable(loader.dataset):  # here, we are its framework
         loader._framework = Framework(Share(job.rank, job.world_size))
     return loader
 

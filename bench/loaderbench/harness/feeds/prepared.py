@@ -15,7 +15,7 @@ from loaderbench.harness.feeds.base import Job
 from loaderbench.harness.feeds.dataloaders import as_it_is, checked, delivered, worker_options
 from loaderbench.harness.feeds.dataset import DatasetFeed, SampleSource
 from loaderbench.harness.feeds.iterable import IterableFeed
-from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.batch_sampler import PlanSampler
 from loaderbench.loading.order.batches import Batches
 from loaderbench.observer import Delivery
 
@@ -40,10 +40,10 @@ class PreparedFeed(IterableFeed, DatasetFeed):
         self.has_own_files = False
 
     @cached_property
-    def _sampler(self) -> BatchSampler:
+    def _sampler(self) -> PlanSampler:
         """Every rank has the batches of all ranks, and accelerate picks its own."""
         workers = self.job.world_size * max(self.job.case.num_workers or 0, 1)
-        return BatchSampler(replace(self.plan, world_size=1), workers)
+        return PlanSampler(replace(self.plan, world_size=1), workers)
 
     def _fresh(self, epoch: int) -> list[int]:
         """For each of this rank's batches, the samples that no other batch has."""

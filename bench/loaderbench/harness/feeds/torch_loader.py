@@ -25,7 +25,7 @@ from loaderbench.observer import Delivery
 _SENDING_DESCRIPTORS = 6  # for the listener and the connections over which torch passes descriptors
 
 
-class _Request(NamedTuple):
+class _BatchRequest(NamedTuple):
     rows: list[int]
     epoch_rows: Array | None  # with a worker's first batch: all that it will be asked for in this epoch
     held: bool  # a worker's second batch
@@ -42,7 +42,7 @@ def _try_descriptors(batch: Any) -> None:
             taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
 
 
-class _Batches(Dataset[Any]):
+class _RequestedBatches(Dataset[Any]):
     def __init__(self, source: SampleSource, gate: Any) -> None:
         self._source, self._gate = source, gate
 
@@ -70,13 +70,13 @@ class _Requests:
     def __init__(self, workers: int) -> None:
         self._workers = workers
 
-    def __iter__(self) -> Iterator[_Request]:
+    def __iter__(self) -> Iterator[_BatchRequest]:
         turn = max(self._workers, 1)
         for number, rows in enumerate(self.batches):
             if self.ended:
                 return
             epoch_rows = self.batches[number::turn].rows if number < turn else None
-            yield _Request(rows.tolist(), epoch_rows, held=self._workers <= number < 2 * self._workers)
+            yield _BatchRequest(rows.tolist(), epoch_rows, held=self._workers <= number < 2 * self._workers)
 
 
 class TorchFeed(DatasetFeed):
@@ -99,7 +99,7 @@ class TorchFeed(DatasetFeed):
         options = worker_options(changed(case, persistent_workers=True))
         self._gate = options["multiprocessing_context"].Semaphore(0) if self._workers else None
         return DataLoader(
-            _Batches(self.source, self._gate),
+            _RequestedBatches(self.source, self._gate),
             batch_size=None,
             sampler=self._requests,
             collate_fn=as_it_is,

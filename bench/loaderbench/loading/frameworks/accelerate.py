@@ -19,13 +19,13 @@ import wrapt
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import DataLoader
 
-from loaderbench.errors import UsageError
+from loaderbench.errors import DataError, UsageError
 from loaderbench.io.files import write_atomically
 from loaderbench.loading.frameworks.base import Framework, Hosted, patch
 from loaderbench.loading.order import checkpoint
-from loaderbench.loading.order.batch_sampler import BatchSampler
+from loaderbench.loading.order.batch_sampler import PlanSampler
 from loaderbench.loading.order.position import LoaderSettings, Pass
-from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.order.schedule import is_users_iterable
 from loaderbench.loading.order.seeds import manual_seed
 from loaderbench.loading.share import Share
 from loaderbench.observer import Tally
@@ -47,6 +47,7 @@ class Accelerate(Framework):
     splits_batches: bool = False
     shards: bool = True  # the user has given no share
     trains: bool = False  # a pass that is left early is worth resuming, as one for validation is not
+    lacks_state: bool = False  # a checkpoint has been loaded that has no state for this loader
     _active: dict[Pass, _ActivePass] = field(default_factory=dict)
 
     looks_ahead: ClassVar = True
@@ -119,24 +120,26 @@ def _model_is_shared(accelerator: Any) -> bool:
     return any(isinstance(size, int) and size > 1 for size in sizes)
 
 
-def _adopt(accelerator: Any, loader: Any) -> Any:
+def _adopt(accelerator: Any, loader: Any, is_placed: bool | None) -> Any:
     if not isinstance(loader._framework, Accelerate):
         loader._framework = _framework_for(accelerator, loader)
         loader._settings()  # which refuses what does not fit
-        if loader.device is None and accelerator.device_placement and accelerator.device.type != "cpu":
+        is_placed = accelerator.device_placement if is_placed is None else is_placed
+        if loader.device is None and is_placed and accelerator.device.type != "cpu":
             loader.device = accelerator.device
-    if loader not in (loaders := _loaders_of(accelerator)):
-        if not hasattr(accelerator, "_direct_loaders"):
-            accelerator.register_save_state_pre_hook(functools.partial(_save_all, weakref.proxy(accelerator)))
-            accelerator.register_load_state_pre_hook(functools.partial(_load_all, weakref.proxy(accelerator)))
-        accelerator._direct_loaders = [weakref.ref(each) for each in (*loaders, loader)]
+    if not hasattr(accelerator, "_direct_loaders"):
+        accelerator._direct_loaders = []
+        accelerator.register_save_state_pre_hook(functools.partial(_save_all, weakref.proxy(accelerator)))
+        accelerator.register_load_state_pre_hook(functools.partial(_load_all, weakref.proxy(accelerator)))
+    if loader not in _loaders_of(accelerator).values():
+        accelerator._direct_loaders.append(weakref.ref(loader))
     return loader
 
 
 def _framework_for(accelerator: Any, loader: Any) -> Accelerate:
     shards, ranks = loader._world_size is None and loader._rank is None, accelerator.num_processes
     framework = Accelerate(splits_batches=accelerator.split_batches, shards=shards)
-    if is_stream(loader.dataset):
+    if is_users_iterable(loader.dataset):
         if shards and ranks > 1:
             raise UsageError(
                 "accelerate shares out a DataLoader's IterableDataset among the ranks, and DirectLoader does not. "
@@ -159,9 +162,10 @@ def _framework_for(accelerator: Any, loader: Any) -> Accelerate:
 # Checkpoints. The accelerator holds its loaders weakly, so that one that is dropped takes its workers along.
 
 
-def _loaders_of(accelerator: Any) -> list[Any]:
-    loaders = [reference() for reference in getattr(accelerator, "_direct_loaders", ())]
-    return [loader for loader in loaders if loader is not None]
+def _loaders_of(accelerator: Any) -> dict[int, Any]:
+    """The loaders that are still in use, by the order in which they were prepared."""
+    loaders = enumerate(reference() for reference in getattr(accelerator, "_direct_loaders", ()))
+    return {number: loader for number, loader in loaders if loader is not None}
 
 
 def save_state(accelerator: Any, state: dict[str, Any], stem: Path) -> None:
@@ -180,17 +184,22 @@ def saved_state(accelerator: Any, stem: Path) -> dict[str, Any] | None:
 
 
 def _save_all(accelerator: Any, models: Any, weights: Any, folder: str) -> None:
-    for number, loader in enumerate(_loaders_of(accelerator)):
+    for number, loader in _loaders_of(accelerator).items():
         state = checkpoint.state_of(loader._schedule, loader._settings(), keeps_abandoned=loader._framework.trains)
         save_state(accelerator, state, Path(folder, f"direct_loader_{number}"))
 
 
 def _load_all(accelerator: Any, models: Any, folder: str) -> None:
-    for number, loader in enumerate(_loaders_of(accelerator)):
-        if state := saved_state(accelerator, Path(folder, f"direct_loader_{number}")):
-            loader.load_state_dict(state)
-        else:
-            warnings.warn(f"{folder} has no direct_loader_{number}.json, so that loader starts afresh.", stacklevel=2)
+    if not accelerator._optimizers and any(Path(folder).glob("optimizer*")):
+        return  # a script that only evaluates a checkpoint of training has other loaders
+    for number, loader in _loaders_of(accelerator).items():
+        state = saved_state(accelerator, Path(folder, f"direct_loader_{number}"))
+        loader._framework.lacks_state = state is None
+        try:
+            if state:
+                loader.load_state_dict(state)
+        except DataError as error:
+            raise DataError(f"{error} To start without it, prepare the loader after load_state.") from None
 
 
 # The patches.
@@ -213,14 +222,26 @@ class _Skipping(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 def _skip_first_batches(original: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
-    return (_Skipping if isinstance(dataloader, Hosted) else original)(dataloader, num_batches)
+    loader: Any = dataloader
+    if not isinstance(dataloader, Hosted):
+        return original(dataloader, num_batches)
+    if num_batches and loader.shuffle and getattr(loader._framework, "lacks_state", False):
+        cause = (
+            "The checkpoint has no state of this shuffled DirectLoader. If another loader was in use when it was "
+            "saved, skipping batches would repeat some samples and lose others."
+        )
+        if not loader._is_ours and loader.seed is None:
+            raise DataError(f"{cause} Skip none (ignore_data_skip=True), or give the seed= that the order had.")
+        warnings.warn(cause, stacklevel=3)
+    return _Skipping(loader, num_batches)
 
 
 def _prepare(original: Callable[..., Any], accelerator: Any, *objects: Any, **keywords: Any) -> Any:
-    loaders = [_adopt(accelerator, each) for each in objects if isinstance(each, Hosted)]
+    placed = zip(objects, keywords.get("device_placement") or [None] * len(objects), strict=False)
+    loaders = [_adopt(accelerator, each, is_placed) for each, is_placed in placed if isinstance(each, Hosted)]
     has_scheduler = any(isinstance(each, torch.optim.lr_scheduler.LRScheduler) for each in objects)
     steps_for_all = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
-    if has_scheduler and steps_for_all and any(each._has_told_own_length for each in _loaders_of(accelerator)):
+    if has_scheduler and steps_for_all and any(each._has_told_own_length for each in _loaders_of(accelerator).values()):
         raise UsageError(
             "len(loader) gave this rank's steps before prepare, where accelerate's scheduler counts those of all "
             "ranks, so it would end early. Make the Accelerator first and leave out equal_steps, which prepare sets."
@@ -238,7 +259,7 @@ def _prepare_data_loader(
     original: Callable[..., Any], accelerator: Any, data_loader: Any, *more: Any, **named: Any
 ) -> Any:
     if isinstance(data_loader, Hosted):
-        return _adopt(accelerator, data_loader)
+        return _adopt(accelerator, data_loader, more[0] if more else named.get("device_placement"))
     return original(accelerator, _to_be_sharded(data_loader, accelerator.num_processes), *more, **named)
 
 
@@ -246,7 +267,7 @@ def _to_be_sharded(loader: Any, processes: int) -> Any:
     """A DataLoader that has the samples of all ranks, as accelerate assumes."""
     if not isinstance(loader, DataLoader) or getattr(loader, "_is_accelerate_prepared", False):
         return loader
-    if isinstance(loader.batch_sampler, BatchSampler) and min(loader.batch_sampler.world_size, processes) > 1:
+    if isinstance(loader.batch_sampler, PlanSampler) and min(loader.batch_sampler.world_size, processes) > 1:
         raise UsageError("accelerator.prepare would shard this batch_sampler again. Leave out its rank and world_size.")
     if hasattr(type(loader.dataset), "unsharded"):
         loader = copy.copy(loader)

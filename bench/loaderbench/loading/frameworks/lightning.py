@@ -14,7 +14,7 @@ from loaderbench.errors import UsageError
 from loaderbench.loading.frameworks.base import Framework, Hosted, patch
 from loaderbench.loading.order.position import LoaderSettings
 from loaderbench.loading.order.samplers import UserSampler
-from loaderbench.loading.order.schedule import is_stream
+from loaderbench.loading.order.schedule import is_users_iterable
 from loaderbench.loading.order.state import refusal
 from loaderbench.loading.share import Share
 
@@ -43,7 +43,9 @@ def _prepare_dataloader(original: Callable[..., Any], connector: Any, dataloader
     loader: Any = dataloader
     trainer, sampler = connector.trainer, loader._sampler
     framework = loader._framework = Lightning()
-    if not (ranks := trainer.distributed_sampler_kwargs) or is_stream(loader.dataset):  # the data-parallel ranks
+    if not (ranks := trainer.distributed_sampler_kwargs) or is_users_iterable(
+        loader.dataset
+    ):  # the data-parallel ranks
         return loader
     is_wanted = trainer._accelerator_connector.use_distributed_sampler
     if is_wanted or sampler or loader.shuffle or loader._equal_steps:
@@ -68,6 +70,14 @@ def _prepare_dataloader(original: Callable[..., Any], connector: Any, dataloader
 def _check_dataloader_iterable(original: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
     """Lightning's check would begin a pass before the loader knows its rank."""
     return None if isinstance(dataloader, Hosted) else original(dataloader, *arguments, **keywords)
+
+
+def _resolve_overfit_batches(original: Callable[..., Any], combined_loader: Any, *arguments: Any, **named: Any) -> Any:
+    """Turn shuffling off, for which Lightning would build the loader anew as a DataLoader."""
+    for loader in combined_loader.flattened:
+        if isinstance(loader, Hosted):
+            vars(loader)["shuffle"] = False
+    return original(combined_loader, *arguments, **named)
 
 
 def _set_sampler_epoch(original: Callable[..., Any], dataloader: Any, epoch: int) -> Any:
@@ -101,6 +111,7 @@ def _patch(package: str, fit_loop: Any) -> None:
     connector = sys.modules[f"{package}.trainer.connectors.data_connector"]
     patch(connector._DataConnector, "_prepare_dataloader", _prepare_dataloader)
     patch(connector, "_check_dataloader_iterable", _check_dataloader_iterable)
+    patch(connector, "_resolve_overfit_batches", _resolve_overfit_batches)
     patch(fit_loop, "_set_sampler_epoch", _set_sampler_epoch)
     patch(fit_loop._FitLoop, "reset", _reset)
 

@@ -45,17 +45,23 @@ def _save(original: Callable[..., Any], trainer: Any, output_dir: str) -> Any:
 
 def _load(original: Callable[..., Any], trainer: Any, checkpoint: str | None) -> Any:
     loader = getattr(trainer, "_direct_loader", None)
-    resumes = checkpoint and loader is not None and not trainer.args.ignore_data_skip
-    if resumes and (state := saved_state(trainer.accelerator, Path(str(checkpoint), _NAME))):
-        for name, now in _cut_of(trainer).items():
-            if (then := state["trainer"][name]) != now:
-                raise DataError(
-                    f"{checkpoint} was saved with {name}={then}, and this run has {name}={now}. The Trainer finds its "
-                    "place by counting steps, so it would lose samples. Resume on the same ranks and batches, or "
-                    "start the epoch afresh with ignore_data_skip=True."
-                )
-        loader.load_state_dict(state)  # type: ignore[union-attr]
+    if checkpoint and loader is not None and not trainer.args.ignore_data_skip:
+        state = saved_state(trainer.accelerator, Path(checkpoint, _NAME))
+        loader._framework.lacks_state = state is None
+        if state:
+            _check_cut(state["trainer"], _cut_of(trainer), checkpoint)
+            loader.load_state_dict(state)
     return original(trainer, checkpoint)
+
+
+def _check_cut(then: dict[str, Any], now: dict[str, Any], checkpoint: str) -> None:
+    for name in now:
+        if then[name] != now[name]:
+            raise DataError(
+                f"{checkpoint} was saved with {name}={then[name]}, and this run has {name}={now[name]}. The Trainer "
+                "finds its place by counting steps, so it would lose samples. Resume on the same ranks and batches, "
+                "or start the epoch afresh with ignore_data_skip=True."
+            )
 
 
 def _patch(module: Any) -> None:

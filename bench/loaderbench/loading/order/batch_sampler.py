@@ -9,7 +9,7 @@ from loaderbench.loading.order.batches import Batches
 from loaderbench.loading.order.plan import Cursor, Plan
 
 
-class BatchSampler(Sampler[list[int]]):
+class PlanSampler(Sampler[list[int]]):
     """A plan's batches, in the order that suits a DataLoader with ``workers`` workers."""
 
     def __init__(self, plan: Plan, workers: int, rank: int = 0) -> None:

@@ -20,14 +20,14 @@ def _about(schedule: Schedule, settings: LoaderSettings, seed: int) -> tuple[Dat
 
 
 def state_of(schedule: Schedule, settings: LoaderSettings, keeps_abandoned: bool = True) -> dict[str, Any]:
-    """The state. Without ``keeps_abandoned``, a pass that was left early is followed by a fresh one."""
+    """A schedule's place as a plain state. A pass that was left early counts only with ``keeps_abandoned``."""
     position, current = schedule.position, schedule.position.current()
     loaded = position.loaded.progress if position.loaded else None
     global_seed: int | None = schedule.global_seed(settings)
     seed = schedule.order_seed(settings)
     if current and (keeps_abandoned or current.is_open or not current.progress.is_midway):
         progress, settings, seed = copy.copy(current.progress), current.settings, current.seeds.seed
-        progress.sampler_batches = progress.sampler_batches[: progress.steps]
+        progress.sampled = sampling.so_far(current)
         global_seed = current.seeds.global_seed if progress.base_seed is None else global_seed
     elif loaded and position.epoch in (loaded.epoch, loaded.epoch + loaded.finished):
         progress = loaded
@@ -68,7 +68,9 @@ def load(schedule: Schedule, state: State, settings: LoaderSettings, is_settled:
         settings.sampler.set_epoch(epoch if progress.sampler_epoch is None else progress.sampler_epoch)
         if progress.is_midway:
             seeds = EpochSeeds(state.global_seed or 0, seed, progress.epoch)
-            replayed = sampling.replay(progress, settings, seeds, schedule.inventory.samples)
+            replayed = sampling.replay(
+                progress, settings, seeds, schedule.inventory.samples, bool(schedule.inventory.leaves)
+            )
     schedule.position.load(state)
     schedule.generators, schedule.replayed, schedule.base_seed = generators, replayed, progress.base_seed
     schedule.inherited, schedule.seed_at_load = state, torch.initial_seed()

@@ -4,6 +4,7 @@ A pass counts only once it is asked for a second batch. Until then it may be a m
 use up neither an epoch nor a loaded state.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,12 +50,15 @@ class Pass:
     base_seed: int = 0  # of its workers
     last_step: int | None = None  # where that is known in advance
     repeats: int = 0  # the samples at the end of its last batch that only even out the ranks
+    sampler_checksums: Sequence[int] = ()  # see SamplerRun
     handed_out: int = 0
     is_open: bool = True
     is_superseded: bool = False  # a state has been loaded since it began
 
 
 class Position:
+    """A loader's next epoch, its loaded state, and its latest passes."""
+
     def __init__(self) -> None:
         self.epoch = 0  # of the next pass
         self.is_told = False  # by set_epoch
@@ -94,6 +98,7 @@ class Position:
         self._tentative = [*(each for each in self._tentative if each.is_open), this_pass]
 
     def count(self, this_pass: Pass) -> None:
+        """Take a pass for a real one, which uses up its epoch and any loaded state."""
         if this_pass.is_superseded:
             return
         self._counted, self._tentative, self.loaded, self._looks = this_pass, [], None, 0

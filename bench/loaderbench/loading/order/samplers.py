@@ -35,6 +35,20 @@ def _as_draws(indices: Iterable[Any], samples: int) -> Array:
     return rows
 
 
+class Guarded:
+    """Calls ``iter`` on a sampler only once a pass. Some, such as Lhotse's, are their own iterator and start over."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in self._sampler:  # noqa: UP028
+            yield item
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+
 class UserSampler(NamedTuple):
     sampler: Any
     gives_batches: bool
@@ -67,7 +81,7 @@ class UserSampler(NamedTuple):
         """The sampler as a batch sampler."""
         if self.gives_batches:
             return self.sampler
-        return BatchSampler(self.sampler, batching.batch_size or 1, batching.drop_last)
+        return BatchSampler(Guarded(self.sampler), batching.batch_size or 1, batching.drop_last)
 
     def listed(self, batches: Iterator[Any], samples: int) -> Batches:
         """All of an epoch's batches, for a dataset of so many samples."""

@@ -4,6 +4,7 @@ import copy
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,13 +25,13 @@ from loaderbench.loading.order.state import FORMAT_VERSION, Progress, State, Str
 from loaderbench.loading.stages.pipeline import pipeline_of
 
 
-def is_stream(dataset: Any) -> bool:
+def is_users_iterable(dataset: Any) -> bool:
     """Whether this is a user's IterableDataset."""
     return isinstance(dataset, IterableDataset) and pipeline_of(dataset) is None
 
 
 def _inventory_of(dataset: Any) -> Inventory:
-    return Inventory.of(dataset) if hasattr(dataset, "__len__") and not is_stream(dataset) else Inventory(0)
+    return Inventory.of(dataset) if hasattr(dataset, "__len__") and not is_users_iterable(dataset) else Inventory(0)
 
 
 def _drawn_seed(generator: torch.Generator | None = None) -> int:
@@ -54,7 +55,7 @@ class Schedule:
         self.generators = Generators()
         self.inherited: State | None = None  # the latest state that was loaded, for its seeds
         self.seed_at_load: int | None = None  # torch's; the program has reseeded it once it is another
-        self.replayed: Iterator[Any] | None = None  # the sampler's batches of the loaded epoch
+        self.replayed: sampling.SamplerRun | None = None  # the sampler's batches of the loaded epoch
         self.base_seed: int | None = None  # of the workers that were last started
         self._has_warned = False
 
@@ -198,7 +199,7 @@ class Schedule:
         if last and (last == batching or (settings.sampler and _cut_of(last) == _cut_of(batching))):
             return progress
         if progress.is_midway and (settings.sampler or progress.early):
-            cause = "a sampler" if settings.sampler else "in_order=False"
+            cause = "a sampler or a generator" if settings.sampler else "in_order=False"
             raise refusal(f"was saved with other ranks or other batches, which {cause} cannot make up for.")
         progress.finished = not progress.is_midway
         progress.stretches.append(Stretch(batching, 0, self._lengths(batching, settings)))
@@ -241,11 +242,15 @@ class Schedule:
         sampler = settings.sampler
         assert sampler is not None
         if this_pass.is_resumed:
-            batches = self.replayed or sampling.replay(progress, settings, this_pass.seeds, self.inventory.samples)
+            samples, is_ours = self.inventory.samples, bool(self.inventory.leaves)
+            run = self.replayed or sampling.replay(progress, settings, this_pass.seeds, samples, is_ours)
             self.replayed = None
         else:
-            batches = sampling.start(progress, settings, self.generators)
-        batches = sampling.of_this_rank(batches, this_pass)
+            run = sampling.start(progress, settings, self.generators)
+        this_pass.sampler_checksums = run.checksums
+        batches: Iterator[Any] = run
+        if settings.deals_sampler:
+            batches = sampler.dealt(run, settings.batching, settings.rank, partial(setattr, this_pass, "repeats"))
         if not self.inventory.leaves:
             return islice(batches, progress.steps, None)
         whole = sampler.listed(batches, self.inventory.samples)

@@ -25,6 +25,14 @@ class Stretch(msgspec.Struct):
     lengths: int | None = None  # a checksum of the lengths that a budget went by
 
 
+class SampledSoFar(msgspec.Struct):
+    """The batches that a user's sampler has given, by which a resumed one is checked."""
+
+    batches: Count
+    checksum: int
+    rank: int | None  # None where all ranks have the same sampler
+
+
 class Progress(msgspec.Struct, omit_defaults=True):
     """The place in one epoch, with all that is needed to make that epoch's batches again."""
 
@@ -38,7 +46,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
     torch_seed: int | None = None  # of the permutation, where the order is a RandomSampler's or a DistributedSampler's
     sampler_epoch: int | None = None
     sampler_order: int | None = None  # a checksum of the sampler's seed, or in version 1 of a shared sampler's indices
-    sampler_batches: list[int] = []  # a checksum of each of a shared sampler's first batches
+    sampled: SampledSoFar | None = None
     sampler_generators: GeneratorStates = {}  # the generators that the sampler draws from, as the epoch began
 
     @property

@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +17,14 @@ from loaderbench.codecs.tensors import tensor_dtype
 from loaderbench.columns import Array
 from loaderbench.loading.inventory import Inventory
 from loaderbench.loading.order.batches import Batches
-from loaderbench.loading.order.seeds import EpochSeeds, random_state_kept
+from loaderbench.loading.order.seeds import random_state_kept
+from loaderbench.loading.stages.assigning import LaneTask
 from loaderbench.loading.stages.collate import Collation, Collator, is_absent
 from loaderbench.loading.stages.lane import Lane, Readers
 from loaderbench.loading.stages.pipeline import Pipeline
 from loaderbench.loading.stages.spares import one_spare
 from loaderbench.loading.transport.packing import Allocate, torch_dtype
-from loaderbench.loading.transport.source import Assignment, BatchSource, Gap
+from loaderbench.loading.transport.source import BatchSource, Gap
 from loaderbench.observer import Observer, current
 from loaderbench.system.compiling import kernels
 
@@ -34,42 +33,6 @@ _MOST_GATHERED_BYTES = 2**30  # a damaged shape in an old store must not size a 
 
 def load_kernel() -> Any:
     return kernels("loaderbench.loading.stages.kernel")
-
-
-def round_of(turns: tuple[int, ...], workers: int) -> list[int]:
-    """Which worker makes each batch of a round. The rounds repeat, so the order never depends on timing.
-
-    The round's batches are lined up by lane and cut into equal parts, so each worker gets neighbouring lanes and
-    shares at most two. Lanes that take the turns (0, 2, 1, 3) give two workers the round [0, 1, 0, 1].
-    """
-    length = math.lcm(len(turns), workers)
-    by_lane = sorted(range(length), key=lambda number: turns[number % len(turns)])
-    owners = [0] * length
-    for place, number in enumerate(by_lane):
-        owners[number] = place * workers // length
-    return owners
-
-
-class LaneTask(NamedTuple):
-    """One worker's part of a pass. Each request then names the lane whose next batch is due."""
-
-    batches: dict[int, Batches]  # by lane
-    seeds: EpochSeeds
-    spares: Array | None
-
-
-def assign_lanes(
-    batches: Batches, first_step: int, workers: int, seeds: EpochSeeds, spares: Array | None
-) -> Assignment:
-    owners, tasks = round_of(batches.turns, workers), [LaneTask({}, seeds, spares) for _ in range(workers)]
-    places = defaultdict(list)
-    for place, (owner, lane) in enumerate(zip(owners, cycle(batches.turns))):
-        places[owner, lane].append(place)
-    for (owner, lane), own in places.items():
-        numbers = np.add.outer(np.arange(0, len(batches), len(owners)), own).ravel()
-        if len(numbers := numbers[numbers < len(batches)]):
-            tasks[owner].batches[lane] = batches if len(numbers) == len(batches) else batches.take(numbers)
-    return Assignment(tasks, zip(range(first_step, first_step + len(batches)), cycle(batches.turns)), owners)
 
 
 def _fields(pipeline: Pipeline) -> tuple[Any, ...]:
@@ -111,7 +74,7 @@ def _gathered(collator: Collator, keys: list[str], fields: dict[str, Gathered]) 
 
 @dataclass
 class CatalogBatches(BatchSource):
-    """Two of these sources are equal if they give the same batches, so that a worker of one can serve the other."""
+    """Makes the batches of our datasets. Two sources are equal if a worker of one can serve the other."""
 
     dataset: Any = field(compare=False)
     inventory: Inventory

@@ -30,6 +30,8 @@ class Readers:
 
 
 class Lane:
+    """Loads the batches of one lane, from whichever datasets their samples are in."""
+
     def __init__(self, inventory: Inventory, readers: Readers) -> None:
         self._inventory, self._shared = inventory, readers
         self._readers: dict[int, ReadAhead] = {}  # by leaf

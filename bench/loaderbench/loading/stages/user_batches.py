@@ -97,7 +97,7 @@ class IndexedBatches(_UserBatches):
 
 
 @dataclass(eq=False)
-class StreamedBatches(_UserBatches):
+class IteratedBatches(_UserBatches):
     """The batches of an IterableDataset. Each worker goes through its own copy and is seeded once, as torch's are."""
 
     def begin(self, task: tuple[int, bool]) -> None:

@@ -4,6 +4,7 @@ A buffer is pinned only where we make the copy ourselves. torch guards no other 
 reuse, so a caller's copy on another stream or to another device could read what a worker has overwritten.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,12 @@ class OtherDevice(Destination):
         return unpack(lambda value: _moved(value, self._device)), None
 
 
+@functools.cache
+def _copying_stream(new_stream: Callable[[torch.device], Any], device: torch.device) -> Any:
+    """One stream for all epochs, since torch keeps freed memory apart for each stream."""
+    return new_stream(device)
+
+
 class Gpu(Destination):
     """Copies on a stream of its own, which the caller's stream waits for when the caller gets the batch."""
 
@@ -52,7 +59,8 @@ class Gpu(Destination):
     def __init__(self, device: torch.device, pin: bool) -> None:
         if not torch.cuda.is_available():
             raise ValueError(f"device is {device}, but torch sees no GPU. Leave it out.")
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        device = torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+        self._device, self._stream = device, _copying_stream(torch.cuda.Stream, device)
         self.pins_for = device if pin else None
         self._copying: deque[tuple[Any, list[Any]]] = deque()  # holding a buffer's tensors keeps it from reuse
 

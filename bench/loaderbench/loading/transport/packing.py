@@ -18,7 +18,7 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], tuple[Array, Any]]
 Move = Callable[[Any], Any]  # brings a tensor, or an object that has a ``to`` method, to a device
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where a tensor lies in a buffer."""
 
     offset: int
@@ -47,7 +47,7 @@ def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
 
 
 def as_array(tensor: torch.Tensor) -> Array:
-    """The reverse of ``as_tensor``."""
+    """A tensor as an array of its ``numpy_dtype``, which is a view if the tensor is a plain one on the CPU."""
     dtype = torch_dtype(numpy_dtype(tensor.dtype))
     return (tensor if tensor.dtype == dtype else tensor.detach().view(dtype)).numpy(force=True)
 
@@ -57,9 +57,9 @@ def allocate_privately(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Arra
     return as_array(tensor), tensor
 
 
-def allocate_in(buffer: SharedBuffer, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, Place]:
+def allocate_in(buffer: SharedBuffer, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, TensorPlace]:
     memory, offset = buffer.take(math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, numpy_dtype(dtype), memory, offset), Place(offset, shape, dtype)
+    return np.ndarray(shape, numpy_dtype(dtype), memory, offset), TensorPlace(offset, shape, dtype)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -74,8 +74,8 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Replace a tensor by its place. Unlike ``persistent_id``, this is not called for each string and number."""
-        if type(value) is Place:
-            return Place, (value.offset, value.shape, str(value.dtype))
+        if type(value) is TensorPlace:
+            return TensorPlace, (value.offset, value.shape, str(value.dtype))
         if type(value) is torch.Tensor and _is_plain(value):
             return self._copied(value)
         if self.is_moved and callable(getattr(type(value), "to", None)):
@@ -99,7 +99,7 @@ class _MovesItself:
 def pack(batch: Any, buffer: SharedBuffer, is_moved: bool) -> bytes:
     """Copy a batch's tensors into the buffer, and describe the batch. ``is_moved`` if it is bound for a device."""
     description = io.BytesIO()
-    packer = _Packer(description, pickle.HIGHEST_PROTOCOL)
+    packer = _Packer(description)
     packer.buffer, packer.is_moved = buffer, is_moved
     packer.dump(batch)
     return description.getvalue()
@@ -140,5 +140,5 @@ class _Unpacker(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__:
-            return self.contents.tensor if name == "Place" else self.contents.moved_object
+            return self.contents.tensor if name == "TensorPlace" else self.contents.moved_object
         return super().find_class(module, name)

@@ -41,7 +41,7 @@ def _unpacked(step: int, packed: PackedBatch, contents: Contents) -> Arrival:
     return Arrival(step, None, packed.tally, error)
 
 
-class _Member:
+class _PoolWorker:
     """A worker of the pool, with its buffers and its requests."""
 
     def __init__(self, source: BatchSource, options: WorkerOptions, number: int, seed: int, cancelled: SharedFlag):
@@ -77,14 +77,16 @@ class _Member:
 class Pool:
     """Has a source make the batches of a pass, and hands them out. It serves one pass after another."""
 
+    is_waiting = False  # for a worker, so that an interruption leaves the pool in order
+
     def __init__(self, source: BatchSource, options: WorkerOptions, base_seed: int) -> None:
         self._options, self._owner = options, os.getpid()
         self._recent_bytes: deque[int] = deque(maxlen=_RECENT_BATCHES)
         self._cancelled, self._destination = SharedFlag(), Destination()
-        self._members: list[_Member] = []
+        self._members: list[_PoolWorker] = []
         try:
             for number in range(max(options.workers, 1)):
-                self._members.append(_Member(source, options, number, base_seed, self._cancelled))
+                self._members.append(_PoolWorker(source, options, number, base_seed, self._cancelled))
             self._destination = destination_for(options.device, options.pin)  # only now, since CUDA survives no fork
         except BaseException:
             self.close()
@@ -103,7 +105,7 @@ class Pool:
     def begin(self, assignment: Assignment) -> None:
         self._requests, self._is_drawn = assignment.requests, False
         self._owners = None if assignment.owners is None else cycle(assignment.owners)
-        self._due: deque[_Member] = deque()  # the owner of each request that has been drawn and not yet answered
+        self._due: deque[_PoolWorker] = deque()  # the owner of each request that has been drawn and not yet answered
         self._ahead: deque[_Received] = deque()
         for member, task in zip(self._members, assignment.tasks, strict=True):
             member.together, member.has_ended = 1, False
@@ -112,7 +114,7 @@ class Pool:
             for member in self._members:
                 self._order(member, depth + 1)
 
-    def _draw(self, member: _Member) -> None:
+    def _draw(self, member: _PoolWorker) -> None:
         """Draw requests until the member has enough for a message. Those of other members wait for their owners."""
         while len(member.waiting) < member.together and not self._is_drawn:
             if (request := next(self._requests, None)) is None:
@@ -124,7 +126,7 @@ class Pool:
             owner.waiting.append(request)
             self._due.append(owner)
 
-    def _order(self, member: _Member, depth: int) -> None:
+    def _order(self, member: _PoolWorker, depth: int) -> None:
         """Send a member requests until it has ``depth`` buffers to fill."""
         while len(member.filling) < depth:
             if not member.has_ended:
@@ -150,7 +152,7 @@ class Pool:
     def has_more(self) -> bool:
         """Whether the pass has another batch. This waits for that batch."""
         if not self.is_usable:
-            closed = "The loader was closed during this epoch."
+            closed = "This pass cannot go on: the loader was closed or interrupted. Start a new one."
             forked = "This iterator belongs to the process that started it. After a fork, start a new one."
             raise RuntimeError(closed if os.getpid() == self._owner else forked)
         while not self._ahead:
@@ -164,7 +166,7 @@ class Pool:
     def _is_next_ready(self) -> bool:
         return bool(self._due) and bool(self._due[0].received or self._due[0].worker.has_answer())
 
-    def _first_to_answer(self) -> _Member:
+    def _first_to_answer(self) -> _PoolWorker:
         busy = list(dict.fromkeys(self._due))
         while True:
             for member in busy:
@@ -180,9 +182,12 @@ class Pool:
         if (received := member.received.popleft())[0].batch is not Gap.END:
             self._ahead.append(received)
 
-    def _unpack(self, member: _Member) -> None:
+    def _unpack(self, member: _PoolWorker) -> None:
         """Wait for a member's next buffer, and unpack its batches."""
-        offset, length = member.worker.receive(self._options.timeout)
+        self.is_waiting = True
+        member.worker.wait(self._options.timeout)
+        self.is_waiting = False
+        offset, length = member.worker.receive()
         (number, steps), used, destination = member.filling.popleft(), offset + length, self._destination
         buffer = member.buffers[number]
         memory = buffer.content(used, destination.pins_for)
@@ -219,7 +224,8 @@ class Pool:
             member.worker.send(REST)
         for member in self._members:
             for _ in range(len(member.filling) + 1):
-                member.worker.receive(_FINISH_SECONDS)
+                member.worker.wait(_FINISH_SECONDS)
+                member.worker.receive()
             member.free += [number for number, _ in member.filling]
             for queue in (member.filling, member.waiting, member.received, self._due, self._ahead):
                 queue.clear()

@@ -1,5 +1,7 @@
 """A loader's pools: one for each pass that is under way, and at most one that is kept for the next pass."""
 
+import atexit
+import multiprocessing.util  # noqa: F401  # whose exit hook must be registered before ours, to run after it
 import weakref
 
 from loaderbench.errors import WorkerError
@@ -17,13 +19,12 @@ def _close_all(pools: dict[AnyPool, object]) -> None:
 
 
 class Pools:
-    """Holds each pool with what the pool was made for. All pools are closed when this object is collected."""
+    """Holds each pool with what the pool was made for. All pools are closed when this is collected, and at exit."""
 
     def __init__(self) -> None:
         self._idle: dict[AnyPool, object] = {}
         self._busy: dict[AnyPool, object] = {}
-        for pools in (self._idle, self._busy):
-            weakref.finalize(self, _close_all, pools)
+        _all_pools.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of a loader starts its own workers, with their own buffers."""
@@ -59,3 +60,15 @@ class Pools:
     def close(self) -> None:
         _close_all(self._idle)
         _close_all(self._busy)
+
+    __del__ = close  # a finalizer would hold the user's collate_fn, and through that perhaps the loader itself
+
+
+_all_pools: weakref.WeakSet[Pools] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Close all pools before multiprocessing ends their workers in the middle of a sample."""
+    for pools in list(_all_pools):
+        pools.close()

@@ -8,6 +8,8 @@ from loaderbench.observer import Observer, observing
 class Unbuffered:
     """Makes each batch when it is asked for, and hands over the very object that the collate function returned."""
 
+    is_waiting = False
+
     def __init__(self, source: BatchSource, observer: Observer) -> None:
         self._source, self._observer = source, observer
         self.is_usable, self.is_drained = True, False
@@ -24,7 +26,7 @@ class Unbuffered:
 
     def has_more(self) -> bool:
         if not self.is_usable:
-            raise RuntimeError("The loader was closed during this epoch.")
+            raise RuntimeError("This pass cannot go on: the loader was closed or interrupted. Start a new one.")
         if self._ahead is None and not self.is_drained:
             self._ahead = self._make()
             self.is_drained = self._ahead is None

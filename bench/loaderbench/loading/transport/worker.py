@@ -46,7 +46,10 @@ class LocalWorker:
         else:
             self._orders.append((order, length))
 
-    def receive(self, timeout: float) -> Any:
+    def wait(self, timeout: float) -> None:
+        return None
+
+    def receive(self) -> Any:
         return self._server.answer(*self._orders.popleft())
 
     def has_answer(self) -> bool:
@@ -60,6 +63,8 @@ class LocalWorker:
 
 
 class WorkerProcess:
+    """A worker in a process of its own, and the socket on which it gets orders."""
+
     def __init__(self, server: Server, options: WorkerOptions, number: int, base_seed: int) -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(True)  # whatever the program's default timeout is
@@ -90,18 +95,20 @@ class WorkerProcess:
     def send(self, order: int, length: int = 0) -> None:
         try:
             self.socket.sendall(MESSAGE.pack(order, length))
-        except ConnectionError:
+        except OSError:
             raise self._died() from None
 
     def has_answer(self) -> bool:
         return bool(self._poll.poll(0))
 
-    def receive(self, timeout: float) -> Any:
-        if not self._poll.poll(_CHECK_MILLISECONDS if not timeout else 0):
+    def wait(self, timeout: float) -> None:
+        if not self._poll.poll(0 if timeout else _CHECK_MILLISECONDS):
             wait_for_answer([self], timeout)
+
+    def receive(self) -> Any:
         try:
             message = self.socket.recv(MESSAGE.size, socket.MSG_WAITALL)
-        except ConnectionError:
+        except OSError:
             message = b""
         if len(message) < MESSAGE.size:
             raise self._died()
