@@ -22,8 +22,8 @@ def loads(monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: SimpleNamespace(available=2**40))
 
     class Loads(list):
-        def load(self, block, rows):
-            self.append(block)
+        def load(self, rows):
+            self.append(rows[0] // 10)
             return [(row, MIB - block_cache._OBJECT_BYTES) for row in rows.tolist()]
 
     return Loads()

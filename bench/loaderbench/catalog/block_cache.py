@@ -27,7 +27,7 @@ _LARGE_BLOCKS, _SMALL_BLOCKS, _SMALL_BYTES = 5, 16, 128 * 2**20
 _OBJECT_BYTES = 300  # what Python takes to hold a sample, beside its contents
 
 Held = tuple[Any, int]  # a value and its bytes
-Load = Callable[[int, Array], Sequence[Held]]  # fetches these sorted rows of this block
+Load = Callable[[Array], Sequence[Held]]  # fetches these sorted rows of one block
 
 _caches: weakref.WeakSet["BlockCache"] = weakref.WeakSet()
 _clock = itertools.count(1)
@@ -80,6 +80,9 @@ class BlockCache:
         with _lock:
             _caches.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCache, (self._starts, self._options)
+
     def expect(self, rows: Array) -> Expected:
         """Samples are held for ``rows`` as long as the caller keeps the result."""
         expected = Expected(rows)
@@ -105,15 +108,15 @@ class BlockCache:
         start, end = self._starts[block : block + 2].tolist()
 
         def whole() -> Held:
-            samples = self._loaded(block, np.arange(start, end), load)
+            samples = self._loaded(np.arange(start, end), load)
             return samples, sum(size for _, size in samples)
 
         current.tally.cache_hits += block in self._recent
         return self.recent(block, whole)[row - start][0]
 
-    def _loaded(self, block: int, rows: Array, load: Load) -> list[Held]:
+    def _loaded(self, rows: Array, load: Load) -> list[Held]:
         current.tally.cache_misses += 1
-        samples = [(value, size + _OBJECT_BYTES) for value, size in load(block, rows)]
+        samples = [(value, size + _OBJECT_BYTES) for value, size in load(rows)]
         self._block_bytes = max(self._block_bytes, sum(size for _, size in samples))
         return samples
 
@@ -124,7 +127,7 @@ class BlockCache:
             self._expected.add(asking)  # which may come from before a fork
             wanted = [(each, each.places_within(start, end)) for each in self._expected if block not in each.held]
         rows = np.unique(np.concatenate([each.rows[places] for each, places in wanted]))
-        samples = dict(zip(rows.tolist(), self._loaded(block, rows, load), strict=True))
+        samples = dict(zip(rows.tolist(), self._loaded(rows, load), strict=True))
         with _lock:
             for each, places in wanted:
                 pairs = zip(places.tolist(), each.rows[places].tolist(), strict=True)

@@ -91,9 +91,6 @@ def conduct(parsed: argparse.Namespace, cases: list[Case], study: Callable[["Ses
     os.environ[remote.PATIENCE] = str(cases[0].timeout)
     for name in _THREAD_POOLS:  # as torchrun does, so that one rank and many are measured alike
         os.environ.setdefault(name, os.environ.get(_THREAD_POOLS[0], "1"))
-    if any(case.backend == "parquet" for case in cases):
-        # The cache of shards is emptied between epochs. In training it stays full, so Arrow never gives its pages back.
-        os.environ.setdefault("MIMALLOC_PURGE_DELAY", "-1")
 
     gc.disable()  # collections take a fifth of the time that importing torch does
     from loaderbench.harness.measure.ranks import Failure, RankLost, join

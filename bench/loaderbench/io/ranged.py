@@ -2,12 +2,19 @@
 
 import io
 import os
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
+from loaderbench.columns import Array
 from loaderbench.errors import lacks_descriptors, unreadable
 from loaderbench.io import remote
 from loaderbench.observer import current, lap
+from loaderbench.system.threads import in_parallel
 
+SMALL_REQUEST_BYTES = 2**16  # merges the small reads of a Parquet footer or a zip directory
+_WASTED_SHARE = 0.75  # of the bytes that are needed: so many more may be fetched from a server, to save requests
 _LOCAL_BYTES = 8192  # the least that is read at once; it is also what libsndfile asks for
 _LEAST_REQUEST, _MOST_REQUEST = 2**16, 2**22  # from a server, where requests double while the reading is in sequence
 
@@ -33,6 +40,28 @@ def read_range(path: str, start: int, size: int) -> bytes:
         raise unreadable(path, "it has been cut short since it was indexed")
     current.tally.bytes_read += size
     return content
+
+
+def read_spans(path: str, starts: Array, ends: Array) -> list[bytes]:
+    """The bytes of each span of a file. Spans that adjoin are one read, and a server is spared the shortest gaps."""
+    if not len(starts):
+        return []
+    order, is_url = np.argsort(starts, kind="stable"), remote.is_url(path)
+    firsts, reach = starts[order], np.maximum.accumulate(ends[order])
+    gaps = (firsts[1:] - reach[:-1]).clip(0)
+    by_size = np.argsort(gaps, kind="stable")
+    allowed = _WASTED_SHARE * (ends - starts).sum() if is_url else 0
+    breaks = np.sort(by_size[gaps[by_size].cumsum() > allowed]) + 1
+    runs = list(pairwise([0, *breaks.tolist(), len(order)]))
+
+    def read(run: tuple[int, int]) -> bytes:
+        return read_range(path, firsts.item(run[0]), reach.item(run[1] - 1) - firsts.item(run[0]))
+
+    contents, jobs = [b""] * len(order), min(len(runs), remote.THREADS) if is_url else 1
+    for (first, last), content in zip(runs, in_parallel(read, runs, jobs), strict=True):
+        for at in order[first:last].tolist():
+            contents[at] = content[starts.item(at) - firsts.item(first) : ends.item(at) - firsts.item(first)]
+    return contents
 
 
 class RangedFile(io.RawIOBase):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderbench.catalog.reader import Fields, Mapped, Reader, ReadOptions
-from loaderbench.codecs.base import Codec, Encoded
+from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
 from loaderbench.errors import DataError, describe_briefly, lacks_descriptors, printable, unreadable
 from loaderbench.observer import current
@@ -44,7 +44,6 @@ class _Handles:
     pid: int | None = None
     opened: Any = None
     checksums: Array  # where samples are checked
-    offsets: Array  # of each sample in its shard, for a store that keeps them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Handles, ()
@@ -90,11 +89,6 @@ class StoreReader(Reader):
             handles.pid = os.getpid()
         return handles.opened
 
-    def sibling(self) -> Reader:
-        reader = type(self)(self.catalog, self.options)
-        reader._handles = self._handles
-        return reader
-
     def expect(self, rows: Array) -> None:
         self.handles()
 
@@ -127,7 +121,3 @@ class StoreReader(Reader):
 
     def close(self) -> None:
         self._handles.opened = self._handles.pid = None
-
-    def encoded(self, content: bytes, key: str, annotation: str, suffix: str) -> Encoded:
-        """A file from the store. From format version 2 on, text was made Unicode as it was converted."""
-        return Encoded(content, f"{self.catalog.root}: {annotation}/{key}{suffix}", is_unicode=self.has_checksums)

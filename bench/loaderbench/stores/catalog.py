@@ -12,6 +12,7 @@ import numpy as np
 from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Sharding, Tick
 from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.codecs.base import Encoded
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import offsets_of
@@ -132,13 +133,19 @@ class StoreCatalog(Catalog):
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 
+    def encoded(self, content: bytes, name: str) -> Encoded:
+        """A file from the store. From format version 2 on, text was made Unicode as it was converted."""
+        return Encoded(content, name, is_unicode=self.manifest.has_checksums)
+
     @cached_property
     def shard_starts(self) -> Array:
         """The place in the store of each shard's first sample, and then the end."""
         return offsets_of(np.array([shard["samples"] for shard in self.manifest.layout["shards"]]))
 
-    def shard_of(self, stored: Any) -> Any:
-        return self.shard_starts.searchsorted(stored, "right") - 1
+    def shard_at(self, stored: int) -> tuple[dict[str, Any], int]:
+        """The layout's entry for the shard that a sample is in, and the place of that shard's first sample."""
+        number = self.shard_starts.searchsorted(stored, "right") - 1
+        return self.manifest.layout["shards"][number], self.shard_starts.item(number)
 
     @cached_property
     def unit_starts(self) -> Array:
@@ -166,7 +173,8 @@ class StoreCatalog(Catalog):
     def files(self, rows: Array) -> list[str]:
         stored = self.stored(rows)
         if shards := self.manifest.layout.get("shards"):
-            names = list(dict.fromkeys(shards[number]["file"] for number in np.unique(self.shard_of(stored))))
+            numbers = np.unique(self.shard_starts.searchsorted(stored, "right") - 1)
+            names = list(dict.fromkeys(shards[number]["file"] for number in numbers))
         else:
             names = implementation(self.backend).READER(self, ReadOptions()).file_names(stored)
         return [self.path(name) for name in names]

@@ -100,7 +100,8 @@ class LmdbReader(StoreReader):
                     if suffix.isdigit():
                         start += int(suffix)
                         suffix = bytes(value[_SUFFIX_BYTES:start]).decode()
-                    fields[name] = self.encoded(bytes(value[start:]), key, name, suffix)
+                    label = f"{self.catalog.root}: {name}/{key}{suffix}"
+                    fields[name] = self.catalog.encoded(bytes(value[start:]), label)
                     current.tally.bytes_read += len(value)
                     current.tally.bytes_used += len(value)
         return fields

@@ -1,20 +1,20 @@
 """Parquet files of the original bytes, laid out as Hugging Face datasets keeps audio."""
 
 import json
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from loaderbench.catalog.block_cache import Held
-from loaderbench.catalog.reader import Fields
-from loaderbench.catalog.shard_reading import read_row_group
-from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.catalog.parquet_reader import FileCell, ParquetReader, RowGroup
+from loaderbench.catalog.reader import Fields, Reader, ReadOptions
+from loaderbench.codecs.base import Codec, Encoded, last_suffix
 from loaderbench.columns import Array
-from loaderbench.observer import current
 from loaderbench.stores.base import StoreWriter
-from loaderbench.stores.blocks import BlockReader
+from loaderbench.stores.catalog import StoreCatalog
+from loaderbench.stores.sharded import ShardedStoreReader
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 ROW_GROUP_BYTES = 16 * 2**20  # near the 100 rows that datasets puts in a row group of audio
@@ -81,22 +81,26 @@ class ParquetStoreWriter(StoreWriter):
             file.close()
 
 
-class ParquetStoreReader(BlockReader):
-    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
-        path, size = self.catalog.path(shard["file"]), self.catalog.manifest.sizes[shard["file"]]
-        columns = list(map(_utf8, self.numbers))
-        return read_row_group(path, size, shard["group"], shard["samples"], columns, stored - first)
+class _Files(NamedTuple):
+    store: StoreCatalog
 
-    def unpack(self, held: dict[str, Any], key: str) -> Fields:
-        fields = {}
-        for name in self.numbers:
-            content, path = held[_utf8(name)]
-            if path is not None:
-                if not path.startswith(_utf8(key)):
-                    raise ValueError(f"{path} stands in its place")
-                fields[name] = self.encoded(content, key, name, last_suffix(path))
-                current.tally.bytes_used += len(content)
-        return fields
+    def place(self, rows: Array) -> tuple[RowGroup, Array]:
+        shard, first = self.store.shard_at(rows[0])
+        path, size = self.store.path(shard["file"]), self.store.manifest.sizes[shard["file"]]
+        return RowGroup(path, size, shard["group"], shard["samples"], self.store.is_on_disk), rows - first
+
+    def has_cell(self, name: str, row: int, cell: FileCell) -> bool:
+        return cell.path is not None
+
+    def file(self, cell: FileCell, key: str, label: str) -> Encoded:
+        if not (cell.path and cell.path.startswith(_utf8(key))):
+            raise ValueError(f"{cell.path} stands in its place")
+        return self.store.encoded(cell.content or b"", label + last_suffix(cell.path))
 
 
-WRITER, READER = ParquetStoreWriter, ParquetStoreReader
+def _open(store: StoreCatalog, options: ReadOptions) -> Reader:
+    columns = {name: _utf8(name) for name in store.annotations}
+    return ParquetReader(_Files(store), store.unit_starts, columns, [], options)
+
+
+WRITER, READER = ParquetStoreWriter, partial(ShardedStoreReader, _open)

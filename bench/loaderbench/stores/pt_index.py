@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderbench.catalog.shard_reading import SMALL_REQUEST_BYTES
 from loaderbench.io import remote
+from loaderbench.io.ranged import SMALL_REQUEST_BYTES
 from loaderbench.observer import current
 
 _STORAGES = {

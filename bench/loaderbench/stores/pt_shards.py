@@ -1,5 +1,6 @@
 """Many samples in each torch.save file. A reader fetches only the tensors that it needs, by their byte ranges."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 import torch
 
 from loaderbench.catalog.block_cache import Held
-from loaderbench.catalog.reader import Fields
-from loaderbench.catalog.shard_reading import read_spans
+from loaderbench.catalog.bulk_reader import BulkReader
+from loaderbench.catalog.reader import Fields, ReadOptions
 from loaderbench.codecs.base import Codec
 from loaderbench.columns import Array
+from loaderbench.io.ranged import read_spans
 from loaderbench.observer import current
 from loaderbench.stores import pt_index, tensors
 from loaderbench.stores.base import StoreWriter
-from loaderbench.stores.blocks import BlockReader
+from loaderbench.stores.catalog import StoreCatalog
+from loaderbench.stores.sharded import ShardedStoreReader
 
 _MOST_SAMPLES = 10_000  # tiny samples cost more as Python objects than their bytes suggest
 _FIELD_BYTES = 500  # about what Python takes to describe one field of a sample
@@ -46,18 +49,23 @@ class PtShardsWriter(StoreWriter):
         return {"shards": self._shards}
 
 
-class PtShardsReader(BlockReader):
+class PtShardsReader(BulkReader):
+    def __init__(self, store: StoreCatalog, options: ReadOptions) -> None:
+        super().__init__(store.unit_starts, options)
+        self._store = store
+
     def _records(self, shard: dict[str, Any]) -> Held:
-        names, index = ("key", *self.numbers), pt_index.read(self.catalog.path(shard["file"]), shard["bytes"])
+        names, index = ("key", *self._store.annotations), pt_index.read(self._store.path(shard["file"]), shard["bytes"])
         records = [{name: record[name] for name in names if name in record} for record in index]
         return records, len(records) * len(names) * _FIELD_BYTES
 
-    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
-        cache, path = self.handles(), self.catalog.path(shard["file"])
-        records = cache.recent(path, lambda: self._records(shard))
-        if self.catalog.unit_starts[self.catalog.unit_starts.searchsorted(stored[-1], "right")] == first + len(records):
-            cache.forget(path)  # a shard is read from front to back
-        wanted = [(record := records[at], pt_index.places_in(record)) for at in (stored - first).tolist()]
+    def fetch(self, rows: Array) -> list[Held]:
+        (shard, first), units = self._store.shard_at(rows[0]), self._store.unit_starts
+        path = self._store.path(shard["file"])
+        records = self.cache.recent(path, lambda: self._records(shard))
+        if units[units.searchsorted(rows[-1], "right")] == first + len(records):
+            self.cache.forget(path)  # a shard is read from front to back
+        wanted = [(record := records[at], pt_index.places_in(record)) for at in (rows - first).tolist()]
         spans = np.array([(place.start, place.end) for _, places in wanted for place in places]).reshape(-1, 2)
         contents, samples = iter(read_spans(path, *spans.T)), []
         for record, places in wanted:
@@ -65,10 +73,10 @@ class PtShardsReader(BlockReader):
             samples.append(((record, own), sum(map(len, own.values())) + len(record) * _FIELD_BYTES))
         return samples
 
-    def unpack(self, held: tuple[dict[str, Any], dict[int, bytes]], key: str) -> Fields:
-        fields = tensors.from_record(key, pt_index.with_tensors(*held), self.catalog.codecs)
+    def read(self, row: int, key: str) -> Fields:
+        fields = tensors.from_record(key, pt_index.with_tensors(*self.fetched(row)), self._store.codecs)
         current.tally.bytes_used += tensors.size_of(fields)
         return fields
 
 
-WRITER, READER = PtShardsWriter, PtShardsReader
+WRITER, READER = PtShardsWriter, partial(ShardedStoreReader, PtShardsReader)

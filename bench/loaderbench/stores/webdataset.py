@@ -6,6 +6,7 @@ so the samples split exactly over any number of ranks and workers, and none read
 
 import io
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
@@ -13,16 +14,14 @@ from urllib.parse import quote
 import numpy as np
 import webdataset
 
-from loaderbench.catalog.block_cache import BlockCache, Held
-from loaderbench.catalog.reader import Fields, ReadOptions
-from loaderbench.catalog.shard_reading import open_tar, read_spans
-from loaderbench.codecs.base import Codec, last_suffix
+from loaderbench.catalog.reader import Fields, Reader, ReadOptions
+from loaderbench.catalog.tar_reader import Member, TarReader, Tars, open_tar
+from loaderbench.codecs.base import Codec, Encoded, last_suffix
 from loaderbench.columns import Array
-from loaderbench.observer import current
 from loaderbench.stores.base import StoreWriter
-from loaderbench.stores.blocks import BlockReader
 from loaderbench.stores.catalog import StoreCatalog
 from loaderbench.stores.manifest import read_checked
+from loaderbench.stores.sharded import ShardedStoreReader
 
 _OFFSETS = "offsets.int64"
 
@@ -70,36 +69,39 @@ class WebdatasetWriter(StoreWriter):
             self._end_shard()
 
 
-class WebdatasetReader(BlockReader):
-    def __init__(self, catalog: StoreCatalog, options: ReadOptions) -> None:
-        super().__init__(catalog, options)
-        self._names = {self.layout["members"][name]: name for name in self.numbers}
+class _Shards(Tars):
+    def __init__(self, store: StoreCatalog) -> None:
+        self._store, self._offsets = store, np.frombuffer(read_checked(store.root, store.manifest, _OFFSETS), "<i8")
+        self._names = {store.manifest.layout["members"][name]: name for name in store.annotations}
 
-    def connect(self) -> BlockCache:
-        self._handles.offsets = np.frombuffer(read_checked(self.catalog.root, self.catalog.manifest, _OFFSETS), "<i8")
-        return super().connect()
+    def shard(self, row: int) -> str:
+        return self._store.path(self._store.shard_at(row)[0]["file"])
 
-    def load(self, shard: dict[str, Any], first: int, stored: Array) -> list[Held]:
-        offsets = self._handles.offsets[first : first + shard["samples"]]
-        bounds, places = np.append(offsets, self.catalog.manifest.sizes[shard["file"]]), stored - first
-        contents = read_spans(self.catalog.path(shard["file"]), bounds[places], bounds[places + 1])
-        return [(content, len(content)) for content in contents]
+    def stretches(self, rows: Array) -> tuple[Array, Array]:
+        shard, first = self._store.shard_at(rows[0])
+        bounds = np.append(self._offsets[first : first + shard["samples"]], self._store.manifest.sizes[shard["file"]])
+        return bounds[rows - first], bounds[rows - first + 1]
 
-    def unpack(self, held: bytes, key: str) -> Fields:
-        fields, member_key = {}, _member_key(key)
-        with open_tar(io.BytesIO(held)) as archive:
+    def members(self, row: int, key: str, stretch: bytes = b"") -> dict[str, Member]:
+        members, member_key = {}, _member_key(key)
+        with open_tar(io.BytesIO(stretch)) as archive:
             for member in archive:
                 stem, _, rest = member.name.partition(".")
                 if stem != member_key:
                     raise ValueError(f"{member.name} stands in its place")
                 field, dot, suffix = rest.partition(".")
                 if name := self._names.get(field):
-                    content = held[member.offset_data : member.offset_data + member.size]
-                    fields[name] = self.encoded(content, key, name, dot + suffix)
-                    current.tally.bytes_used += len(content)
-            if held[archive.offset :].strip(b"\0"):  # tarfile ends without a word at a damaged header
+                    members[name] = Member(f"{name}/{key}{dot}{suffix}", member.offset_data, member.size)
+            if stretch[archive.offset :].strip(b"\0"):  # tarfile ends without a word at a damaged header
                 raise ValueError("a header of its tar has changed")
-        return fields
+        return members
+
+    def value(self, annotation: str, content: bytes, name: str) -> Encoded:
+        return self._store.encoded(content, name)
 
 
-WRITER, READER = WebdatasetWriter, WebdatasetReader
+def _open(store: StoreCatalog, options: ReadOptions) -> Reader:
+    return TarReader(_Shards(store), store.unit_starts, options, in_bulk=True)
+
+
+WRITER, READER = WebdatasetWriter, partial(ShardedStoreReader, _open)

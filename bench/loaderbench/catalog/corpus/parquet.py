@@ -11,22 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderbench.catalog.base import Footprint, Sharding
-from loaderbench.catalog.block_cache import BlockCache, Expected, Held
-from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
+from loaderbench.catalog.corpus.base import CorpusCatalog
 from loaderbench.catalog.corpus.keys import joined, made_unique, strings_of, without_suffix
 from loaderbench.catalog.corpus.names import ROLE_OF, is_wanted, normal, pick, with_role
 from loaderbench.catalog.corpus.table import TEXT, Indexing, Table, as_numpy, column_of
-from loaderbench.catalog.reader import Fields, Reader, ReadOptions
-from loaderbench.catalog.shard_reading import FileCell, column_chunks, is_file, open_parquet, read_row_group
+from loaderbench.catalog.parquet_reader import FileCell, ParquetReader, RowGroup, column_chunks, is_file, open_parquet
+from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import AnnotationSummary
 from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.errors import DataError, printable, unreadable
+from loaderbench.errors import DataError, printable
 from loaderbench.io import remote
-from loaderbench.io.files import read_sample, stamps
-from loaderbench.observer import current
+from loaderbench.io.files import stamps
 from loaderbench.system.threads import in_parallel
 
 # For bytes that come without a name. Any others are taken for audio, whose decoder goes by the content.
@@ -153,7 +151,20 @@ class ParquetCatalog(CorpusCatalog):
     layout = "parquet"
 
     def reader(self, options: ReadOptions) -> Reader:
-        return ParquetReader(self, options)
+        texts = [name for name, each in self.annotations.items() if each.kind == "text"]
+        return ParquetReader(self, self.sharding.blocks, self.settings["picked"], texts, options)
+
+    def place(self, rows: Array) -> tuple[RowGroup, Array]:
+        block = self.numbers("/block").item(rows[0])
+        shard, group, count, _ = self.settings["blocks"][block]
+        size = self.settings["sizes"][shard]
+        return RowGroup(self.shard(block), size, group, count, self.is_on_disk), self.numbers("/row")[rows]
+
+    def has_cell(self, name: str, row: int, cell: Any) -> bool:
+        return self.has(name, row)
+
+    def file(self, cell: FileCell, key: str, label: str) -> Encoded:
+        return Encoded(cell.content or b"", label + _suffix_of(*cell, tuple(self.settings["own_suffixes"])))
 
     def shard(self, block: int) -> str:
         return self.full(self.lists["shards"][self.settings["blocks"][block][0]])
@@ -175,61 +186,6 @@ class ParquetCatalog(CorpusCatalog):
         _, _, rows, sizes = np.array(self.settings["blocks"]).T
         size = (sizes / rows.clip(1))[self.numbers("/block")].sum()
         return Footprint(int(size), len(self.files(np.arange(len(self)))))
-
-
-class ParquetReader(Reader):
-    def __init__(self, catalog: ParquetCatalog, options: ReadOptions, cache: BlockCache | None = None) -> None:
-        self._catalog, self._options = catalog, options
-        self._cache = cache or BlockCache(catalog.sharding.blocks, options)
-        self._expected: Expected | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._catalog.reader, (self._options,)
-
-    def sibling(self) -> Reader:
-        return ParquetReader(self._catalog, self._options, self._cache)
-
-    def expect(self, rows: Array) -> None:
-        self._expected = self._cache.expect(rows)
-
-    def close(self) -> None:
-        self._expected = None
-        self._cache.clear()
-
-    def _load(self, unit: int, rows: Array) -> list[Held]:
-        catalog, settings = self._catalog, self._catalog.settings
-        block = catalog.numbers("/block").item(rows[0])
-        shard, group, count, _ = settings["blocks"][block]
-        columns, places = list(settings["picked"].values()), catalog.numbers("/row")[rows]
-        return read_row_group(catalog.shard(block), settings["sizes"][shard], group, count, columns, places)
-
-    def read(self, row: int, key: str) -> Fields:
-        catalog, cells = self._catalog, self._cache.take(row, self._expected, self._load)
-        shard = catalog.shard(catalog.numbers("/block").item(row))
-        fields: Fields = {}
-        for name, column in catalog.settings["picked"].items():
-            if catalog.has(name, row):
-                fields[name] = self._value(cells[column], shard, f"{name}/{key}")
-                if catalog.annotations[name].kind == "text" and isinstance(fields[name], int | float):
-                    fields[name] = str(fields[name])
-        return fields
-
-    def _value(self, cell: Any, shard: str, label: str) -> Any:
-        try:
-            if not isinstance(cell, FileCell) and (value := cell.as_py()) is not None:
-                return value.strip() if isinstance(value, str) else as_value(value)
-        except UnicodeError:
-            raise unreadable(f"{shard}: {label}", "it is not UTF-8 text") from None
-        content, path = cell if isinstance(cell, FileCell) else (None, None)
-        if content is None:
-            if not path:
-                raise unreadable(f"{shard}: {label}", "it is null")
-            path = path if is_absolute(path) else f"{posixpath.dirname(shard)}/{path}"
-            content = read_sample(path, self._options.sample_bytes)
-            current.tally.bytes_read += len(content)
-        current.tally.bytes_used += len(content)
-        suffix = _suffix_of(content, path, tuple(self._catalog.settings["own_suffixes"]))
-        return Encoded(content, f"{shard}: {label}{suffix}")
 
 
 def catalog_of(paths: list[str], indexing: Indexing, missing: str, **common: Any) -> ParquetCatalog:

@@ -16,31 +16,24 @@ from loaderbench.catalog.corpus.base import Column, CorpusCatalog, as_value
 from loaderbench.catalog.corpus.keys import made_unique, strings_of
 from loaderbench.catalog.corpus.names import ROLE_OF, NoColumn, normal, pick
 from loaderbench.catalog.corpus.table import TEXT, Indexing
-from loaderbench.catalog.reader import Fields, Location, Reader, ReadOptions
-from loaderbench.catalog.shard_reading import open_tar
+from loaderbench.catalog.reader import Reader, ReadOptions
 from loaderbench.catalog.summary import AnnotationSummary
+from loaderbench.catalog.tar_reader import Member, TarReader, Tars, open_tar
 from loaderbench.codecs.base import Encoded, last_suffix
 from loaderbench.codecs.registry import codec_for
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
-from loaderbench.errors import DataError, Refused, printable, some, unreadable
+from loaderbench.errors import DataError, printable, some, unreadable
 from loaderbench.io import remote
-from loaderbench.io.files import check_file_size, library_input, stamps
+from loaderbench.io.files import library_input, stamps
 from loaderbench.io.ranged import read_range
-from loaderbench.observer import current, enter, lap
+from loaderbench.observer import lap
 from loaderbench.system.threads import in_parallel
 
 _REQUEST_BYTES = 4 * 2**20  # headers are all through a tar, so from a server it is read from front to back
 _MOST_PADDING = 2**20
 _MOST_FIELDS = 50  # with more, the dots in the names are part of the keys
 _JSON_LOOKED_AT = 20  # members, for the keys that they have
-_WORTH_SKIPPING = 2**14  # members of a sample that lie closer together are fetched as one range
-
-
-class Member(NamedTuple):
-    name: str
-    start: int
-    size: int
 
 
 def _damaged(path: str, cause: object) -> DataError:
@@ -152,18 +145,18 @@ def _choices(path: str, members: list[Member], at_last_dot: bool, indexing: Inde
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TarCatalog(CorpusCatalog):
+class TarCatalog(CorpusCatalog, Tars):
     """Samples are in the shards' order. Each annotation has the columns NAME/start, NAME/size and NAME/suffix."""
 
     layout = "tars"
 
     def reader(self, options: ReadOptions) -> Reader:
-        return TarReader(self, options.sample_bytes)
+        return TarReader(self, self.sharding.blocks, options, in_bulk=False)
 
     def shard(self, row: int) -> str:
         return self.full(self.lists["shards"]._item(self.numbers("/shard").item(row)))
 
-    def members(self, row: int, key: str) -> dict[str, Member]:
+    def members(self, row: int, key: str, stretch: bytes = b"") -> dict[str, Member]:
         suffixes = self.settings["suffixes"]
         return {
             name: Member(
@@ -172,6 +165,19 @@ class TarCatalog(CorpusCatalog):
             for name in self.annotations
             if (size := self.numbers(f"{name}/size").item(row)) >= 0
         }
+
+    def value(self, annotation: str, content: bytes, name: str) -> Any:
+        if (key := self.settings["json_keys"][annotation]) is None:
+            return Encoded(content, name)
+        try:
+            record = jsonl.parse(content)
+        except ValueError as error:
+            raise unreadable(name, f"it is not JSON ({error})") from None
+        if not isinstance(record, dict) or record.get(key) is None:
+            raise unreadable(name, f"it has no '{key}'")
+        value = str(record[key]).strip() if self.annotations[annotation].kind == "text" else as_value(record[key])
+        lap("decode")
+        return value
 
     def entry(self, row: int, key: str) -> dict[str, str]:
         return {name: f"{member.name} in {self.shard(row)}" for name, member in self.members(row, key).items()}
@@ -190,51 +196,6 @@ class TarCatalog(CorpusCatalog):
     def footprint(self) -> Footprint:
         size = sum(int((self.numbers(f"{name}/size") + tarfile.BLOCKSIZE).sum()) for name in self.annotations)
         return Footprint(size, len(self.sharding.files))
-
-
-class TarReader(Reader):
-    concurrent = locates = True
-
-    def __init__(self, catalog: TarCatalog, limit: int) -> None:
-        self._catalog, self._limit = catalog, limit
-
-    def locate(self, row: int, key: str) -> list[Location]:
-        path = self._catalog.shard(row)
-        return [Location(name, path, each.start, each.size) for name, each in self._catalog.members(row, key).items()]
-
-    def read(self, row: int, key: str) -> Fields:
-        path, members = self._catalog.shard(row), self._catalog.members(row, key)
-        try:
-            for member in members.values():
-                check_file_size(member.size, self._limit)
-        except Refused as error:
-            raise unreadable(f"{path}: {member.name}", error) from None
-        start, whole = min(member.start for member in members.values()), None
-        span = max(member.start + member.size for member in members.values()) - start
-        if not self._catalog.is_local and span < sum(member.size for member in members.values()) + _WORTH_SKIPPING:
-            whole = read_range(path, start, span)  # one request in place of several
-        fields: Fields = {}
-        for name, member in members.items():
-            enter(name)
-            at = member.start - start
-            content = read_range(path, member.start, member.size) if whole is None else whole[at : at + member.size]
-            current.tally.bytes_used += member.size
-            lap("read")
-            fields[name] = Encoded(content, f"{path}: {member.name}")
-            if (json_key := self._catalog.settings["json_keys"][name]) is not None:
-                fields[name] = _from_json(fields[name], json_key, self._catalog.annotations[name].kind)
-                lap("decode")
-        return fields
-
-
-def _from_json(file: Encoded, key: str, kind: str) -> Any:
-    try:
-        record = jsonl.parse(file.content)
-    except ValueError as error:
-        raise unreadable(file.name, f"it is not JSON ({error})") from None
-    if not isinstance(record, dict) or record.get(key) is None:
-        raise unreadable(file.name, f"it has no '{key}'")
-    return str(record[key]).strip() if kind == "text" else as_value(record[key])
 
 
 def _samples(

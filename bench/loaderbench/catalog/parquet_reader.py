@@ -1,0 +1,174 @@
+"""The reader of Parquet files, whether we wrote them or someone else did. It fetches a row group at a time."""
+
+import contextlib
+import posixpath
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from loaderbench.catalog import plain_pages
+from loaderbench.catalog.block_cache import Held
+from loaderbench.catalog.bulk_reader import BulkReader
+from loaderbench.catalog.corpus.base import as_value, is_absolute
+from loaderbench.catalog.reader import Fields, ReadOptions
+from loaderbench.codecs.base import Encoded
+from loaderbench.columns import Array
+from loaderbench.errors import StorageError, describe_briefly, lacks_descriptors, printable, unreadable
+from loaderbench.io.files import library_input, read_sample, stamps
+from loaderbench.io.ranged import SMALL_REQUEST_BYTES
+from loaderbench.observer import current
+
+_PIECE_BYTES = 2**21  # of a row group, decoded at once: its samples are copied out while they are in the CPU's cache
+
+
+@contextlib.contextmanager
+def open_parquet(path: str, size: int | None = None) -> Iterator[Any]:
+    try:
+        if size is None:
+            size = stamp.size if (stamp := stamps([path])[0]) else 0
+        source = library_input(path, size, SMALL_REQUEST_BYTES)
+        with pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        if lacks_descriptors(error):
+            raise
+        raise unreadable(path, f"it is damaged, or not a whole Parquet file ({describe_briefly(error)})") from None
+
+
+def is_file(type: Any) -> bool:
+    """Whether a Parquet column holds files: as bytes, or as a struct of ``bytes`` and ``path``."""
+    is_struct = pa.types.is_struct(type) and {"bytes", "path"} <= {each.name for each in type}
+    return bool(is_struct or pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def column_chunks(group: Any, columns: set[str]) -> Iterator[Any]:
+    """The metadata of a row group's chunks that belong to these columns."""
+    for chunk in map(group.column, range(group.num_columns)):
+        if {(name := chunk.path_in_schema), name.partition(".")[0], name.rpartition(".")[0]} & columns:
+            yield chunk
+
+
+class FileCell(NamedTuple):
+    """A cell of a Parquet column that holds files. Either part may be null."""
+
+    content: bytes | None
+    path: str | None
+
+
+class RowGroup(NamedTuple):
+    path: str
+    file_size: int
+    number: int  # in its file
+    rows: int
+    is_on_disk: bool  # a local one, where many small reads cost no more than one large one
+
+
+def _file_cells(contents: Iterable[bytes | None], paths: Iterable[bytes | None]) -> list[Held]:
+    names = (None if path is None else path.decode(errors="replace") for path in paths)
+    return [(cell, len(cell.content or b"")) for cell in map(FileCell, contents, names)]
+
+
+def _as_bytes(column: Any, places: Array) -> Array:
+    """Some cells of a column of strings or bytes. This copies each once, where a scalar's ``as_py`` does it twice."""
+    return np.asarray(column.cast(pa.large_binary()).to_numpy(zero_copy_only=False)[places])
+
+
+def _cells(column: Any, places: Array) -> list[Held]:
+    """A column's cells as copies, so that the row group can be freed: FileCells, or else pyarrow's scalars."""
+    if not is_file(column.type):
+        copies = [pa.concat_arrays([column.slice(at, 1)]) for at in places.tolist()]
+        return [(copy[0], copy.get_total_buffer_size()) for copy in copies]
+    if not pa.types.is_struct(column.type):
+        return _file_cells(_as_bytes(column, places), repeat(None))
+    parts = dict(zip((each.name for each in column.type), column.flatten(), strict=True))
+    return _file_cells(_as_bytes(parts["bytes"], places), _as_bytes(parts["path"], places))
+
+
+def _decoded(file: Any, group: RowGroup, column: str, places: Array) -> list[Held]:
+    """The cells at some places of a row group's column, which pyarrow reads whole."""
+    chunks, cells, start = list(column_chunks(file.metadata.row_group(group.number), {column})), [], 0
+    current.tally.bytes_read += sum(chunk.total_compressed_size for chunk in chunks)
+    rows = 1 + _PIECE_BYTES * group.rows // max(sum(chunk.total_uncompressed_size for chunk in chunks), _PIECE_BYTES)
+    for piece in file.iter_batches(rows, [group.number], [column], use_threads=False):
+        if len(wanted := places[(places >= start) & (places < start + len(piece))]):
+            cells += _cells(piece[column], wanted - start)
+        start += len(piece)
+    return cells
+
+
+def _picked_out(file: Any, group: RowGroup, column: str, places: Array) -> list[Held] | None:
+    """The cells that ``_decoded`` gives, without reading the others' files. None where the column does not allow it."""
+    chunks = {each.path_in_schema: each for each in column_chunks(file.metadata.row_group(group.number), {column})}
+    if not group.is_on_disk or not is_file(file.schema_arrow.field(column).type) or f"{column}.bytes" not in chunks:
+        return None
+    named = file.read_row_group(group.number, [f"{column}.path"], use_threads=False)[column].combine_chunks()
+    is_there = named.is_valid().to_numpy(zero_copy_only=False)
+    numbers = np.where(is_there, is_there.cumsum() - 1, -1)[places].tolist()  # among the cells that are not null
+    if (values := plain_pages.read(group.path, chunks[f"{column}.bytes"], is_there.sum(), set(numbers))) is None:
+        return None
+    current.tally.bytes_read += chunks[f"{column}.path"].total_compressed_size
+    return _file_cells((None if at < 0 else values[at] for at in numbers), _as_bytes(named.flatten()[0], places))
+
+
+class ParquetFiles(Protocol):
+    """What a catalog or a store knows of its Parquet files."""
+
+    def place(self, rows: Array) -> tuple[RowGroup, Array]:
+        """The row group that these rows are in, and the place of each there."""
+
+    def has_cell(self, name: str, row: int, cell: Any) -> bool:
+        """Whether a sample has the annotation that this cell is for."""
+
+    def file(self, cell: FileCell, key: str, label: str) -> Encoded:
+        """The file in a cell. Its name is the label and its suffix."""
+
+
+class ParquetReader(BulkReader):
+    """``columns`` has the column of each annotation, and ``texts`` are the annotations whose numbers become text."""
+
+    def __init__(
+        self, files: ParquetFiles, units: Array, columns: dict[str, str], texts: list[str], options: ReadOptions
+    ) -> None:
+        super().__init__(units, options)
+        self._files, self._columns, self._texts = files, columns, texts
+
+    def fetch(self, rows: Array) -> list[Held]:
+        group, places = self._files.place(rows)
+        with open_parquet(group.path, group.file_size) as file:
+            if group.number >= file.num_row_groups or file.metadata.row_group(group.number).num_rows != group.rows:
+                raise StorageError(f"{printable(group.path)} has changed since it was indexed. Run again.")
+            columns = [
+                _picked_out(file, group, column, places) or _decoded(file, group, column, places)
+                for column in self._columns.values()
+            ]
+        if any(len(cells) < len(rows) for cells in columns):
+            raise unreadable(group.path, "it is damaged: a row group lacks rows")
+        return [((group.path, cells), sum(size for _, size in cells)) for cells in zip(*columns, strict=True)]
+
+    def read(self, row: int, key: str) -> Fields:
+        (path, cells), fields = self.fetched(row), {}
+        for name, (cell, _) in zip(self._columns, cells, strict=True):
+            if self._files.has_cell(name, row, cell):
+                value = self._value(cell, path, key, f"{path}: {name}/{key}")
+                fields[name] = str(value) if name in self._texts and isinstance(value, int | float) else value
+        return fields
+
+    def _value(self, cell: Any, shard: str, key: str, label: str) -> Any:
+        try:
+            if not isinstance(cell, FileCell) and (value := cell.as_py()) is not None:
+                return value.strip() if isinstance(value, str) else as_value(value)
+        except UnicodeError:
+            raise unreadable(label, "it is not UTF-8 text") from None
+        content, path = cell if isinstance(cell, FileCell) else (None, None)
+        if content is None:
+            if not path:
+                raise unreadable(label, "it is null")
+            path = path if is_absolute(path) else f"{posixpath.dirname(shard)}/{path}"
+            content = read_sample(path, self.options.sample_bytes)
+            current.tally.bytes_read += len(content)
+        current.tally.bytes_used += len(content)
+        return self._files.file(FileCell(content, path), key, label)
