@@ -127,7 +127,7 @@ def test_gathering_dealt_batches_gives_the_order_back(plan):
 def without_repeats(plan, cursor, rank):
     batches = listed(plan.batches(cursor, rank))
     assert cursor.earlier or len(batches) == plan.steps(rank)
-    if repeats := plan.repeats(cursor, rank):
+    if repeats := plan.batches(cursor, rank).repeats:
         del batches[-1][-repeats:]
     return batches
 

@@ -11,6 +11,8 @@ from loaderbench import DirectLoader, GenericDataset, autocollate
 from loaderbench.catalog import block_cache
 from loaderbench.cli import main
 from loaderbench.loading.dataset import dataset_of
+from loaderbench.loading.inventory import Inventory
+from loaderbench.loading.order import lanes
 from loaderbench.loading.stages.pipeline import StoreOptions, pipeline_of
 from loaderbench.observer import Collector, observing
 
@@ -113,3 +115,18 @@ def test_pt_shards_gives_any_tensor_and_reads_only_what_is_wanted(tmp_path):
     with observing() as tally:
         pipeline.reader().read(0, "0")
     assert tally.bytes_read < 0.1 * pipeline.catalog.footprint().bytes
+
+
+def test_the_most_workers_are_those_that_read_row_groups_twice_at_most(folder, data, monkeypatch):
+    def most(name, shuffle):
+        return Inventory.of(Subset(opened(folder, name), range(3000))).most_workers(shuffle, world_size=1)
+
+    assert Inventory.of(GenericDataset(data, ["wavs"])).most_workers(True, 1) is None
+    assert [most("tars", False), most("pt-shards", False), most("foreign", True), most("foreign", False)] == [
+        8,
+        8,
+        8,
+        2,
+    ]
+    monkeypatch.setattr(lanes, "_OPEN_BYTES", 20 * 250_000)  # room for four lanes of four such row groups
+    assert most("foreign", True) == 4

@@ -70,6 +70,11 @@ class Origin(NamedTuple):
     unreadable: list[str]  # the files that were left out
 
 
+def next_strings(arrays: Iterator[Buffer]) -> StringArray:
+    """A column of strings from the next arrays of a saved index."""
+    return StringArray.from_buffers(next(arrays), next(arrays))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Catalog(ABC):
     """A dataset's samples in a fixed order, and where their fields are. It is columnar, and reads no sample."""
@@ -96,13 +101,23 @@ class Catalog(ABC):
     @abstractmethod
     def reader(self, options: ReadOptions) -> Reader: ...
 
-    @abstractmethod
+    def paths(self, row: int, key: str) -> dict[str, str]:
+        """The file of each annotation that a sample has. Samples in shards or in a store have none."""
+        return {}
+
     def files(self, rows: Array) -> list[str]:
         """The files that reading ``rows`` touches."""
+        paths = [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
+        return list(dict.fromkeys(paths)) if self.shared_files else paths
 
-    @abstractmethod
     def sizes(self, rows: Array) -> Array:
         """The bytes of each sample's ``leading`` file, as a stand-in for its length."""
+        name, sizes = self.leading, np.zeros(len(rows), np.int64)
+        paths = {
+            at: path for at, row in enumerate(rows.tolist()) if (path := self.paths(row, self.keys[row]).get(name))
+        }
+        sizes[list(paths)] = [stamp.size if stamp else 0 for stamp in stamps(list(paths.values()))]
+        return sizes
 
     @abstractmethod
     def take(self, rows: Array) -> Self:
@@ -128,9 +143,9 @@ class Catalog(ABC):
     def durations_of(self, rows: Array) -> Buffer | None:
         return None if self.durations is None else Buffer(self.durations.array[rows])
 
-    def is_whole_file(self, row: int) -> bool:
-        """Whether a sample's sound is all of its file."""
-        return True
+    def uncut(self, rows: Array) -> Array:
+        """The rows whose sound is all of its file, rather than a segment."""
+        return rows
 
     @property
     def identity(self) -> str:
@@ -220,10 +235,6 @@ class Catalog(ABC):
 
     def entry(self, row: int, key: str) -> dict[str, str]:
         """Where each of a sample's fields is, or what it is, in words."""
+        if not self.has_paths:
+            raise UsageError(f"{printable(self.root)} is a store, and this needs the files. Give annotation folders.")
         return self.paths(row, key)
-
-    def paths(self, row: int, key: str) -> dict[str, str]:
-        """The file of each annotation that a sample has."""
-        raise UsageError(
-            f"{printable(self.root)} holds many samples in a file, and this needs loose files. Give annotation folders."
-        )

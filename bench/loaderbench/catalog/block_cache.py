@@ -124,7 +124,6 @@ class BlockCache:
         """Fetch a block's samples for all readers that expect some, and give the one that ``asking`` is at."""
         start, end = self._starts[block : block + 2].tolist()
         with _lock:
-            self._expected.add(asking)  # which may come from before a fork
             wanted = [(each, each.places_within(start, end)) for each in self._expected if block not in each.held]
         rows = np.unique(np.concatenate([each.rows[places] for each, places in wanted]))
         samples = dict(zip(rows.tolist(), self._loaded(rows, load), strict=True))

@@ -34,15 +34,15 @@ def headers(catalog: Catalog, rows: Array, as_read: bool = False) -> Iterator[He
 
     def header(row: int) -> Header | None:
         key = catalog.keys[row]
-        path = catalog.paths(row, key).get(name) if catalog.has_paths else None
-        if path and not as_read and catalog.is_whole_file(row):
-            with RangedFile(path, {}) as file:
-                if found := codec.probe(file):
-                    return found
+        for annotation, path, _, size in () if as_read else reader.locate(row, key):
+            if annotation == name and size is None:
+                with RangedFile(path, {}) as file:
+                    if found := codec.probe(file):
+                        return found
         if (stored := reader.read(row, key).get(name)) is None:
             return None
         if type(stored) is not Encoded:
-            return _of_sound(stored, last_suffix(path)[1:].upper() if path else "decoded")
+            return _of_sound(stored, last_suffix(catalog.paths(row, key).get(name, ""))[1:].upper() or "decoded")
         return codec.probe(io.BytesIO(stored.content)) or _of_sound(
             codec.load(stored, Options(channels="keep"), key, finish=False),
             last_suffix(stored.name)[1:].upper(),

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from loaderbench.catalog.annotations import folders_of
-from loaderbench.catalog.base import Catalog, Request, Tick
+from loaderbench.catalog.base import Catalog, Request, Tick, next_strings
 from loaderbench.catalog.file_reader import FileReader
 from loaderbench.catalog.join import FileNames, join
 from loaderbench.catalog.reader import Reader, ReadOptions
@@ -61,17 +61,6 @@ class FolderCatalog(Catalog):
             if (path := locations.path(row, key)) is not None
         }
 
-    def files(self, rows: Array) -> list[str]:
-        return [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
-
-    def sizes(self, rows: Array) -> Array:
-        name, sizes = self.leading, np.zeros(len(rows), np.int64)
-        paths = {
-            at: path for at, row in enumerate(rows.tolist()) if (path := self.paths(row, self.keys[row]).get(name))
-        }
-        sizes[list(paths)] = [stamp.size if stamp else 0 for stamp in stamps(list(paths.values()))]
-        return sizes
-
     def take(self, rows: Array) -> Self:
         locations = {name: each.take(rows) for name, each in self.locations.items()}
         return replace(self, keys=self.keys.take(rows), locations=locations, durations=self.durations_of(rows))
@@ -88,12 +77,11 @@ class FolderCatalog(Catalog):
 
     @classmethod
     def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
-        def strings() -> StringArray:
-            return StringArray.from_buffers(next(arrays), next(arrays))
-
-        listed, times = strings(), next(arrays)
+        listed, times = next_strings(arrays), next(arrays)
         locations = {
-            name: FileNames([(folder, suffix) for folder, suffix in places], next(arrays), next(arrays), strings())
+            name: FileNames(
+                [(folder, suffix) for folder, suffix in places], next(arrays), next(arrays), next_strings(arrays)
+            )
             for name, places in header["places"].items()
         }
         return cls(

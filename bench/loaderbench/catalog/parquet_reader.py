@@ -72,9 +72,10 @@ def _file_cells(contents: Iterable[bytes | None], paths: Iterable[bytes | None])
     return [(cell, len(cell.content or b"")) for cell in map(FileCell, contents, names)]
 
 
-def _as_bytes(column: Any, places: Array) -> Array:
+def _as_bytes(column: Any, places: Array) -> list[bytes | None]:
     """Some cells of a column of strings or bytes. This copies each once, where a scalar's ``as_py`` does it twice."""
-    return np.asarray(column.cast(pa.large_binary()).to_numpy(zero_copy_only=False)[places])
+    column = column.cast(pa.large_binary())
+    return [column.slice(at, 1).to_numpy(zero_copy_only=False)[0] for at in places.tolist()]
 
 
 def _cells(column: Any, places: Array) -> list[Held]:

@@ -1,7 +1,10 @@
 """What indexing found for each annotation, and what the user should hear about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from loaderbench.columns import Array, StringArray
 from loaderbench.errors import printable, some
 
 EXAMPLES = 5  # kept of each kind of trouble
@@ -21,6 +24,20 @@ class AnnotationSummary:
     lacking_examples: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # such as of a suffix that may have been meant to load
     column: str = ""  # the column of a corpus that the annotation is taken from
+
+
+def counted(
+    annotations: dict[str, AnnotationSummary], present: dict[str, Array], keys: StringArray, missing: str
+) -> tuple[dict[str, AnnotationSummary], Array]:
+    """The summaries with their counts, and a mask of the samples to keep. ``present`` tells which have each field."""
+    has_any, summaries = np.logical_or.reduce(list(present.values())), {}
+    for name, has in present.items():
+        lacking = np.flatnonzero(has_any & ~has)
+        examples = [printable(keys[row]) for row in lacking[:EXAMPLES].tolist()]
+        summaries[name] = replace(
+            annotations[name], files=int(has.sum()), lacking=len(lacking), lacking_examples=examples
+        )
+    return summaries, np.logical_and.reduce(list(present.values())) if missing == "drop" else has_any
 
 
 def gaps(annotations: dict[str, AnnotationSummary]) -> list[str]:

@@ -18,6 +18,7 @@ from loaderbench.loading import identity, lengths
 from loaderbench.loading.order import version1
 from loaderbench.loading.order.batching import Batching
 from loaderbench.loading.order.budget import Budget
+from loaderbench.loading.order.lanes import TURNS, lanes_for
 from loaderbench.loading.order.parts import Corpus, Part, quotas
 from loaderbench.loading.order.plan import Lengths, Plan
 from loaderbench.loading.stages.pipeline import Pipeline, pipeline_of
@@ -123,6 +124,17 @@ class Inventory:
         if version == 1:
             return version1.of(plan, [each.catalog for each in self.pipelines], weights, self.is_one_dataset)
         return plan
+
+    def most_workers(self, shuffle: bool, world_size: int) -> int | None:
+        """The most workers of a rank that read these shards no more than about twice; None if there are no shards.
+
+        Workers that share a lane each read all of its row groups, except in our own store on a local disk.
+        """
+        catalogs = [pipeline.catalog for pipeline in self.pipelines if pipeline.sharding]
+        with_row_groups = [each for each in catalogs if each.sharding and each.sharding.is_read_whole]
+        if all(each.origin and each.is_on_disk for each in with_row_groups):
+            return len(TURNS) if catalogs else None
+        return max(2, len(lanes_for(self._corpora(None), world_size).turns) if shuffle else 1)
 
     def check(self, batching: Batching, is_sampled: bool = False) -> None:
         batching.check()

@@ -54,12 +54,8 @@ def _rows_to_check(catalog: Catalog, stated: Array) -> Array:
         kept = block_of([rows[0], rows[-1], *(each[0] for each in odd)])
         rows, *odd = (each[np.isin(block_of(each), kept)] for each in (rows, *odd))
     is_cheap = catalog.is_on_disk and blocks is None
-    return _whole_files(catalog, np.union1d(_spread(rows, _SPREAD_ON_DISK if is_cheap else _SPREAD), np.hstack(odd)))
-
-
-def _whole_files(catalog: Catalog, rows: Array) -> Array:
-    """The rows that are no segments. A segment is cut to its stated duration, which therefore cannot be false."""
-    return np.fromiter(filter(catalog.is_whole_file, map(int, rows)), np.int64)
+    # A segment is cut to its stated duration, which therefore cannot be false.
+    return catalog.uncut(np.union1d(_spread(rows, _SPREAD_ON_DISK if is_cheap else _SPREAD), np.hstack(odd)))
 
 
 def _trusted_seconds(catalog: Catalog) -> Array:
@@ -78,7 +74,7 @@ def _trusted_seconds(catalog: Catalog) -> Array:
             f"{true[false[0]]:g} s, not {stated[row]:g} s. All are measured now; index= keeps them for later runs.",
             stacklevel=2,
         )
-        stated[_whole_files(catalog, np.arange(len(catalog)))] = np.nan
+        stated[catalog.uncut(np.arange(len(catalog)))] = np.nan
     return stated
 
 

@@ -39,7 +39,7 @@ def records(case: Case) -> list[Fields]:
     if case.crop or case.has_budget:
         raise UsageError("The peers take no --crop, --batch-seconds or --batch-tokens. Leave them out.")
     source = catalog_of(changed(case, index=None))
-    if any(each.column for each in source.annotations.values()):
+    if source.origin or any(each.column for each in source.annotations.values()):
         raise UsageError(only_folders)
     return [{"key": key, **source.paths(row, key)} for row, key in enumerate(source.keys)]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from loaderbench.catalog.base import Catalog, Footprint, Origin, Request, Sharding, Tick
 from loaderbench.catalog.reader import Reader, ReadOptions
-from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.catalog.summary import AnnotationSummary, counted
 from loaderbench.codecs.base import Encoded
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
@@ -102,20 +102,11 @@ class StoreCatalog(Catalog):
     @classmethod
     def _with_annotations(cls, request: Request, manifest: Manifest, keys: StringArray, has: dict[str, Array]) -> Self:
         """``has`` tells which samples have each annotation that was asked for."""
-        has_any, has_all = np.logical_or.reduce(list(has.values())), np.logical_and.reduce(list(has.values()))
-        summaries = {}
-        for name, present in has.items():
-            lacking = np.flatnonzero(has_any & ~present)
-            examples = [printable(keys[row]) for row in lacking[:EXAMPLES].tolist()]
-            summaries[name] = AnnotationSummary(
-                manifest.annotations[name],
-                [],
-                int(present.sum()),
-                lacking=len(lacking),
-                lacking_examples=examples,
-                warnings=repair_warnings(manifest) if manifest.annotations[name] == "audio" else [],
-            )
-        wanted = has_all if request.missing == "drop" else has_any
+        found = {
+            name: AnnotationSummary(kind, [], 0, warnings=repair_warnings(manifest) if kind == "audio" else [])
+            for name, kind in manifest.annotations.items()
+        }
+        summaries, wanted = counted(found, has, keys, request.missing)
         if not wanted.any():
             raise DataError(f"No sample in {printable(request.root)} has all those annotations. Use --missing keep.")
         catalog = cls._of(manifest, root=request.root, keys=keys, annotations=summaries)

@@ -115,14 +115,3 @@ def places_in(value: Any) -> list[TensorPlace]:
     if isinstance(value, dict | list | tuple):
         return [place for item in (value.values() if isinstance(value, dict) else value) for place in places_in(item)]
     return []
-
-
-def with_tensors(value: Any, contents: dict[int, bytes]) -> Any:
-    """A copy of ``value`` with a tensor for each TensorPlace. ``contents`` has the bytes of each by its ``start``."""
-    if isinstance(value, TensorPlace):
-        return value.tensor(contents[value.start])
-    if isinstance(value, dict):
-        return {name: with_tensors(item, contents) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(with_tensors(item, contents) for item in value)
-    return value

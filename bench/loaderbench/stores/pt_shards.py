@@ -74,7 +74,9 @@ class PtShardsReader(BulkReader):
         return samples
 
     def read(self, row: int, key: str) -> Fields:
-        fields = tensors.from_record(key, pt_index.with_tensors(*self.fetched(row)), self._store.codecs)
+        record, contents = self.fetched(row)
+        record = tensors.mapped(lambda place: place.tensor(contents[place.start]), pt_index.TensorPlace, record)
+        fields = tensors.from_record(key, record, self._store.codecs)
         current.tally.bytes_used += tensors.size_of(fields)
         return fields
 

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ from loaderbench.codecs.base import Codec
 _NUMBER_BYTES = 8
 
 
-def cloned(value: Any) -> Any:
-    """``value`` with a copy of each tensor in it."""
-    if isinstance(value, torch.Tensor):
-        return value.clone()
+def mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
+    """A copy of ``value``, with ``function`` applied to all that is of this kind in its dicts, lists and tuples."""
+    if isinstance(value, kind):
+        return function(value)
     if isinstance(value, dict):
-        return {name: cloned(item) for name, item in value.items()}
+        return {name: mapped(function, kind, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(cloned, value))
+        return type(value)(mapped(function, kind, item) for item in value)
     return value
 
 
@@ -34,7 +35,8 @@ def size_of(value: Any) -> int:
 
 def to_record(key: str, fields: Fields, codecs: dict[str, Codec]) -> dict[str, Any]:
     """A sample for torch.save. Tensors are copied, since that would write the whole storage behind a view."""
-    return {"key": key} | {name: cloned(codecs[name].to_record(value)) for name, value in fields.items()}
+    record = {name: codecs[name].to_record(value) for name, value in fields.items()}
+    return {"key": key, **mapped(torch.clone, torch.Tensor, record)}
 
 
 def from_record(key: str, record: dict[str, Any], codecs: dict[str, Codec]) -> Fields:
@@ -43,12 +45,11 @@ def from_record(key: str, record: dict[str, Any], codecs: dict[str, Codec]) -> F
     return {name: codec.from_record(record[name]) for name, codec in codecs.items() if name in record}
 
 
-def load(file: str | io.BytesIO) -> Any:
+def load(file: io.BytesIO) -> Any:
     """Load a torch.save file. torch ignores the zip's checksums, so that of the keys and shapes is checked here."""
     with zipfile.ZipFile(file) as archive:
         archive.read(archive.infolist()[0])
         if any(member.external_attr for member in archive.infolist()):  # torch would deliver uninitialised memory
             raise ValueError("its zip directory has changed")
-    if isinstance(file, io.BytesIO):
-        file.seek(0)
+    file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)

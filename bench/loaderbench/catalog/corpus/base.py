@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from loaderbench.catalog import durations
-from loaderbench.catalog.base import Catalog, Reading, Request
+from loaderbench.catalog.base import Catalog, Reading, Request, next_strings
 from loaderbench.catalog.corpus import finding
-from loaderbench.catalog.summary import EXAMPLES, AnnotationSummary
+from loaderbench.catalog.summary import counted
 from loaderbench.columns import Array, StringArray
 from loaderbench.columns.buffer import Buffer
 from loaderbench.errors import DataError, printable
@@ -44,11 +44,6 @@ def version_of(sources: list[finding.Found], files: list[str]) -> str:
     return hashlib.sha256(f"([{listed}], {files!a}, {stamps(files)!a})".encode()).hexdigest()
 
 
-def _runs(values: Array) -> Array:
-    """Where each run of equal values starts, and then the end."""
-    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CorpusCatalog(Catalog):
     """A corpus's catalog. Paths start from ``folder`` where they can, since another host may mount that elsewhere."""
@@ -77,7 +72,9 @@ class CorpusCatalog(Catalog):
         return f"{name}/has" not in self.columns or bool(self.numbers(f"{name}/has")[row])
 
     def runs(self, name: str) -> Array:
-        return _runs(self.numbers(name))
+        """Where each run of equal values in a column starts, and then the end."""
+        values = self.numbers(name)
+        return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
 
     @cached_property
     def is_local(self) -> bool:
@@ -110,20 +107,11 @@ class CorpusCatalog(Catalog):
 
     def completed(self, present: dict[str, Array], missing: str, warnings: list[str]) -> Self:
         """Count, and drop or keep, the samples that lack an annotation. ``present`` tells which have each."""
-        has_any, has_all = np.logical_or.reduce(list(present.values())), np.logical_and.reduce(list(present.values()))
-        summaries, columns = dict[str, AnnotationSummary](), dict(self.columns)
-        for name, has in present.items():
-            lacking = np.flatnonzero(has_any & ~has)
-            summaries[name] = replace(
-                self.annotations[name],
-                files=int(has.sum()),
-                lacking=len(lacking),
-                lacking_examples=[printable(self.keys[row]) for row in lacking[:EXAMPLES].tolist()],
-                warnings=[] if summaries else warnings,
-            )
-            if len(lacking) and missing != "drop":
-                columns[f"{name}/has"] = Buffer(has)
-        kept = has_all if missing == "drop" else has_any
+        summaries, kept = counted(self.annotations, present, self.keys, missing)
+        first = next(iter(summaries))
+        summaries[first] = replace(summaries[first], warnings=warnings)
+        gaps = {f"{name}/has": Buffer(has) for name, has in present.items() if summaries[name].lacking}
+        columns = self.columns | ({} if missing == "drop" else gaps)
         if not kept.any():
             found = ", ".join(f"{each.files:,} with {name}" for name, each in summaries.items())
             raise DataError(printable(f"No sample in {self.root} is complete: it has {found}. Pick others with -a."))
@@ -159,8 +147,9 @@ class CorpusCatalog(Catalog):
 
     @classmethod
     def from_index(cls, header: dict[str, Any], arrays: Iterator[Buffer], **common: Any) -> Self:
-        def strings() -> StringArray:
-            return StringArray.from_buffers(next(arrays), next(arrays))
-
-        columns = {name: strings() if is_text else next(arrays) for name, is_text in header["columns"].items()}
-        return cls(**common, **header["plain"], columns=columns, lists={name: strings() for name in header["lists"]})
+        columns = {
+            name: next_strings(arrays) if is_text else next(arrays) for name, is_text in header["columns"].items()
+        }
+        return cls(
+            **common, **header["plain"], columns=columns, lists={name: next_strings(arrays) for name in header["lists"]}
+        )

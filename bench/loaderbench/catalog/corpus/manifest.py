@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from loaderbench.catalog.base import Footprint
+from loaderbench.catalog.base import Catalog, Footprint
 from loaderbench.catalog.corpus.base import CorpusCatalog, as_value, is_absolute
 from loaderbench.catalog.file_reader import FileReader, Unread
 from loaderbench.catalog.reader import Fields, Location, Reader, ReadOptions
@@ -75,8 +75,8 @@ class ManifestCatalog(CorpusCatalog):
             segment = segment._replace(channel=self.numbers("/channel").item(row), rate=self.numbers("/rate").item(row))
         return segment
 
-    def is_whole_file(self, row: int) -> bool:
-        return self.segment(row) is None
+    def uncut(self, rows: Array) -> Array:
+        return np.array([row for row in rows.tolist() if self.segment(row) is None], np.int64)
 
     def entry(self, row: int, key: str) -> dict[str, str]:
         entry = self.paths(row, key)
@@ -85,10 +85,6 @@ class ManifestCatalog(CorpusCatalog):
             entry[self.settings["cut"]] += f" from {segment.start:g} to {segment.start + segment.seconds:g} s"
         return entry
 
-    def files(self, rows: Array) -> list[str]:
-        paths = [path for row in rows.tolist() for path in self.paths(row, self.keys[row]).values()]
-        return list(dict.fromkeys(paths)) if self.shared_files else paths
-
     @property
     def groups(self) -> Array | None:
         return self.runs(self.settings["cut"]) if self.shared_files else None
@@ -96,10 +92,7 @@ class ManifestCatalog(CorpusCatalog):
     def stored_sizes(self, rows: Array) -> Array | None:
         if self.leading not in self._files:
             return np.array([len(self.text(self.leading, row)) for row in rows.tolist()], np.int64)
-        if "/start" in self.columns:
-            return None
-        paths = [self.paths(row, self.keys[row]).get(self.leading, "") for row in rows.tolist()]
-        return np.array([stamp.size if stamp else 0 for stamp in stamps(paths)], np.int64)
+        return None if "/start" in self.columns else Catalog.sizes(self, rows)
 
     def footprint(self) -> Footprint:
         size, count = 0, 0
@@ -131,7 +124,7 @@ class ManifestReader(FileReader):
 
     def locate(self, row: int, key: str) -> list[Location]:
         """A stretch of a recording has no location, since only a decoder can tell where in the file it is."""
-        is_whole = self._catalog.is_whole_file(row)
+        is_whole = self._catalog.segment(row) is None
         return [each for each in super().locate(row, key) if is_whole or each.annotation != self._cut]
 
     def read_opened(self, row: int, key: str, opened: dict[str, int]) -> Fields:

@@ -49,8 +49,7 @@ class History:
             return zlib.crc32(path.removeprefix(self._mount).encode(errors="surrogatepass"))
 
         def marks(row: int, key: str) -> list[int]:
-            paths = [*catalog.paths(row, key).values()] if catalog.has_paths else []
-            return ([*map(mark, paths or [f"{folder}/{key}"])] * width)[:width]
+            return ([*map(mark, catalog.paths(row, key).values() or [f"{folder}/{key}"])] * width)[:width]
 
         found = (each for row in rows.tolist() for each in marks(row, catalog.keys[row]))
         return np.fromiter(found, _MARK).reshape(-1, width)

@@ -68,7 +68,7 @@ def _problems(rows: range) -> list[str]:
             _pipeline.load(reader, [row])
         problems += tally.unreadable
         if tally.files.repaired:
-            name = catalog.paths(row, catalog.keys[row]).get(catalog.leading) if catalog.has_paths else None
+            name = catalog.paths(row, catalog.keys[row]).get(catalog.leading)
             problems.append(f"{name or catalog.keys[row]} {REPAIRED}")
     return problems
 

@@ -102,16 +102,6 @@ class Plan:
             return len(range(rank, self._budgeted_batches, self.world_size))
         return self.steps_for(self.samples, rank)
 
-    def repeats(self, cursor: Cursor, rank: int = 0) -> int:
-        """How many samples at the end of a rank's last batch are only there to even out the ranks."""
-        if not self.equal_steps or self.drop_last:
-            return 0
-        if cursor.earlier:
-            return self.batches(cursor, rank).repeats
-        if self._in_turn:
-            return self._in_turn.repeats(self.samples, rank)
-        return int(self.steps(rank) > len(range(rank, self.samples, self.world_size)))
-
     def batches(self, cursor: Cursor, rank: int = 0, dataloader_workers: int | None = None) -> Batches:
         """A rank's batches from the cursor to the end of its epoch.
 

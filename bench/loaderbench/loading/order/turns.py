@@ -20,15 +20,11 @@ class InTurn(NamedTuple):
         before = 0 if self.equal_steps else rank * (self.batch_size if self.fills else 1)
         return whole + (rest > before and not self.drop_last)
 
-    def repeats(self, samples: int, rank: int) -> int:
-        rest = samples % (self.batch_size * self.world_size)
-        if not rest or not self.equal_steps or self.drop_last:
-            return 0
-        return min(max((rank + 1) * self.batch_size - rest, 0), self.batch_size) if self.fills else int(rank >= rest)
-
     def batches(self, order: Array, rank: int) -> Batches:
-        size, step, repeats = self.batch_size, self.batch_size * self.world_size, self.repeats(len(order), rank)
+        size, step, repeats = self.batch_size, self.batch_size * self.world_size, 0
         whole, rest = np.split(order, [len(order) - len(order) % step])
+        if len(rest) and self.equal_steps and not self.drop_last:
+            repeats = min(max((rank + 1) * size - len(rest), 0), size) if self.fills else int(rank >= len(rest))
         if self.drop_last:
             last = rest[:0]
         elif self.fills:

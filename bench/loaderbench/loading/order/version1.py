@@ -37,9 +37,6 @@ class PlanOfVersion1(Plan):
             return Lanes()
         return Lanes(TURNS if self.has_blocks else (0,), buffer=max(self.buffers, default=0))
 
-    def repeats(self, cursor: Cursor, rank: int = 0) -> int:
-        return self.batches(cursor, rank).repeats
-
     def _interleaved(self, batches: Batches, lanes: Lanes) -> Batches:
         if len(lanes.turns) > 1:
             batches.repeats = 0  # a repeated sample does not stay last
