@@ -7,13 +7,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loaderbench.catalog import plain_pages
+from loaderbench.catalog import parquet_reader, plain_pages
 from loaderbench.catalog.parquet_reader import RowGroup, _decoded, _picked_out
 from loaderbench.observer import observing
 
 PLAIN = {"compression": "none", "use_dictionary": False}
 ROWS, FILE = 40, pa.struct({"bytes": pa.binary(), "path": pa.string()})
 NEVER_NULL = pa.struct([pa.field("bytes", pa.binary(), nullable=False), ("path", pa.string())])
+
+
+@pytest.fixture(autouse=True)
+def small_files_are_picked_out(monkeypatch):
+    monkeypatch.setattr(parquet_reader, "_WORTH_PICKING_OUT", 0)
 
 
 def written(path, chance, type=FILE, odd_cells=(None,), **options):

@@ -23,6 +23,7 @@ from loaderbench.io.ranged import SMALL_REQUEST_BYTES
 from loaderbench.observer import current
 
 _PIECE_BYTES = 2**21  # of a row group, decoded at once: its samples are copied out while they are in the CPU's cache
+_WORTH_PICKING_OUT = 2**14  # bytes a file: a smaller one is copied sooner than it is read by a system call of its own
 
 
 @contextlib.contextmanager
@@ -73,9 +74,9 @@ def _file_cells(contents: Iterable[bytes | None], paths: Iterable[bytes | None])
 
 
 def _as_bytes(column: Any, places: Array) -> list[bytes | None]:
-    """Some cells of a column of strings or bytes. This copies each once, where a scalar's ``as_py`` does it twice."""
+    """Some cells of a column of strings or bytes. NumPy's objects cost a copy less than scalars' ``as_py``."""
     column = column.cast(pa.large_binary())
-    return [column.slice(at, 1).to_numpy(zero_copy_only=False)[0] for at in places.tolist()]
+    return list((column if len(places) == len(column) else column.take(places)).to_numpy(zero_copy_only=False))
 
 
 def _cells(column: Any, places: Array) -> list[Held]:
@@ -105,6 +106,8 @@ def _picked_out(file: Any, group: RowGroup, column: str, places: Array) -> list[
     """The cells that ``_decoded`` gives, without reading the others' files. None where the column does not allow it."""
     chunks = {each.path_in_schema: each for each in column_chunks(file.metadata.row_group(group.number), {column})}
     if not group.is_on_disk or not is_file(file.schema_arrow.field(column).type) or f"{column}.bytes" not in chunks:
+        return None
+    if chunks[f"{column}.bytes"].total_compressed_size < _WORTH_PICKING_OUT * group.rows:
         return None
     named = file.read_row_group(group.number, [f"{column}.path"], use_threads=False)[column].combine_chunks()
     is_there = named.is_valid().to_numpy(zero_copy_only=False)

@@ -6,7 +6,6 @@ are not wanted can be skipped, and the others are copied once.
 """
 
 import os
-import struct
 from collections.abc import Collection
 from typing import Any, BinaryIO
 
@@ -26,7 +25,7 @@ def _varint(file: BinaryIO) -> int:
 
 
 def _length(file: BinaryIO) -> int:
-    return int(struct.unpack("<I", file.read(4))[0])
+    return int.from_bytes(file.read(4), "little")
 
 
 def _struct(file: BinaryIO) -> dict[int, Any]:
@@ -60,9 +59,12 @@ def _values(file: BinaryIO, end: int, wanted: Collection[int]) -> list[bytes | N
             size = _length(file)
             if (at := at + 4 + size) > page_end:
                 break
-            values.append(file.read(size) if len(values) in wanted else None)
-            file.seek(at)
-        if at != page_end:
+            if len(values) in wanted:
+                values.append(file.read(size))
+            else:
+                values.append(None)
+                file.seek(at)
+        if not file.tell() == at == page_end:
             raise ValueError("the values do not fill the page")
     return values
 
@@ -79,9 +81,7 @@ def read(path: str, chunk: Any, count: int, wanted: Collection[int]) -> list[byt
         try:
             file.seek(start)
             values = _values(file, end, wanted)
-        except (LookupError, ValueError, TypeError, OverflowError, RecursionError, OSError, struct.error):
-            return None
-        if os.fstat(file.fileno()).st_size < end:  # it was cut short meanwhile, and so may a value be
+        except (LookupError, ValueError, TypeError, OverflowError, RecursionError, OSError):
             return None
     current.tally.bytes_read += sum(4 + len(value or b"") for value in values)
     return values if len(values) == count else None

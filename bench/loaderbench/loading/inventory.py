@@ -128,7 +128,8 @@ class Inventory:
     def most_workers(self, shuffle: bool, world_size: int) -> int | None:
         """The most workers of a rank that read these shards no more than about twice; None if there are no shards.
 
-        Workers that share a lane each read all of its row groups, except in our own store on a local disk.
+        Workers that share a lane each read all of its row groups. Our own store on a local disk is exempt, since its
+        files are picked out singly unless they are small.
         """
         catalogs = [pipeline.catalog for pipeline in self.pipelines if pipeline.sharding]
         with_row_groups = [each for each in catalogs if each.sharding and each.sharding.is_read_whole]
