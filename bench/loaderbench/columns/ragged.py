@@ -97,10 +97,11 @@ class StringArray(Ragged[str]):
     def _item(self, row: int) -> str:
         return self._span(row).tobytes().decode("utf-8", "surrogatepass")
 
-    def _items(self, rows: list[int]) -> list[str]:
+    def _items(self, rows: Array | list[int]) -> list[str]:
         """Decode several rows at once, which is three times as fast as calling ``_item`` for each."""
-        values, offset = self._values.array.data, self._offsets.array.item
-        return [str(values[offset(row) : offset(row + 1)], "utf-8", "surrogatepass") for row in rows]
+        values, offsets = self._values.array.data, self._offsets.array
+        spans = zip(offsets.take(rows).tolist(), offsets[1:].take(rows).tolist(), strict=True)
+        return [str(values[start:end], "utf-8", "surrogatepass") for start, end in spans]
 
 
 class IntsArray(Ragged[list[int]]):

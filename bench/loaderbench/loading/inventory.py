@@ -129,13 +129,14 @@ class Inventory:
         """The most workers of a rank that read these shards no more than about twice; None if there are no shards.
 
         Workers that share a lane each read all of its row groups. Our own store on a local disk is exempt, since its
-        files are picked out singly unless they are small.
+        files are picked out singly unless they are small. So is an unshuffled epoch, in which one lane would leave decoding
+        to a single worker.
         """
         catalogs = [pipeline.catalog for pipeline in self.pipelines if pipeline.sharding]
         with_row_groups = [each for each in catalogs if each.sharding and each.sharding.is_read_whole]
-        if all(each.origin and each.is_on_disk for each in with_row_groups):
+        if not shuffle or all(each.origin and each.is_on_disk for each in with_row_groups):
             return len(TURNS) if catalogs else None
-        return max(2, len(lanes_for(self._corpora(None), world_size).turns) if shuffle else 1)
+        return max(2, len(lanes_for(self._corpora(None), world_size).turns))
 
     def check(self, batching: Batching, is_sampled: bool = False) -> None:
         batching.check()

@@ -1,6 +1,8 @@
 """One pass over a DirectLoader: starting its workers, handing out its batches, and letting the workers go."""
 
+import sys
 import warnings
+from collections.abc import Callable
 from itertools import count, repeat
 from typing import TYPE_CHECKING, Any, Self
 
@@ -129,7 +131,7 @@ class BatchIterator:
             if isinstance(self._source, CatalogBatches):
                 self._source.load_kernels()
                 return assign_lanes(batches, progress.steps, workers, this_pass.seeds, spares)
-            batches = ((draws % samples).tolist() for draws in batches)
+            batches = batches.as_lists(samples)
         early = set(progress.early)
         steps = ((step, (step, batch)) for step, batch in enumerate(batches, progress.steps) if step not in early)
         return Assignment([IndexTask(this_pass.seeds, settings.rank, spares)] * workers, steps, owners)
@@ -244,7 +246,9 @@ class BatchIterator:
             self._loader._framework.pass_ended(self._pass)
         self._release()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the workers have been closed, and this module's names may be gone
+            self.close()
 
 
 def _over_budget(batching: Batching, tally: Tally) -> DataError | None:

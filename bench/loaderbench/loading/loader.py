@@ -28,19 +28,9 @@ from loaderbench.loading.views import BatchSamplerView, sampler_view
 from loaderbench.loading.warner import Warner
 from loaderbench.observer import Observer
 from loaderbench.system import machine
-from loaderbench.system.workers import worker_context
-
-# The training process can receive the batches of twenty or more workers that decode FLAC, and each has its own
-# buffers. On shards, workers beyond the plan's eight lanes would read the same ones twice.
-_MOST_DEFAULT_WORKERS, _MOST_ON_SHARDS = 16, 8
+from loaderbench.system.workers import default_workers, worker_context
 
 frameworks.install()
-
-
-def default_workers(cpus: float, has_shards: bool = False, is_direct: bool = True) -> int:
-    """A worker for each of a rank's CPUs. A DataLoader leaves one CPU to the rank, which is busy receiving."""
-    whole = int(round(cpus, 6))  # a rank's share is a sum of fractions
-    return min(max(whole, 1) - (not is_direct), _MOST_ON_SHARDS if has_shards and is_direct else _MOST_DEFAULT_WORKERS)
 
 
 class _OnOnlySample(NamedTuple):
@@ -152,9 +142,8 @@ class DirectLoader(Hosted):
         if not self._is_batched and (drop_last or bucket):
             raise ValueError("batch_size=None delivers single samples. Leave out drop_last and bucket.")
         if num_workers is None:
-            catalogs = [pipeline.catalog for pipeline in self._schedule.inventory.pipelines]
-            has_shards = any(catalog.blocks is not None for catalog in catalogs)
-            num_workers = default_workers(machine.rank_cpus(), has_shards) if catalogs else 0
+            most = self._schedule.inventory.most_workers(self.shuffle, world_size or launched_rank()[1])
+            num_workers = default_workers(machine.rank_cpus(), most) if self._is_ours else 0
         self.num_workers, self.timeout, self.in_order = num_workers, timeout, in_order
         self.prefetch_factor = 2 if prefetch_factor is None and num_workers else prefetch_factor
         self.worker_init_fn, self._persistent_workers = worker_init_fn, persistent_workers

@@ -27,7 +27,7 @@ class _OfLoader:
         if settings.sampler or is_users_iterable(loader.dataset) or schedule.follows_torch(settings):
             return None
         batches = schedule.plan(settings).batches(Cursor(loader.epoch), settings.rank)
-        return [(draws % schedule.inventory.samples).tolist() for draws in batches]
+        return list(batches.as_lists(schedule.inventory.samples))
 
 
 class _SamplerView(_OfLoader):

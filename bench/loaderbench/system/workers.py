@@ -18,8 +18,15 @@ from loaderbench.system import libc
 
 is_direct_worker = False  # whether this process is one of a DirectLoader's
 
+_MOST_DEFAULT_WORKERS = 16  # beyond that, the one process that receives all batches sets the pace
 _WATCH_SECONDS = 0.5
 _REPORT_SECONDS = (1, 2, 4, 8, 16, 32)  # a child takes milliseconds; the later waits are for a machine that is swapping
+
+
+def default_workers(cpus: float, most: int | None = None, spare_cpus: int = 0) -> int:
+    """A worker for each of a rank's CPUs that is not to stay spare, up to the ``most`` that its storage suits."""
+    whole = max(int(round(cpus, 6)), 1)  # a rank's share is a sum of fractions
+    return min(whole - spare_cpus, most or _MOST_DEFAULT_WORKERS)
 
 
 def _exit_after(owner: psutil.Process) -> None:

@@ -1,5 +1,7 @@
 """One rank's batches, as flat arrays."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -7,6 +9,8 @@ import numpy as np
 from loaderbench.columns import Array
 from loaderbench.columns.buffer import Buffer
 from loaderbench.columns.ragged import Ragged
+
+_LISTED_AT_ONCE = 64
 
 
 class Batches(Ragged[Array]):
@@ -37,6 +41,13 @@ class Batches(Ragged[Array]):
     @property
     def starts(self) -> Array:
         return self._offsets.array[:-1]
+
+    def as_lists(self, samples: int) -> Iterator[list[int]]:
+        """Each batch as the indices of a dataset of so many samples. Converting many batches at once is cheaper."""
+        for first in range(0, len(self), _LISTED_AT_ONCE):
+            bounds = self._offsets.array[first : first + _LISTED_AT_ONCE + 1]
+            indices = (self.rows[bounds[0] : bounds[-1]] % samples).tolist()
+            yield from (indices[start:end] for start, end in pairwise((bounds - bounds[0]).tolist()))
 
     def rows_before(self, step: int) -> Array:
         return self.rows[: self._offsets.array[min(step, len(self))]]

@@ -51,7 +51,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
     @property
     def steps(self) -> int:
-        return sum(stretch.steps for stretch in self.stretches)
+        return self.stretches[0].steps if len(self.stretches) == 1 else sum(each.steps for each in self.stretches)
 
     @property
     def is_midway(self) -> bool:
@@ -59,12 +59,13 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
     def count(self, step: int) -> None:
         """Note that the batch of this step has been handed out."""
-        self.early.append(step)
-        steps = self.steps
-        while steps in self.early:
-            self.early.remove(steps)
+        if step != self.steps:
+            self.early.append(step)
+            return
+        self.stretches[-1].steps += 1
+        while self.early and self.steps in self.early:
+            self.early.remove(self.steps)
             self.stretches[-1].steps += 1
-            steps += 1
 
 
 class Order(msgspec.Struct):

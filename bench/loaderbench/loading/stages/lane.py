@@ -69,7 +69,7 @@ class Lane:
         rows, reader = self._rows[self._done : self._done + count], self._readers[0]
         try:
             fields = reader.gather(rows)
-            batch = fields and write(self._pipelines[0].catalog.keys._items(rows.tolist()), fields)
+            batch = fields and write(self._pipelines[0].catalog.keys._items(rows), fields)
         except (DataError, OSError):  # loading will say what is wrong
             return None
         if batch:

@@ -19,6 +19,7 @@ _BYTES_AHEAD = 64 * 2**20  # which bounds the memory of those reads where sample
 _FIRST_DEPTH, _LEAST_DEPTH = 4, 2  # samples ahead: before any size is known, and however large they are
 _ANNOUNCED_AT_ONCE = 3  # few, in case announcing is what waits
 _WAITS_TO_ANNOUNCE, _WAITS_TO_THREAD = 2, 7  # reads in a row that had to wait
+_WATCHED_EVERY = 8  # of plain reads, until one of those has had to wait
 WORTH_A_THREAD = 0.001  # seconds; a shorter wait is a busy disk, which threads would not speed up
 SAMPLES_BEFORE_RETRY = 2048  # then plain reads are tried again, in case the storage is fast now
 
@@ -93,7 +94,8 @@ class ReadAhead(Reader):
 
     def read(self, row: int, key: str) -> Fields:
         position = self._position
-        if not self._can_overlap:
+        is_watched = position < self._ahead_until or self._slow_reads or position % _WATCHED_EVERY == 0
+        if not (self._can_overlap and is_watched):
             self._position += 1
             return self._read(position, row, key)
         in_thread, opened = self._in_threads.pop(position, None), self._announced.pop(position, None)

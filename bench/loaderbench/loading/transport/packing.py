@@ -16,6 +16,8 @@ from loaderbench.loading.transport.buffer import SharedBuffer
 # Gives room for a tensor of a shape and a dtype: an array to write to, and what stands for the tensor in the batch.
 Allocate = Callable[[tuple[int, ...], torch.dtype], tuple[Array, Any]]
 Move = Callable[[Any], Any]  # brings a tensor, or an object that has a ``to`` method, to a device
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class TensorPlace(NamedTuple):
@@ -75,7 +77,7 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Replace a tensor by its place. Unlike ``persistent_id``, this is not called for each string and number."""
         if type(value) is TensorPlace:
-            return TensorPlace, (value.offset, value.shape, str(value.dtype))
+            return TensorPlace, (value.offset, value.shape, _NAMES[value.dtype])
         if type(value) is torch.Tensor and _is_plain(value):
             return self._copied(value)
         if self.is_moved and callable(getattr(type(value), "to", None)):
@@ -103,9 +105,6 @@ def pack(batch: Any, buffer: SharedBuffer, is_moved: bool) -> bytes:
     packer.buffer, packer.is_moved = buffer, is_moved
     packer.dump(batch)
     return description.getvalue()
-
-
-_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class Contents(NamedTuple):

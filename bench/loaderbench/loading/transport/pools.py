@@ -13,11 +13,6 @@ from loaderbench.loading.transport.unbuffered import Unbuffered
 AnyPool = Pool | Unbuffered
 
 
-def _close_all(pools: dict[AnyPool, object]) -> None:
-    while pools:
-        pools.popitem()[0].close()
-
-
 class Pools:
     """Holds each pool with what the pool was made for. All pools are closed when this is collected, and at exit."""
 
@@ -35,7 +30,8 @@ class Pools:
         if any(pool.is_usable and made_for == (source, options) for pool, made_for in self._idle.items()):
             pool, _ = self._idle.popitem()
         else:
-            _close_all(self._idle)
+            while self._idle:
+                self._idle.popitem()[0].close()
             needs_buffers = options.workers or options.device or source.writes_in_place
             pool = Pool(source, options, base_seed) if needs_buffers else Unbuffered(source, options.observer)
         self._busy[pool] = source, options
@@ -58,8 +54,9 @@ class Pools:
         pool.close(waits)
 
     def close(self) -> None:
-        _close_all(self._idle)
-        _close_all(self._busy)
+        for pools in (self._idle, self._busy):
+            while pools:
+                pools.popitem()[0].close()
 
     __del__ = close  # a finalizer would hold the user's collate_fn, and through that perhaps the loader itself
 
