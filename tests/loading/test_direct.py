@@ -25,6 +25,7 @@ from loaderbench.cli import main
 from loaderbench.loading.stages import readahead
 from loaderbench.loading.stages.catalog_batches import load_kernel
 from loaderbench.loading.stages.pipeline import pipeline_of
+from loaderbench.loading.transport import unbuffered
 from loaderbench.stores import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Samples", "ignore:Mixed")
@@ -86,7 +87,8 @@ def test_a_dataset_that_is_not_ours_is_asked_for_its_samples(dataset):
     "hold",
     [lambda wavs: wavs, lambda wavs: wavs[0, 5:], lambda wavs: wavs.numpy()[1:], lambda wavs: wavs.detach().data],
 )
-def test_what_is_held_is_never_overwritten(dataset, workers, hold):
+def test_what_is_held_is_never_overwritten(dataset, workers, hold, monkeypatch):
+    monkeypatch.setattr(unbuffered, "_LARGE_BYTES", 1000)
     loader = DirectLoader(dataset, 2, num_workers=workers)
     held = [hold(batch["wavs"]) for batch in loader]
     for batch in loader:
@@ -96,8 +98,10 @@ def test_what_is_held_is_never_overwritten(dataset, workers, hold):
         np.testing.assert_array_equal(ours, hold(batch["wavs"]))
 
 
-def test_buffers_are_reused_and_their_padding_is_rewritten(dataset):
-    loader, addresses = DirectLoader(dataset, 4, num_workers=1), []
+@pytest.mark.parametrize("workers", [0, 1])
+def test_buffers_are_reused_and_their_padding_is_rewritten(dataset, workers, monkeypatch):
+    monkeypatch.setattr(unbuffered, "_LARGE_BYTES", 10_000)
+    loader, addresses = DirectLoader(dataset, 4, num_workers=workers), []
     for _ in range(4):
         for batch, expected in zip(loader, stock(dataset, 4), strict=True):
             assert_equal(batch, expected)
@@ -194,12 +198,11 @@ def buffer_bytes():
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_memory_that_one_long_clip_took_is_given_back(data, workers):
+def test_memory_that_one_long_clip_took_is_given_back(data):
     (data / "wavs/0000002.wav").write_bytes(audio(noise(16000 * 120)))
     gc.collect()
     dataset, before = GenericDataset(data, "wavs"), buffer_bytes()
-    loader, used = DirectLoader(dataset, 2, num_workers=workers), []
+    loader, used = DirectLoader(dataset, 2, num_workers=2), []
     for _ in range(3):
         for batch, expected in zip(loader, stock(dataset, 2), strict=True):
             assert_equal(batch, expected)

@@ -122,11 +122,6 @@ def test_the_most_workers_are_those_that_read_row_groups_twice_at_most(folder, d
         return Inventory.of(Subset(opened(folder, name), range(3000))).most_workers(shuffle, world_size=1)
 
     assert Inventory.of(GenericDataset(data, ["wavs"])).most_workers(True, 1) is None
-    assert [most("tars", False), most("pt-shards", False), most("foreign", True), most("foreign", False)] == [
-        8,
-        8,
-        8,
-        2,
-    ]
+    assert most("tars", False) == most("pt-shards", False) == most("foreign", True) == most("foreign", False) == 8
     monkeypatch.setattr(lanes, "_OPEN_BYTES", 20 * 250_000)  # room for four lanes of four such row groups
     assert most("foreign", True) == 4

@@ -6,7 +6,7 @@ import pytest
 from helpers import Counts, assert_equal, npy, write
 from loaderbench import DataError, DirectLoader, GenericDataset, autocollate
 from loaderbench.cli import main
-from loaderbench.loading.transport.serving import Server
+from loaderbench.loading.transport.worker import WorkerProcess
 from loaderbench.stores.memmap import MemmapReader
 
 
@@ -69,10 +69,10 @@ def test_batches_that_share_a_buffer_are_right_whichever_are_held(many, workers)
 
 
 def test_small_batches_travel_in_few_messages(many, monkeypatch):
-    answer, lengths = Server.answer, []
-    monkeypatch.setattr(Server, "answer", lambda *given: lengths.append(given[2]) or answer(*given))
-    assert len(list(DirectLoader(many, 4, num_workers=0))) == 45
-    assert len(lengths) == 5  # the task, one batch, and then up to sixteen at a time
+    send, messages = WorkerProcess.send, []
+    monkeypatch.setattr(WorkerProcess, "send", lambda *given: messages.append(given) or send(*given))
+    assert len(list(DirectLoader(many, 4, num_workers=1))) == 45
+    assert len(messages) == 6  # the task, two single batches, and then up to sixteen at a time
 
 
 def test_a_state_from_within_a_group_resumes_at_the_next_batch(many):

@@ -86,13 +86,12 @@ class CatalogBatches(BatchSource):
     def __post_init__(self) -> None:
         self._readers = Readers(max(self.workers, 1))
         self._lanes: dict[int, Lane] = {}
-        self.writes_in_place = not (self.collation.function or any(each.transform for each in self.pipelines))
 
     def load_kernels(self) -> None:
         """Load the compiled code now, so that forked workers do not each load their own."""
         for pipeline in self.pipelines:
             pipeline.reader().load_kernels()
-            if pipeline.catalog.audio and self.writes_in_place:
+            if pipeline.catalog.audio and not (pipeline.transform or self.collation.function):
                 load_kernel()
 
     def begin(self, task: LaneTask) -> None:

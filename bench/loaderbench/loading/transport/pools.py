@@ -32,7 +32,7 @@ class Pools:
         else:
             while self._idle:
                 self._idle.popitem()[0].close()
-            needs_buffers = options.workers or options.device or source.writes_in_place
+            needs_buffers = options.workers or options.device  # for a device, the buffers are pinned
             pool = Pool(source, options, base_seed) if needs_buffers else Unbuffered(source, options.observer)
         self._busy[pool] = source, options
         return pool

@@ -20,7 +20,6 @@ class BatchSource(ABC):
     """Makes batches on request. Each worker has its own copy, and counts into ``current.tally``."""
 
     dataset: Any  # what ``get_worker_info().dataset`` shows
-    writes_in_place = False  # ``make`` uses ``allocate``, so buffers pay even without workers
     is_quick = False  # the latest batch took less time to make than it takes to pass on
     keeps_seeds = False  # set in a worker whose ``worker_init_fn`` has seeded a generator
 

@@ -1,8 +1,37 @@
 """The stand-in for a pool where batches need not leave the process that makes them."""
 
-from loaderbench.loading.transport.packing import allocate_privately
+import math
+import mmap
+import weakref
+
+import numpy as np
+import torch
+
+from loaderbench.columns import Array
+from loaderbench.loading.transport.packing import allocate_privately, as_tensor, numpy_dtype
 from loaderbench.loading.transport.source import Arrival, Assignment, BatchSource, Gap
 from loaderbench.observer import Observer, observing
+
+_LARGE_BYTES = 16 * 2**20  # the allocator reuses smaller blocks itself, but would have the kernel clear larger ones
+_MOST_BLOCKS, _GROWTH, _OVERSIZE = 4, 1.25, 4
+
+
+class _Recycler:
+    """Allocates tensors, and uses the memory of a large one again once no view of it is left."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[mmap.mmap, weakref.ref[Array]]] = []
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, torch.Tensor]:
+        if (size := math.prod(shape) * dtype.itemsize) < _LARGE_BYTES:
+            return allocate_privately(shape, dtype)
+        fitting = (each for each, lease in self._blocks if lease() is None and size <= len(each) <= _OVERSIZE * size)
+        block = next(fitting, None) or mmap.mmap(-1, int(size * _GROWTH), mmap.MAP_PRIVATE)
+        lease = np.frombuffer(block, np.uint8)
+        others = [each for each in self._blocks if each[0] is not block]
+        self._blocks = [(block, weakref.ref(lease)), *others][:_MOST_BLOCKS]
+        array = np.ndarray(shape, numpy_dtype(dtype), lease)
+        return array, as_tensor(array, dtype)
 
 
 class Unbuffered:
@@ -11,7 +40,7 @@ class Unbuffered:
     is_waiting = False
 
     def __init__(self, source: BatchSource, observer: Observer) -> None:
-        self._source, self._observer = source, observer
+        self._source, self._observer, self._allocate = source, observer, _Recycler().allocate
         self.is_usable, self.is_drained = True, False
 
     def begin(self, assignment: Assignment) -> None:
@@ -38,7 +67,7 @@ class Unbuffered:
         step, request = drawn
         with observing() as tally:
             try:
-                batch = self._observer.run("dataset", self._source.make, request, allocate_privately, bool)
+                batch = self._observer.run("dataset", self._source.make, request, self._allocate, bool)
             except Exception as error:
                 return Arrival(step, None, tally, error)
         return None if batch is Gap.END else Arrival(step, batch, tally)

@@ -1,4 +1,4 @@
-"""A worker as the training process sees it: a process, or the stand-in for a loader without workers."""
+"""A worker as the training process sees it: a process, or the stand-in for a loader with a device but no workers."""
 
 import contextlib
 import multiprocessing
