@@ -82,6 +82,16 @@ def rendered(result):
     return terminal.render(report.document(result), width=1000)
 
 
+def test_a_budget_opens_no_file_of_a_first_read_before_its_time(run, file_server):
+    root = file_server(files=6000, seconds=0.1, miss_ms=5)
+    seconds = len(GenericDataset(root, "wavs")[0]["wavs"]) / 16000
+    Path("m.csv").write_text("path,duration\n" + "".join(f"{path},{seconds}\n" for path in root.rglob("*.wav")))
+    flags = ("--engine", "torch", "--decoder", "fast", "--num-workers", 0, "--transform", "transforms:record")
+    _, result, output = run("m.csv", "--cache", "cold", "--batch-seconds", 0.25, *COLD[6:], *flags)
+    assert_first_reads([result])
+    assert len(logged("open")) < len(delivered()) + 64, output
+
+
 def test_a_corpus_that_fits_in_memory_is_measured_warm_with_its_first_read_beside(run, file_server):
     root = file_server(files=600, seconds=0.1, miss_ms=150)
     _, result, output = run(root, "-a", "wavs", *COLD[4:], "--num-workers", 0, "--decoder", "fast")

@@ -35,7 +35,7 @@ _lock = threading.RLock()  # loaders without workers may run in several threads
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _Entry(NamedTuple):
+class _Kept(NamedTuple):
     number: int  # of a sample, its place among the expected rows; of anything else, the clock at its last use
     value: Any
     size: int
@@ -48,7 +48,7 @@ class Expected:
         self.rows, self.position, self.nbytes, self.sample_bytes = rows, 0, 0, 0
         self._by_row = np.argsort(rows, kind="stable")
         self._sorted = rows[self._by_row]
-        self.held: dict[int, deque[_Entry]] = {}  # by block, in the order in which they are due
+        self.held: dict[int, deque[_Kept]] = {}  # by block, in the order in which they are due
 
     def places_within(self, start: int, end: int) -> Array:
         """The places of the rows from ``start`` to ``end`` that are still to come."""
@@ -75,7 +75,7 @@ class BlockCache:
     def __init__(self, starts: Array, options: ReadOptions) -> None:
         self._starts, self._options, self._block_bytes = starts, options, 0
         self._expected: weakref.WeakSet[Expected] = weakref.WeakSet()
-        self._recent: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._recent: OrderedDict[Hashable, _Kept] = OrderedDict()
         self._recent_bytes = 0
         with _lock:
             _caches.add(self)
@@ -130,7 +130,7 @@ class BlockCache:
         with _lock:
             for each, places in wanted:
                 pairs = zip(places.tolist(), each.rows[places].tolist(), strict=True)
-                queue = deque(_Entry(place, *samples[row]) for place, row in pairs if place >= each.position)
+                queue = deque(_Kept(place, *samples[row]) for place, row in pairs if place >= each.position)
                 if queue and block not in each.held:
                     size = sum(entry.size for entry in queue)
                     each.held[block], each.nbytes = queue, each.nbytes + size
@@ -143,13 +143,13 @@ class BlockCache:
         """A value that is kept while there is room for it, and loaded again if it has gone."""
         with _lock:
             if entry := self._recent.get(key):
-                self._recent[key] = _Entry(next(_clock), entry.value, entry.size)
+                self._recent[key] = _Kept(next(_clock), entry.value, entry.size)
                 self._recent.move_to_end(key)
                 return entry.value
         value, size = load()
         with _lock:
             self.forget(key)
-            self._recent[key] = _Entry(next(_clock), value, size)
+            self._recent[key] = _Kept(next(_clock), value, size)
             self._recent_bytes += size
             self._make_room()
         return value

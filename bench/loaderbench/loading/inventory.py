@@ -129,8 +129,8 @@ class Inventory:
         """The most workers of a rank that read these shards no more than about twice; None if there are no shards.
 
         Workers that share a lane each read all of its row groups. Our own store on a local disk is exempt, since its
-        files are picked out singly unless they are small. So is an unshuffled epoch, in which one lane would leave decoding
-        to a single worker.
+        files are picked out singly unless they are small. So is an unshuffled epoch, whose one lane would otherwise
+        leave all decoding to two workers.
         """
         catalogs = [pipeline.catalog for pipeline in self.pipelines if pipeline.sharding]
         with_row_groups = [each for each in catalogs if each.sharding and each.sharding.is_read_whole]

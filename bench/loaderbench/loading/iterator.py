@@ -166,7 +166,7 @@ class BatchIterator:
         return pin_memory(batch) if self._options.device is None and torch.cuda.is_available() else batch
 
     def _go_on(self, this_pass: Pass) -> None:
-        """The caller wants more than one batch, so this pass is no mere look."""
+        """Count the pass, since a caller who wants more than one batch is taking no mere look."""
         if self._share.doubt and not self._is_over:
             self.close()
             raise UsageError(self._share.doubt)

@@ -97,6 +97,12 @@ def seconds(pipeline: Pipeline, tick: Tick = lambda samples: None) -> Array:
     return np.minimum(found["seconds"], pipeline.crop.seconds) if pipeline.crop else found["seconds"]
 
 
+def take_as_stated(catalog: Catalog) -> None:
+    """Go by a catalog's durations without reading a header to check them, if it states one for every sample."""
+    if catalog.durations is not None and (catalog.durations.array > 0).all():
+        _found.setdefault(catalog, {})["seconds"] = catalog.durations.array.astype(np.float32)
+
+
 def _last_axes(value: Any) -> list[int]:
     """The sizes of an array's last axes, with 1 for those it lacks. Of a container's arrays, the largest sizes."""
     arrays = [value] if hasattr(value, "shape") else tree_leaves(value)

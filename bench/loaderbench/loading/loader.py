@@ -34,7 +34,7 @@ frameworks.install()
 
 
 class _OnOnlySample(NamedTuple):
-    """With ``batch_size=None``, the collate function gets the sample itself."""
+    """Gives a collate function the sample itself rather than a list, as ``batch_size=None`` asks."""
 
     function: Callable[[Any], Any]
 

@@ -97,7 +97,7 @@ def _keys(table: Table, main: str | None) -> tuple[Any, str | None]:
     return (keys, suffix) if ids is None else (pc.coalesce(ids, keys), None)
 
 
-class _Rows:
+class _PickedTable:
     """One table with its columns picked and checked. ``columns`` has those that the catalog will keep, and "/key"."""
 
     def __init__(self, table: Table, indexing: Indexing) -> None:
@@ -181,7 +181,7 @@ def _refuse_secrets(names: Any) -> None:
             refuse_secrets(name, is_file=True)
 
 
-def _together(parts: list[_Rows]) -> _Rows:
+def _together(parts: list[_PickedTable]) -> _PickedTable:
     """Several tables as one. Each has settled its own paths, so those are made absolute."""
     first = parts[0]
     if len(parts) == 1:
@@ -209,7 +209,7 @@ def _together(parts: list[_Rows]) -> _Rows:
 
 def catalog_of(tables: list[Table], indexing: Indexing, missing: str, **common: Any) -> ManifestCatalog:
     """The catalog of some tables, with the samples in the order of the tables' rows."""
-    rows = _together([_Rows(table, indexing) for table in tables])
+    rows = _together([_PickedTable(table, indexing) for table in tables])
     if rows.cut and "/start" in rows.columns:  # a recording's segments go together, so that a subset has few files
         recordings = pc.dictionary_encode(rows.columns[rows.cut].fill_null("")).indices
         order = np.argsort(as_numpy(recordings), kind="stable")

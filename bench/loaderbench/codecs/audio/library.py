@@ -26,7 +26,7 @@ _FLAC_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")  # the magic, and the h
 _CONTAINERS = (b"RIFF", b"RIFX", b"RF64", b"OggS", b"NIST", b"FORM", b"riff", b"caff", b".snd")
 
 
-class _Reader(soundfile.SoundFile):  # type: ignore[misc]
+class _BlockwiseFile(soundfile.SoundFile):  # type: ignore[misc]
     """Reads in blocks until the sound ends, so that the header's length sizes no allocation."""
 
     def __init__(self, file: io.BytesIO | bytes | int, limit: int) -> None:
@@ -70,7 +70,7 @@ def _read(
     file: io.BytesIO, options: Options, stated_frames: int | None = None, same: bytes | int | None = None
 ) -> Sound:
     """Decode with the library. ``same`` is the path or descriptor of a file to read in place of equal content."""
-    with _Reader(file if same is None else same, options.max_sample_bytes) as reader:
+    with _BlockwiseFile(file if same is None else same, options.max_sample_bytes) as reader:
         frames = reader.frames if stated_frames is None else stated_frames
         if frames * reader.channels * FLOAT_BYTES > options.max_sample_bytes and frames != _UNKNOWN_LENGTH:
             _refuse_if_long(io.BytesIO(file.getvalue()), options.max_sample_bytes)

@@ -13,6 +13,7 @@ from loaderbench.harness.runner.first_reads import FirstReads
 from loaderbench.harness.runner.mixing import mixing_of
 from loaderbench.harness.runner.session import Session
 from loaderbench.harness.runner.trial import Trial
+from loaderbench.loading import lengths
 from loaderbench.results.schema import CaseResult, Epoch
 from loaderbench.results.summary import epoch_rate
 
@@ -52,7 +53,10 @@ class DatasetTrial(Trial):
         self.close()
 
         def prepared() -> DatasetFeed:
-            feed = self._feed_of(self._fresh.catalog.take(rows))
+            catalog = self._fresh.catalog.take(rows)
+            if not self._fresh.on_disk:  # reading headers would put these files in the server's cache
+                lengths.take_as_stated(catalog)
+            feed = self._feed_of(catalog)
             feed.prepare()
             return feed
 

@@ -55,7 +55,7 @@ class Lengths:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """The same plan gives the same batches, in any process and at any time."""
+    """The batches of every epoch and rank. Equal plans give equal batches, in any process and at any time."""
 
     samples: int
     batch_size: int = 1

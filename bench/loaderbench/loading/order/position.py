@@ -4,8 +4,9 @@ A pass counts only once it is asked for a second batch. Until then it may be a m
 use up neither an epoch nor a loaded state.
 """
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,16 @@ class Position:
         self._counted: Pass | None = None
         self._tentative: list[Pass] = []  # begun since then, the latest last
         self._looks = 0
+
+    def copy(self) -> "Position":
+        """A position that stays where this one is now. The passes that are under way go on in this one alone."""
+
+        def left(each: Pass) -> Pass:
+            return replace(each, progress=copy.deepcopy(each.progress), is_open=False)
+
+        twin = copy.copy(self)
+        twin._counted, twin._tentative = self._counted and left(self._counted), list(map(left, self._tentative))
+        return twin
 
     def _passes(self) -> list[Pass]:
         return [*filter(None, [self._counted]), *self._tentative]

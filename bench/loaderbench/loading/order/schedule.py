@@ -60,7 +60,7 @@ class Schedule:
         self._has_warned = False
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: copy.deepcopy(getattr(self, name)) for name in ("position", "generators")}
+        own = {"position": self.position.copy(), "generators": copy.deepcopy(self.generators)}
         return self.__dict__ | own | {"_plans": dict(self._plans), "replayed": None}
 
     def follow(self, dataset: Any) -> None:

@@ -20,7 +20,7 @@ _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dty
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class TensorPlace(NamedTuple):
+class BufferedTensor(NamedTuple):
     """Where a tensor lies in a buffer."""
 
     offset: int
@@ -59,9 +59,9 @@ def allocate_privately(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Arra
     return as_array(tensor), tensor
 
 
-def allocate_in(buffer: SharedBuffer, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, TensorPlace]:
+def allocate_in(buffer: SharedBuffer, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Array, BufferedTensor]:
     memory, offset = buffer.take(math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, numpy_dtype(dtype), memory, offset), TensorPlace(offset, shape, dtype)
+    return np.ndarray(shape, numpy_dtype(dtype), memory, offset), BufferedTensor(offset, shape, dtype)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -76,8 +76,8 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Replace a tensor by its place. Unlike ``persistent_id``, this is not called for each string and number."""
-        if type(value) is TensorPlace:
-            return TensorPlace, (value.offset, value.shape, _NAMES[value.dtype])
+        if type(value) is BufferedTensor:
+            return BufferedTensor, (value.offset, value.shape, _NAMES[value.dtype])
         if type(value) is torch.Tensor and _is_plain(value):
             return self._copied(value)
         if self.is_moved and callable(getattr(type(value), "to", None)):
@@ -139,5 +139,5 @@ class _Unpacker(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__:
-            return self.contents.tensor if name == "TensorPlace" else self.contents.moved_object
+            return self.contents.tensor if name == "BufferedTensor" else self.contents.moved_object
         return super().find_class(module, name)
