@@ -89,7 +89,8 @@ def test_a_budget_opens_no_file_of_a_first_read_before_its_time(run, file_server
     flags = ("--engine", "torch", "--decoder", "fast", "--num-workers", 0, "--transform", "transforms:record")
     _, result, output = run("m.csv", "--cache", "cold", "--batch-seconds", 0.25, *COLD[6:], *flags)
     assert_first_reads([result])
-    assert len(logged("open")) < len(delivered()) + 64, output
+    opens, loads = Counter(logged("open")), Counter(f"{Path(key).stem}.wav" for key in delivered())
+    assert sum(opens[name] == count for name, count in loads.items()) > len(loads) / 2, (opens, loads, output)
 
 
 def test_a_corpus_that_fits_in_memory_is_measured_warm_with_its_first_read_beside(run, file_server):
