@@ -121,11 +121,11 @@ def _padded(samples: list[dict[str, Any]]) -> dict[str, Any]:
 def collate() -> Iterator[Figure]:
     dataset = _clips()
     rivals: dict[str, list[Iterable[Any]]] = {
-        "ours": [DirectLoader(dataset, 8, True, collate_fn=_padded, num_workers=workers) for workers in range(5)],
-        "DataLoader": [
-            DataLoader(dataset, 8, True, collate_fn=_padded, num_workers=workers, persistent_workers=workers > 0)
+        kind.__name__: [
+            kind(dataset, 8, True, collate_fn=_padded, num_workers=workers, persistent_workers=workers > 0)
             for workers in range(5)
-        ],
+        ]
+        for kind in (DirectLoader, DataLoader)
     }
     what = "A `collate_fn` that pads, against a DataLoader with the same dataset and function"
     yield at_least(what, 1.5, *race(rivals, turns=15).values())
