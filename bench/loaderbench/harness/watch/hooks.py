@@ -16,20 +16,10 @@ from loaderbench.harness.watch import safety
 from loaderbench.harness.watch.safety import safe
 from loaderbench.harness.watch.stopwatch import Stopwatch, this_thread, timed
 from loaderbench.observer import Observer
+from loaderbench.system.patching import wrap
 
 _is_installed = _watches_every_loader = False
 _pinners: "weakref.WeakKeyDictionary[threading.Thread, Stopwatch]" = weakref.WeakKeyDictionary()
-
-
-def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """``around`` is called with the original function and its arguments."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*arguments: Any, **keywords: Any) -> Any:
-        return around(original, *arguments, **keywords)
-
-    setattr(owner, name, patched)
 
 
 def _stage(name: str) -> Callable[..., Any]:
@@ -93,27 +83,27 @@ def _start_process(original: Callable[[Any], None], process: Any) -> None:
 
 
 def _patch_torch(module: Any) -> None:
-    _patch(module.DataLoader, "__iter__", functools.partial(_iterate, "waiting"))
+    wrap(module.DataLoader, "__iter__", functools.partial(_iterate, "waiting"))
     iterator, parts = module._BaseDataLoaderIter, module._utils
-    _patch(iterator, "__init__", _stage("sampler"))
-    _patch(iterator, "_reset", _begin_epoch)
-    _patch(iterator, "_next_index", _stage("sampler"))
-    _patch(iterator, "__next__", _stage("waiting"))
-    _patch(module._MultiProcessingDataLoaderIter, "_shutdown_workers", _stage("restart"))
-    _patch(parts.fetch._MapDatasetFetcher, "fetch", _fetch)
-    _patch(parts.fetch._IterableDatasetFetcher, "fetch", _fetch)
-    _patch(parts.fetch._IterableDatasetFetcher, "__init__", _stage("sampler"))  # which calls iter on the dataset
-    _patch(parts.pin_memory, "pin_memory", _pin)
+    wrap(iterator, "__init__", _stage("sampler"))
+    wrap(iterator, "_reset", _begin_epoch)
+    wrap(iterator, "_next_index", _stage("sampler"))
+    wrap(iterator, "__next__", _stage("waiting"))
+    wrap(module._MultiProcessingDataLoaderIter, "_shutdown_workers", _stage("restart"))
+    wrap(parts.fetch._MapDatasetFetcher, "fetch", _fetch)
+    wrap(parts.fetch._IterableDatasetFetcher, "fetch", _fetch)
+    wrap(parts.fetch._IterableDatasetFetcher, "__init__", _stage("sampler"))  # which calls iter on the dataset
+    wrap(parts.pin_memory, "pin_memory", _pin)
 
 
 def _patch_torchdata(module: Any) -> None:
-    _patch(module.StatefulDataLoader, "__iter__", functools.partial(_iterate, "waiting"))
-    _patch(module._StatefulMultiProcessingDataLoaderIter, "_shutdown_workers", _stage("restart"))
+    wrap(module.StatefulDataLoader, "__iter__", functools.partial(_iterate, "waiting"))
+    wrap(module._StatefulMultiProcessingDataLoaderIter, "_shutdown_workers", _stage("restart"))
 
 
 def _patch_accelerate(module: Any) -> None:
     for loader in (module.DataLoaderShard, module.DataLoaderDispatcher):
-        _patch(loader, "__iter__", functools.partial(_iterate, "device"))
+        wrap(loader, "__iter__", functools.partial(_iterate, "device"))
 
 
 class _DirectObserver(Observer):
@@ -144,6 +134,6 @@ def install(every_loader: bool = False) -> None:
     _watches_every_loader |= every_loader
     if not _is_installed:
         _is_installed = True
-        _patch(BaseProcess, "start", _start_process)
+        wrap(BaseProcess, "start", _start_process)
         for name, patch in _PATCHES.items():
             wrapt.register_post_import_hook(safe(patch), name)

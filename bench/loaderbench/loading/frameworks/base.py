@@ -1,6 +1,5 @@
 """What a training framework may decide for a loader, and the tools that the patches share."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 from loaderbench.loading.order.position import LoaderSettings, Pass
 from loaderbench.loading.share import Share
 from loaderbench.observer import Tally
+from loaderbench.system.patching import wrap
 
 
 class Hosted:
@@ -49,14 +49,9 @@ class Framework:
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replace a class's or a module's function by ``around``, which is called with the original and its arguments."""
+    """Wrap a framework's function, also in the modules that have imported it by name."""
     original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*arguments: Any, **keywords: Any) -> Any:
-        return around(original, *arguments, **keywords)
-
-    setattr(owner, name, patched)
-    for importer in list(sys.modules.values()) if inspect.ismodule(owner) else ():  # that has imported it by name
+    wrap(owner, name, around)
+    for importer in list(sys.modules.values()) if inspect.ismodule(owner) else ():
         if inspect.getattr_static(importer, name, None) is original:  # which wakes no lazy module
-            vars(importer)[name] = patched
+            vars(importer)[name] = getattr(owner, name)

@@ -62,7 +62,7 @@ class Batches(Ragged[Array]):
         return rest
 
     def ending_in(self, repeated: Array) -> Self:
-        """These batches and one more, of samples that are only there to even out the ranks."""
+        """A rank's batches with a last one added, whose ``repeated`` samples only even out the ranks' steps."""
         return self.cut(np.append(self.rows, repeated), self._offsets.array, len(repeated))
 
     def append(self, value: Array) -> None:

@@ -46,8 +46,8 @@ class Pass:
     settings: LoaderSettings
     progress: Progress
     seeds: EpochSeeds
-    advances: bool  # the next pass is of the next epoch
     is_resumed: bool  # it goes on from a loaded state
+    advances: bool = False  # the next pass is of the next epoch
     base_seed: int = 0  # of its workers
     last_step: int | None = None  # where that is known in advance
     repeats: int = 0  # the samples at the end of its last batch that only even out the ranks

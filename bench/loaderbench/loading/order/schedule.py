@@ -166,7 +166,7 @@ class Schedule:
         if settings.shuffles_as_sampler:
             progress.torch_seed = seeds.seed + epoch
         self.base_seed = base_seed
-        return Pass(settings, progress, seeds, advances=False, is_resumed=False, base_seed=base_seed)
+        return Pass(settings, progress, seeds, is_resumed=False, base_seed=base_seed)
 
     def follows_torch(self, settings: LoaderSettings) -> bool:
         """Whether a pass draws from torch's generator as a DataLoader does: on one rank, with its arguments alone."""
@@ -186,7 +186,7 @@ class Schedule:
                 "gone on to the next epoch, tell the loader with set_epoch.",
                 stacklevel=2,
             )
-        return Pass(settings, progress, seeds, advances=False, is_resumed=True, base_seed=self.base_seed)
+        return Pass(settings, progress, seeds, is_resumed=True, base_seed=self.base_seed)
 
     def continued(self, progress: Progress, settings: LoaderSettings) -> Progress:
         """A copy of a loaded progress, whose last stretch has today's settings."""
