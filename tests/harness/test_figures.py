@@ -38,6 +38,27 @@ def test_a_short_last_batch_is_never_timed(workers):
     assert not steady.reduce(rounds_of(workers, [8] * (2 * workers - 1) + [1], start_up=0), settings).steady
 
 
+def passed_on(made, passing):
+    """The trace of batches that were made at these times after a lead of four, and took ``passing`` to arrive."""
+    ends = np.maximum.accumulate([0] * 4 + [at + passing for at in made])
+    waits, counts = array("d", np.diff([0, *ends])), array("q", [8] * len(ends))
+    return Trace(0, waits, array("d", ends), counts, made=array("d", [0] * 4 + made))
+
+
+@pytest.mark.parametrize("rounds", [4, 9])
+def test_filling_and_emptying_the_pipeline_stay_out_of_the_rate(rounds):
+    made = [1 + number // 4 + 0.05 * (number % 4) for number in range(4 * rounds)]
+    run = steady.reduce(passed_on(made, passing=0.5), LoopSettings(4, 4))
+    assert run.samples / run.seconds == pytest.approx(32)
+
+
+def test_work_that_workers_did_ahead_stays_in_the_rate():
+    """The storage serves a batch a second, and all of one worker's before the next worker's."""
+    made = [1 + number // 4 + 5 * (number % 4) for number in range(20)]
+    run = steady.reduce(passed_on(made, passing=0), LoopSettings(4, 4))
+    assert run.samples / run.seconds == pytest.approx(8)
+
+
 def test_a_shard_fetched_for_the_first_batch_is_charged():
     trace = rounds_of(1, [8] * 10, start_up=5)
     trace.lead_read_seconds = trace.tally.read_seconds = 5

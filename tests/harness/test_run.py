@@ -12,6 +12,7 @@ import soundfile
 from helpers import BOTH, LOADERBENCH, QUICK, corpus, launch, require_disk
 from loaderbench import DataError, GenericDataset, autocollate, load_result
 from loaderbench.cli import main
+from loaderbench.harness.measure import steady
 
 
 def timed(case):
@@ -73,6 +74,14 @@ def test_all_that_was_loaded_in_a_capped_epoch_is_counted(run, data, engine):
     epochs = run(data, *QUICK, *flags, "--transform", "transforms:record")[1]["cases"][0]["epochs"]
     assert len(epochs) == 3 and all(4 <= epoch["samples"] <= 10 and epoch["ranks"][0]["cut"] for epoch in epochs)
     assert len(Path("delivered.log").read_text().splitlines()) == sum(epoch["samples"] for epoch in epochs)
+
+
+def test_workers_tell_the_clock_when_they_made_each_batch(run, data, monkeypatch):
+    traces, reduce = [], steady.reduce
+    monkeypatch.setattr(steady, "reduce", lambda trace, *rest: traces.append(trace) or reduce(trace, *rest))
+    run(data, *QUICK, "--engine", "torch", "--num-workers", 2, "--batch-size", 2)
+    made, ends = traces[-1].made, traces[-1].ends
+    assert len(made) > 2 and all(ends[1] < at < end for at, end in zip(made[2:], ends[2:], strict=True))
 
 
 def test_utilization_is_compute_over_total(run, data):

@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, dataloader, get_worker_info
 
 from loaderbench.errors import WorkerError, describe
 from loaderbench.harness.case import Case
@@ -76,7 +77,10 @@ def delivered(source: SampleSource, rows: list[int]) -> Delivery | WorkerError:
     """Load and collate, as a DataLoader's own fetcher does. An error is a value, or torch would bury its message."""
     try:
         with observing() as tally:
-            return Delivery(autocollate(source.load(rows)), tally)
+            batch = autocollate(source.load(rows))
+        if get_worker_info():
+            tally.made_at = time.perf_counter()
+        return Delivery(batch, tally)
     except Exception as error:
         return WorkerError(describe(error))
 

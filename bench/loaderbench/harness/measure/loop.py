@@ -40,6 +40,7 @@ class Trace:
     waits: "array[float]" = field(default_factory=lambda: array("d"))
     ends: "array[float]" = field(default_factory=lambda: array("d"))
     samples: "array[int]" = field(default_factory=lambda: array("q"))
+    made: "array[float]" = field(default_factory=lambda: array("d"))  # each tally's made_at
     steps: "array[float]" = field(default_factory=lambda: array("d"))  # empty without a step time
     syncs: "array[float]" = field(default_factory=lambda: array("d"))
     tally: Tally = field(default_factory=Tally)
@@ -88,6 +89,7 @@ def time_epoch(
             batch, tally = batch
             trace.tally.add(tally)
             trace.samples.append(tally.samples)
+            trace.made.append(tally.made_at)
             if settings.step_size:
                 step_time *= tally.longest * (tally.samples + tally.repeated) / settings.step_size
         else:

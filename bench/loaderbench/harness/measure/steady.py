@@ -25,6 +25,19 @@ def _window(trace: Trace, settings: LoopSettings) -> slice:
     return slice(settings.lead, end)
 
 
+def _without_filling(trace: Trace, settings: LoopSettings, window: slice) -> slice:
+    """Return ``window`` less its first and last round, if no worker is a whole batch ahead at either new end.
+
+    Those two rounds hold the filling and the emptying of the pipeline. Where a worker is further ahead, they also hold
+    work for the rounds between, and stay. So they do with shards. Steps hide the filling, since the workers go early.
+    """
+    start, stop = window.start + settings.round, window.stop - settings.round
+    if stop - start < 2 * settings.round or not trace.made or settings.reads_ahead or settings.step_time:
+        return window
+    are_in_step = all(min(trace.made[at : at + settings.round]) > trace.ends[at - 1] for at in (start, stop))
+    return slice(start, stop) if are_in_step else window
+
+
 def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]:
     stretches = np.array_split(np.arange(len(waits)), min(len(waits), _TIMELINE_POINTS))
     longest = [stretch[waits[stretch].argmax()] for stretch in stretches]
@@ -52,7 +65,7 @@ def reduce(trace: Trace, settings: LoopSettings, start_seconds: float = 0.0, ass
     ends, waits, counts = np.array(trace.ends) - trace.began, np.array(trace.waits), np.array(trace.samples)
     steps, syncs, samples = np.array(trace.steps), np.array(trace.syncs), int(counts.sum())
     wall = start_seconds + ends[-1] + trace.device_seconds
-    window = _window(trace, settings)
+    window = _without_filling(trace, settings, _window(trace, settings))
     steady = bool(counts[window].sum())
     if steady:
         timed = ends[window.stop - 1] - ends[window.start - 1] + trace.device_seconds
