@@ -54,7 +54,7 @@ class Tally(msgspec.Struct):
     files: FileCounts = msgspec.field(default_factory=FileCounts)
     unlabelled_rates: UnlabelledRates = {}  # of the sounds that were delivered without ``with_rates``
     unreadable: list[str] = []
-    made_at: float = 0.0  # the ``perf_counter`` when the torch engine's worker had finished the batch
+    made_at: float = 0.0  # the ``perf_counter`` when a DataLoader's worker in a benchmark had finished the batch
 
     def add(self, other: "Tally") -> None:
         self.samples += other.samples

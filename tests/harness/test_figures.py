@@ -52,6 +52,20 @@ def test_filling_and_emptying_the_pipeline_stay_out_of_the_rate(rounds):
     assert run.samples / run.seconds == pytest.approx(32)
 
 
+@pytest.mark.parametrize("stalled", range(4))
+def test_a_stall_counts_in_whichever_round_it_falls(stalled):
+    made = [1 + number // 4 + 4 * (number % 4 == 0 and number // 4 >= stalled) for number in range(16)]
+    run = steady.reduce(passed_on(made, passing=0), LoopSettings(4, 4))
+    assert run.samples / run.seconds == pytest.approx(16)
+
+
+def test_all_rounds_count_where_batches_differ_by_length():
+    trace = passed_on([1 + number // 4 for number in range(20)], passing=0)
+    trace.samples[8:16] = array("q", [40] * 8)
+    run = steady.reduce(trace, LoopSettings(4, 4, batches_by_length=True))
+    assert run.samples / run.seconds == pytest.approx(4 * 24)
+
+
 def test_work_that_workers_did_ahead_stays_in_the_rate():
     """The storage serves a batch a second, and all of one worker's before the next worker's."""
     made = [1 + number // 4 + 5 * (number % 4) for number in range(20)]

@@ -81,6 +81,16 @@ def test_a_backend_is_not_chosen_for_having_a_wide_interval(backends):
     assert "With a warm cache, choose lmdb" in terminal.render(document(result), width=1000)
 
 
+def test_a_faster_row_that_is_passed_over_is_named(backends):
+    result = with_rates(backends, warm=[100, 50, 310, 300, 80], cold=[20, 20, 10, 10, 20])
+    memmap = result.cases[2]
+    for epoch, factor in zip(memmap.timed, [0.6, 1, 1 / 0.6], strict=True):
+        epoch.ranks[0].seconds *= factor
+    memmap.summary = summarize(memmap)
+    text = terminal.render(document(result), width=1000)
+    assert re.search("choose lmdb.* memmap warm is not detectably faster than it, nor than files warm", text)
+
+
 def test_the_simplest_of_the_tied_backends_is_chosen_for_each_cache_state(backends):
     result = with_rates(backends, warm=[100, 50, 300, 303, 80], cold=[20, 20, 10, 10, 20])
     text = terminal.render(document(result), width=1000)

@@ -103,6 +103,8 @@ def _backend_choice(rows: list[CaseRow]) -> tuple[str, CaseRow | None]:
     if rivals:
         names, verb = some([row.label for row in rivals], 8), "is" if len(rivals) == 1 else "are"
         sentence += f" {names} {verb} not detectably faster, and {case.config.store} is simpler."
+    elif choice is not ranked[0]:
+        sentence += f" {ranked[0].label} is not detectably faster than it, nor than {as_it_is.label}."
     elif others:
         runner_up = next((row for row in others if row.case.config.store != case.config.store), others[0])
         sentence += f" The next best is {runner_up.label}."

@@ -27,6 +27,7 @@ class LoopSettings:
     step_size: float | None = None  # the padded size at which a step takes step_time, if steps grow with that
     accum_steps: int = 1
     reads_ahead: bool = False  # the lead may fetch bytes that later batches are made of
+    batches_by_length: bool = False  # so that a few rounds do not stand for the others
     has_new_workers: bool = True  # if so, the workers' start-up is in the lead too
     workers: int = 1  # the workers that make the lead side by side
     tail: int = 0  # batches at the end of a whole epoch that may have been made before the clock started

@@ -7,6 +7,7 @@ from loaderbench.results import stats
 from loaderbench.results.schema import RankEpoch, Stage
 
 _TIMELINE_POINTS = 100
+_MOST_OUTER_ROUNDS = 3  # usual rounds that the first and the last may take together, filling and emptying included
 
 
 def _window(trace: Trace, settings: LoopSettings) -> slice:
@@ -26,16 +27,20 @@ def _window(trace: Trace, settings: LoopSettings) -> slice:
 
 
 def _without_filling(trace: Trace, settings: LoopSettings, window: slice) -> slice:
-    """Return ``window`` less its first and last round, if no worker is a whole batch ahead at either new end.
+    """Return ``window`` less its first and last round, which fill and empty the pipeline, where that is all they do.
 
-    Those two rounds hold the filling and the emptying of the pipeline. Where a worker is further ahead, they also hold
-    work for the rounds between, and stay. So they do with shards. Steps hide the filling, since the workers go early.
+    They stay if they hold a stall, or work for the rounds between: a worker is a whole batch ahead at either new end,
+    or the reader reads ahead. Steps hide the filling, since the workers are let go early.
     """
     start, stop = window.start + settings.round, window.stop - settings.round
-    if stop - start < 2 * settings.round or not trace.made or settings.reads_ahead or settings.step_time:
+    rounds = (stop - start) // settings.round
+    if rounds < 2 or not trace.made or settings.reads_ahead or settings.step_time or settings.batches_by_length:
         return window
-    are_in_step = all(min(trace.made[at : at + settings.round]) > trace.ends[at - 1] for at in (start, stop))
-    return slice(start, stop) if are_in_step else window
+    ends = trace.ends
+    are_in_step = all(min(trace.made[at : at + settings.round]) > ends[at - 1] for at in (start, stop))
+    whole, inner = ends[window.stop - 1] - ends[window.start - 1], ends[stop - 1] - ends[start - 1]
+    has_stall = whole - inner > _MOST_OUTER_ROUNDS * inner / rounds
+    return slice(start, stop) if are_in_step and not has_stall else window
 
 
 def _timeline(times: np.ndarray, waits: np.ndarray) -> list[tuple[float, float]]:

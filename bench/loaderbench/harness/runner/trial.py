@@ -191,6 +191,7 @@ class Trial:
             accum_steps=accum_steps,
             has_new_workers=self._has_new_workers,
             reads_ahead=self.store is not None,
+            batches_by_length=bool(case.has_budget or case.bucket),
         )
 
         def tick(trace: Trace) -> None:
