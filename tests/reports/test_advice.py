@@ -52,9 +52,18 @@ def test_tune_picks_more_workers_only_if_they_are_surely_faster(two_rows):
     few, many = two_rows.cases
     set_rates(few, [100, 104, 96, 102, 98])
     set_rates(many, [130, 90, 140, 95, 120])
-    assert _pick([few, many], 0.9) is few and _rivals(few, [few, many], 0.9) == [many]
+    assert _pick([few, many], 0.9, searched=0) is few and _rivals(few, [few, many], 0.9) == [many]
     set_rates(many, [130, 131, 128, 135, 127])
-    assert _pick([few, many], 0.9) is many and _rivals(many, [few, many], 0.9) == []
+    assert _pick([few, many], 0.9, searched=0) is many and _rivals(many, [few, many], 0.9) == []
+
+
+def test_tune_drops_fewer_workers_that_trail_in_the_search_and_again(two_rows):
+    few, many = two_rows.cases
+    set_rates(few, [100, 104, 96, 102, 98])
+    set_rates(many, [130, 90, 140, 95, 120])
+    assert _pick([few, many], 0.9, searched=1) is many
+    set_rates(many, [110, 90, 112, 95, 108])
+    assert _pick([few, many], 0.9, searched=1) is few
 
 
 def test_tune_says_when_it_cannot_tell_and_never_prints_the_zero_workers_that_it_warns_of(run, data):

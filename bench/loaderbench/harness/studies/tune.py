@@ -35,13 +35,18 @@ def _feeds_step(record: CaseResult, utilization: float) -> bool:
     return _score(record).utilization >= utilization
 
 
-def _pick(finals: list[CaseResult], utilization: float) -> CaseResult | None:
-    """The cheapest setting that feeds the step, or else that no other surely beats. ``finals`` are sorted by cost."""
+def _pick(finals: list[CaseResult], utilization: float, searched: int) -> CaseResult | None:
+    """The cheapest setting that feeds the step, or else that no other surely beats.
+
+    ``finals`` are sorted by cost, and the search's pick is at place ``searched``. Those before it trailed in the
+    search, so they are out if they trail again: a few epochs are seldom sure of anything.
+    """
     measured = [record for record in finals if record.summary]
     if feeding := [record for record in measured if _feeds_step(record, utilization)]:
         return feeding[0]
-    for record in measured:
-        if not any(_is_ahead(other, record) and beats(other, record) for other in measured):
+    for place, record in enumerate(finals):
+        ahead = [other for other in measured if _is_ahead(other, record)]
+        if record.summary and not any(place < searched or beats(other, record) for other in ahead):
             return record
     return None
 
@@ -133,7 +138,8 @@ class _Tuner:
         def add(setting: WorkerSetting, **changes: object) -> CaseResult:
             return runner.add(self._case_for(setting, max_seconds=seconds, **changes), "confirm", "confirm")
 
-        finals = [add(setting) for setting in sorted(settings[1:] if direct else settings)]
+        by_cost = sorted(settings[1:] if direct else settings)
+        finals, searched = [add(setting) for setting in by_cost], by_cost.index(finalists[0])
         if direct and case.is_users_loader:
             same = self._case_for(direct, max_seconds=seconds)
             rival: CaseResult | None = add_direct_loader(runner, same, "confirm", same)
@@ -146,13 +152,13 @@ class _Tuner:
             return number < LEAST_ROUNDS or now >= left_before_round[-2] - now
 
         def is_undecided() -> bool:
-            pick = _pick(finals, self._goal.utilization)
+            pick = _pick(finals, self._goal.utilization, searched)
             return pick is not None and (is_noisy(pick) or bool(_rivals(pick, finals, self._goal.utilization)))
 
         runner.interleave([*finals, rival] if rival else finals, "Confirming", has_time, is_undecided)
         if rival and case.is_users_loader:
             excuse_failure(rival)
-        if pick := _pick(finals, self._goal.utilization):
+        if pick := _pick(finals, self._goal.utilization, searched):
             runner.contrast([pick])
             runner.session.result.recommendation = self._recommend(pick, finals, rival)
 
