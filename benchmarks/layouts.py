@@ -1,4 +1,4 @@
-"""Indexing each layout at two sizes: python benchmarks/layouts.py [LAYOUT ...]. Each takes up to five minutes."""
+"""Indexing each layout at two sizes: python benchmarks/layouts.py [LAYOUT ...]. Each takes up to seven minutes."""
 
 import gzip
 import io
@@ -23,7 +23,7 @@ from common import SCRATCH, Check, Figure, run_checks
 from loaderbench import GenericDataset
 from loaderbench.reports import units
 
-_SIZES = (100_000, 1_000_000)
+_SIZES, _TURNS = (100_000, 1_000_000), 3
 _SHARD_ROWS, _RATE, _FRAMES = 10_000, 1600, 200  # a low rate keeps a million recordings small
 _SECONDS = _FRAMES / _RATE
 
@@ -212,13 +212,14 @@ def _in_new_process(call: Callable[..., Any], *arguments: Any) -> Any:
 
 def _check(what: str, write: Writer) -> Check:
     def check() -> Iterator[Figure]:
-        root, paths, costs = SCRATCH / "layouts", [], []
+        root, paths = SCRATCH / "layouts", []
         shutil.rmtree(root, ignore_errors=True)
         for count in (1000, *_SIZES):
             (root / str(count)).mkdir(parents=True)
             paths.append(_in_new_process(write, root / str(count), count))
-        for path, count in zip(paths[1:], _SIZES, strict=True):
-            costs.append(_in_new_process(_cost, path, paths[0], count))
+        sized = list(zip(paths[1:], _SIZES, strict=True))
+        turns = [[_in_new_process(_cost, path, paths[0], count) for path, count in sized] for _ in range(_TURNS)]
+        costs = np.median(turns, axis=0)
         shutil.rmtree(root)
         small, large = (f"{units.duration(seconds)} and {units.size(size)}" for seconds, size in costs)
         growth = np.divide(costs[1], costs[0])
