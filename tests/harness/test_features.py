@@ -98,8 +98,10 @@ def test_wrong_flags_are_refused_before_any_row(run, data, flags, message):
     assert status == 2 and message in output
 
 
+# Both steps of a recipe get the same CPU time, since the ratio of their speeds differs between processors.
 RECIPES = """
-import librosa, lhotse, numpy as np, torch, torchaudio, transformers
+import sys, time
+import librosa, lhotse, torch, torchaudio, transformers
 whisper, fbank = transformers.WhisperFeatureExtractor(), lhotse.Fbank()
 mel, down = torchaudio.transforms.MelSpectrogram(n_mels=40), torchaudio.transforms.Resample(3, 1)
 kaldi, speed, clip = torchaudio.compliance.kaldi, torchaudio.functional.speed, torch.randn(200_000)
@@ -108,29 +110,28 @@ def mel_spectrogram(clip):
     return torch.stft(clip, 1024, 64, window=torch.ones(1024), return_complex=True)
 
 def resampled():
-    return librosa.resample(clip.numpy().repeat(6), orig_sr=44100, target_sr=16000)
+    return librosa.resample(clip.numpy(), orig_sr=44100, target_sr=16000)
 
 STEPS = {
-    "whisper": lambda: whisper(resampled(), sampling_rate=16000),
-    "wenet": lambda: kaldi.fbank(speed(clip[None].repeat(6, 1), 16000, 0.9)[0]),
-    "f5": lambda: mel(down(clip.repeat(3))),
-    "others": lambda: (fbank.extract(clip, 16000), mel_spectrogram(clip)),
+    "whisper": (resampled, lambda: whisper(clip.numpy(), sampling_rate=16000)),
+    "wenet": (lambda: speed(clip, 16000, 0.9), lambda: kaldi.fbank(clip[None])),
+    "f5": (lambda: down(clip), lambda: mel(clip)),
+    "others": (lambda: fbank.extract(clip, 16000), lambda: mel_spectrogram(clip)),
 }
 
 class Clips:
     def __len__(self):
-        return 10**6
+        return 20
 
     def __getitem__(self, row):
-        STEPS[sys.argv[1]]()
+        for step in STEPS[sys.argv[1]]:
+            end = time.thread_time() + 0.05
+            while time.thread_time() < end:
+                step()
         return row
 
-import sys, time
 Clips()[0]
-began = time.monotonic()
-for _ in torch.utils.data.DataLoader(Clips()):
-    if time.monotonic() > began + 3:
-        break
+list(torch.utils.data.DataLoader(Clips()))
 """
 
 
