@@ -18,7 +18,6 @@ from .description import description_of
 from .fingerprints import leaves
 from .hangs import HangWatch
 from .iterator import TimedIterator
-from .profiler import GOLDEN_RATIO
 from .resources import ResourceWatch
 from .safety import safe
 from .settings import Settings
@@ -31,6 +30,7 @@ from .worker import WatchedTarget
 _BATCHES_TRACED = _MOST_SITES = 500
 # Timing a batch's stages takes up to 0.3 ms. In a loop quicker than this, after so many batches, one in eight is timed.
 _QUICK_SECONDS, _BATCHES_ALL_TIMED, _THINNING = 0.05, 64, 8
+_GOLDEN_RATIO = 0.618034  # its multiples pick those, so that the choice cannot keep step with a pattern of batches
 _MOST_WAITS_A_BATCH = 8  # on a GPU; a script may begin any number of passes that give none
 BUCKET, SHORTEST_MICROSECONDS = 1.02, 0.1  # of the histogram of waits, as in results.stats
 
@@ -199,7 +199,7 @@ class LoaderRecord:
             figures.step_main_cpu += (time.thread_time() - step.main_cpu) * own_share * step.weight
             figures.step_spent.queued += (queued_seconds() - step.queued) * own_share * step.weight
         if figures.batches > _BATCHES_ALL_TIMED and step.wait + seconds < _QUICK_SECONDS:
-            self._stopwatch.weight = _THINNING if figures.batches * GOLDEN_RATIO % 1 < 1 / _THINNING else 0
+            self._stopwatch.weight = _THINNING if figures.batches * _GOLDEN_RATIO % 1 < 1 / _THINNING else 0
         self._timeline.add(time.time(), step.wait, seconds)
         if self._others.seconds < seconds:
             self._gpu.add(step.marks, self._asked_mark)
