@@ -31,6 +31,7 @@ def test_the_table_compares_computed_with_stored_in_speed_and_disk(run, data):
     status, result, output = run(data, *BRIEF, "--features", "whisper", "--stored", "audio", "features")
     computed, stored = result["cases"]
     assert status == 0 and "memmap features" in output and "on disk" in output
+    assert "Stored as features" in output and "Stored decoded" not in output
     assert computed["storage"]["bytes"] < 21 * 80 * 3000 * 4 < stored["storage"]["bytes"]
     words = ["convert", str(data), *BRIEF[:2], "--features", "whisper", "--backend", "memmap", "--to", "store"]
     assert main(words) == 0

@@ -77,7 +77,9 @@ def _about_the_storage(case: CaseResult, result: Result) -> Iterator[str]:
     storage, config = case.storage, case.config
     if storage is None:
         return
-    if storage.decoded:
+    if config.stored == "features":
+        yield "Stored as features, so they were computed once, in the conversion."
+    elif storage.decoded:
         yield "Stored decoded, so decoding was done once, in the conversion."
     if storage.shuffle in ("shard-local", "shards + buffer"):
         yield "The shuffle is approximate: a batch draws on a few shards, not on all."
