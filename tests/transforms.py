@@ -49,6 +49,11 @@ def slow_in_every_other_epoch(sample):
     return sample
 
 
+def slow_at_the_first_sample(sample):
+    time.sleep(1 if sample["key"] == "0000000" else 0)
+    return sample
+
+
 def slow_on_rank_one(sample):
     time.sleep(0.02 if _rank() == 1 else 0.001)
     return sample

@@ -182,3 +182,12 @@ def test_real_recordings(run, public_data):
     status, result, _ = run(public_data / "digits", *QUICK, "--max-seconds", 0)
     decoded = result["cases"][0]["summary"]["decoded"]
     assert status == 0 and (decoded["fast"], decoded["library"], decoded["rates"]) == (1200, 0, {"8000": 600})
+
+
+@pytest.mark.parametrize(("backend", "is_charged"), [("memmap", False), ("lmdb", False), ("pt-shards", True)])
+def test_a_slow_first_batch_counts_in_a_warm_rate_only_where_it_may_have_read_ahead(run, data, backend, is_charged):
+    flags = ("--engine", "direct", "--num-workers", 1, "--batch-size", 2, "--no-shuffle", "--epochs", 1)
+    slow = ("--transform", "transforms:slow_at_the_first_sample")
+    _, result, output = run(data, "-a", "wavs", "--backend", backend, *flags, *slow)
+    (rank,) = result["cases"][0]["epochs"][-1]["ranks"]
+    assert rank["first_batch_seconds"] >= 1 and (rank["seconds"] > rank["wall_seconds"] - 0.5) == is_charged, output

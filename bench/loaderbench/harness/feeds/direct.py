@@ -28,6 +28,7 @@ class _Pacer(Observer):
         self._leads, self._gate = leads, context.Semaphore(0)
         self.pids, self._is_wound_down = context.RawArray("q", len(leads)), context.RawValue("b")
         self._made, self.tally = 0, Tally()
+        self._lead: int | None = None  # of the worker that has this copy
 
     def hold(self) -> None:
         self._is_wound_down.value = False
@@ -42,11 +43,10 @@ class _Pacer(Observer):
         self._is_wound_down.value = True
 
     def run(self, stage: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        worker = get_worker_info()
-        if stage == "sampler" and worker:  # its epoch begins
-            self._made, self.pids[worker.id] = 0, os.getpid()
+        if stage == "sampler" and (worker := get_worker_info()):  # its epoch begins
+            self._made, self._lead, self.pids[worker.id] = 0, self._leads[worker.id], os.getpid()
         elif stage == "dataset":
-            if worker and self._made == self._leads[worker.id]:
+            if self._made == self._lead:
                 self._gate.acquire()
             self._made += 1
             if self._is_wound_down.value:
