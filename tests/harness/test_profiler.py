@@ -5,6 +5,7 @@ The planted functions do not spin on the CPU clock: on a busy machine, reading i
 
 import hashlib
 import random
+import signal
 import time
 
 import pytest
@@ -71,3 +72,14 @@ def test_the_profiler_leaves_the_scripts_random_numbers_alone(stopwatch):
     before = random.getstate()
     timed("dataset", in_one_compiled_call, 500_000)
     assert random.getstate() == before and stopwatch.work.fields(1)["sites"][0]["function"] == "in_one_compiled_call"
+
+
+def test_sampling_goes_on_after_a_signal_is_lost(stopwatch):
+    def batch():
+        handler = signal.signal(signal.SIGURG, signal.SIG_IGN)
+        in_one_compiled_call(300_000)
+        signal.signal(signal.SIGURG, handler)
+        in_one_compiled_call(500_000)
+
+    timed("dataset", batch)
+    assert sum(site["cpu"] for site in stopwatch.work.fields(100)["sites"]) > 0

@@ -46,11 +46,11 @@ class ThreadTimer:
         if _librt.timer_create(time.CLOCK_THREAD_CPUTIME_ID, event, ctypes.byref(self._id)):
             raise OSError(ctypes.get_errno(), "timer_create failed")
         # Each is a struct itimerspec: the seconds and nanoseconds of the period, and of the time that is left.
-        self._running, self._stopped = (c_long * 4)(), (c_long * 4)()
+        self._running, self._stopped = (c_long * 4)(0, round(_CPU_PERIOD * 1e9)), (c_long * 4)()
 
     def start(self, seconds: float) -> None:
-        """Signal once, after under a second. A time that has passed means the kernel's next tick."""
-        self._running[3] = max(1, round(seconds * 1e9))
+        """Signal after ``seconds``, or at the next tick if they have passed. It repeats, in case a signal is lost."""
+        self._running[2], self._running[3] = divmod(max(1, round(seconds * 1e9)), 10**9)
         _librt.timer_settime(self._id, 0, self._running, None)
 
     def stop(self) -> None:
