@@ -20,7 +20,6 @@ from loaderbench.io.files import mount_of
 from loaderbench.loading.stages.collate import autocollate
 from loaderbench.probe.resources import shm_in_use
 from loaderbench.results.schema import CaseResult, Epoch, RankEpoch
-from loaderbench.stores import BACKENDS
 
 _TENSORS_ALLOWED_FOR = 128  # in a batch that cannot be looked at beforehand
 
@@ -181,8 +180,7 @@ class Trial:
         """Whether a batch may fetch bytes for later ones. From a warm store without shards, it takes only its own."""
         if (catalog := self.feed.catalog) is None or not catalog.shared_files:
             return False
-        is_our_store = catalog.backend != "files" and catalog.backend in BACKENDS
-        return not (is_our_store and self.cache == "warm" and catalog.sharding is None)
+        return not (catalog.layout == "store" and self.cache == "warm" and catalog.sharding is None)
 
     def _time(self, number: int, progress: Callable[[float], object]) -> tuple[RankEpoch, list[str]]:
         ranks, case, feed, usage = self.session.ranks, self.case, self.feed, self._usage
