@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from helpers import LOADERBENCH, corpus, pasted, scripts_in
 from loaderbench import GenericDataset
 from loaderbench.cli import main
+from loaderbench.reports.replacements import replacements
 
 BRIEF = ("-a", "wavs", "--epochs", "2", "--num-workers", "0")
 
@@ -136,14 +138,18 @@ list(torch.utils.data.DataLoader(Clips()))
 """
 
 
+ARGUMENTS = {"old_rate": 3, "new_rate": 2, "rate": 10, "speed": 0.9, "sample_rate": 16000, "n_mels": 40, "dither": 0}
+ARGUMENTS |= {"n_fft": 400, "hop_length": 200, "win_length": 400, "f_min": 0, "f_max": 8000, "power": 2, "floor": 1e-5}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "calls"),
     [
-        ("whisper", ["LogMel.whisper()", "new_rate)"]),
-        ("wenet", ["LogMel.kaldi()", "round(rate * speed)"]),
-        ("f5", ["LogMel.torchaudio()", 'new_rate, "torchaudio")']),
-        ("others", ["LogMel.kaldi(scale=1", "LogMel.hifigan()"]),
+        ("whisper", ["LogMel.whisper(", "new_rate)"]),
+        ("wenet", ["dither, scale=1)", "round(rate * speed)"]),
+        ("f5", ["LogMel.torchaudio(", 'new_rate, "torchaudio")']),
+        ("others", ["snip_edges=False", "LogMel.hifigan("]),
     ],
 )
 def test_watch_prints_the_replacements_and_they_run(recipe, calls, monkeypatch):
@@ -151,13 +157,25 @@ def test_watch_prints_the_replacements_and_they_run(recipe, calls, monkeypatch):
     Path("train.py").write_text(RECIPES)
     done = subprocess.run([*LOADERBENCH, "watch", "train.py", recipe], capture_output=True, text=True)
     (code,) = scripts_in(done.stderr + done.stdout)
-    assert all(call in code for call in calls) and len(code.strip().splitlines()) == 4, done.stderr
-    names = {
-        "waveform": torch.zeros(9000),
-        "old_rate": 3,
-        "new_rate": 2,
-        "rate": 10,
-        "speed": 0.9,
-    }
+    assert all(call in code for call in calls) and code.count("# As ") == 2, done.stderr
+    assert recipe != "f5" or "> torchaudio.transforms.MelSpectrogram.forward " in done.stderr
+    names = ARGUMENTS | {"waveform": torch.zeros(9000)}
     exec(code, names)
     assert names["features"].ndim == 2
+
+
+@pytest.mark.parametrize("call", ["MelSpectrogram.forward", "compliance.kaldi.fbank"])
+def test_a_replacement_takes_no_default_that_is_not_the_librarys(call):
+    torchaudio = pytest.importorskip("torchaudio")
+    spot = SimpleNamespace(function="load", calls=[SimpleNamespace(function=f"torchaudio.{call}", share=1)])
+    code = "\n".join(replacements(SimpleNamespace(hot_spots=[spot]))[1].lines)
+    waveform = torch.rand(9000, generator=torch.Generator().manual_seed(0)) - 0.5
+    with pytest.raises(NameError):
+        exec(code, {"waveform": waveform})
+    for scaled in (waveform, waveform * 32768):
+        exec(code, names := ARGUMENTS | {"waveform": scaled})
+        if "kaldi" in call:
+            theirs = torchaudio.compliance.kaldi.fbank(scaled[None], num_mel_bins=40)
+        else:
+            theirs = torchaudio.transforms.MelSpectrogram(n_mels=40)(scaled).clamp(min=1e-5).log()
+        torch.testing.assert_close(names["features"], theirs, atol=2e-3, rtol=0)

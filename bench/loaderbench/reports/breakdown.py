@@ -30,6 +30,7 @@ _STAGES = {
 }
 _STAGE_OF_CAUSE = {"storage": "dataset", "dataset": "dataset", "collate": "collate", "sampler": "sampler"}
 _FUNCTIONS_SHOWN, _CALLS_SHOWN, _LEAST_SHARE = 5, 4, 0.02
+_PRIVATE_MODULE = re.compile(r"\._[a-z]\w*(?=\.[A-Z])")  # users know a class by the public module above it
 _CALLS_NAMED, _NAMED_SHARE = 3, 0.1  # in the verdict
 
 
@@ -88,7 +89,7 @@ def breakdown(loader: LoaderWatch, rank: RankWatch, of_what: str = "") -> list[B
     for site, cost, calls in functions[:_FUNCTIONS_SHOWN]:
         rows.append([site.function, f"{short(site.file)}:{site.line}", cost.stage, *(f(cost) for f in times.values())])
         rows += [
-            [f"> {call}", "", "", units.percent(seconds / total), "", ""]
+            [f"> {_PRIVATE_MODULE.sub('', call)}", "", "", units.percent(seconds / total), "", ""]
             for call, seconds in calls[:_CALLS_SHOWN]
             if seconds > _LEAST_SHARE * total
         ]
