@@ -149,7 +149,7 @@ ARGUMENTS |= {"n_fft": 400, "hop_length": 200, "win_length": 400, "f_min": 0, "f
         ("whisper", ["LogMel.whisper(", "new_rate)"]),
         ("wenet", ["dither, scale=1)", "round(rate * speed)"]),
         ("f5", ["LogMel.torchaudio(", 'new_rate, "torchaudio")']),
-        ("others", ["snip_edges=False", "LogMel.hifigan("]),
+        ("others", ["scale=1, snip_edges=False", "LogMel.hifigan("]),
     ],
 )
 def test_watch_prints_the_replacements_and_they_run(recipe, calls, monkeypatch):
@@ -157,7 +157,8 @@ def test_watch_prints_the_replacements_and_they_run(recipe, calls, monkeypatch):
     Path("train.py").write_text(RECIPES)
     done = subprocess.run([*LOADERBENCH, "watch", "train.py", recipe], capture_output=True, text=True)
     (code,) = scripts_in(done.stderr + done.stdout)
-    assert all(call in code for call in calls) and code.count("# As ") == 2, done.stderr
+    assert all(call in code for call in calls) and len(code.strip().splitlines()) == 6, done.stderr
+    assert code.count("# As ") == 2
     assert recipe != "f5" or "> torchaudio.transforms.MelSpectrogram.forward " in done.stderr
     names = ARGUMENTS | {"waveform": torch.zeros(9000)}
     exec(code, names)
